@@ -1,0 +1,1 @@
+"""The named cases, as TOML files."""

@@ -1,0 +1,31 @@
+"""Correctness and parity harness for paged-attention and MLA kernels.
+
+Public names load on first use, so that importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from checksame.errors import ChecksameError
+
+_HOMES = {
+    "Batch": "checksame.problem",
+    "Case": "checksame.problem",
+    "Request": "checksame.problem",
+    "Unsupported": "checksame.backends",
+    "backend": "checksame.backends",
+    "assert_same": "checksame.dumps",
+    "diff": "checksame.dumps",
+}
+
+__all__ = ["ChecksameError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'checksame' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

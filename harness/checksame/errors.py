@@ -1,0 +1,5 @@
+"""The error that stands for a user's mistake."""
+
+
+class ChecksameError(Exception):
+    """The job cannot be done as asked. The message is one line that names the cause; the CLI exits with 2."""

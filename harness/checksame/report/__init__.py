@@ -1,0 +1,1 @@
+"""Renders results for terminals and files. Import the modules directly."""
