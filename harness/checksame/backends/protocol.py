@@ -1,0 +1,141 @@
+"""What a backend is: the calls it answers, and the contract that it is held to.
+
+A kernel is a function `f(batch)`, or a class:
+
+    class Mine:
+        contract = Contract(...)          # on the class or the instance; or use @backend(...)
+        version = "1.2"                   # optional
+        def __init__(self, device): ...   # `device` is optional; may raise Unavailable
+        def plan(self, batch): ...        # optional; may use shapes, options and the page table, but no values
+        def run(self, batch): ...         # out, or (out, lse); may accept out= and workspace=
+        def append(self, batch): ...      # optional; stores k_new and v_new in the cache; needs no plan
+
+One instance serves case after case, and one plan may serve several runs. `out` is [queries, q_heads, v_dim]
+in `batch.out_dtype`, and `lse` is [queries, q_heads]. Any call may raise Unsupported.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+from checksame.errors import ChecksameError
+from checksame.problem import Case
+from checksame.problem.spelling import suggestion
+
+_Kernel = TypeVar("_Kernel")
+
+
+class Unsupported(Exception):
+    """The backend declines this case. The message says why."""
+
+
+class Unavailable(Exception):
+    """The backend cannot run here at all. The message says why."""
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What a backend serves and promises. The defaults are what an undecorated function is taken to do."""
+
+    dtypes: Collection[str] = ("fp16", "bf16")
+    head_dims: Collection[int | tuple[int, int]] = (64, 128)  # a pair is (QK, V); not for MLA
+    page_sizes: Collection[int] | None = None  # None: any
+    page_multiple: int = 1
+    groups: Collection[int] | None = None  # query heads for each KV head; None: any; not for MLA
+    declines: Callable[[Case], str | None] | None = None  # any other limit: gives the reason, or None
+
+    # One for each name in Case.features.
+    paged: bool = True
+    mla: bool = False
+    causal: bool = True
+    non_causal: bool = True
+    prefill: bool = True  # more than one query in a request
+    no_queries: bool = False  # a request with 0 queries
+    no_keys: bool = False  # a request with 0 keys
+    more_queries_than_keys: bool = False
+    window: bool = False
+    soft_cap: bool = False
+    sinks: bool = False
+    rope: bool = False
+    fp8_cache: bool = False
+    fp8_out: bool = False
+    nhd: bool = True
+    hnd: bool = False
+    pointers: bool = False
+    strided: bool = True  # q and the caches may be views; the last stride is always 1
+    nan_slots: bool = True  # slots that no request owns may hold NaN or infinity
+
+    precision: Literal["fp32", "low"] = "fp32"  # of the scores
+    lse_base: Literal["e", "2"] = "e"
+    empty_lse: float | None = -math.inf  # of a row that sees no key; None: anything
+    empty_out: float | None = 0.0  # likewise its output
+    # Where the bits of a request's output stay the same.
+    same_bits: Collection[Literal["rerun", "pages", "twins", "batch"]] = ()
+    emulated: bool = False  # GPU code on a CPU, and labelled so in reports
+
+    def __post_init__(self) -> None:
+        for name in ("dtypes", "head_dims", "page_sizes", "groups", "same_bits"):
+            if isinstance(getattr(self, name), str | int):
+                object.__setattr__(self, name, (getattr(self, name),))
+        spelled = (str(dtype).lower().removeprefix("torch.") for dtype in self.dtypes)
+        short = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+        object.__setattr__(self, "dtypes", tuple(short.get(name, name) for name in spelled))
+        object.__setattr__(self, "lse_base", "e" if self.lse_base == math.e else str(self.lse_base))
+        for name, given, allowed in (
+            ("dtypes", self.dtypes, ("fp16", "bf16")),
+            ("precision", [self.precision], ("fp32", "low")),
+            ("lse_base", [self.lse_base], ("e", "2")),
+            ("same_bits", self.same_bits, ("rerun", "pages", "twins", "batch")),
+        ):
+            if wrong := [value for value in given if value not in allowed]:
+                raise ChecksameError(f"a backend's {name} may be {', '.join(allowed)}; not {wrong[0]!r}")
+
+    @property
+    def dim_pairs(self) -> list[tuple[int, int]]:
+        return [(dim, dim) if isinstance(dim, int) else (dim[0], dim[1]) for dim in self.head_dims]
+
+    def serves_page_size(self, size: int) -> bool:
+        return size % self.page_multiple == 0 and (self.page_sizes is None or size in self.page_sizes)
+
+    def refusal(self, case: Case) -> str | None:
+        """Why the case lies outside the contract, or None."""
+        if missing := sorted(name for name in case.features if not getattr(self, name)):
+            return f"does not declare {', '.join(missing)}"
+        if case.dtype not in self.dtypes:
+            return f"does not declare {case.dtype}"
+        if not self.serves_page_size(case.page_size):
+            return f"does not declare page size {case.page_size}"
+        if case.kind == "paged" and (case.qk_dim, case.v_dim) not in self.dim_pairs:
+            return f"does not declare head dim {case.qk_dim}" + (f"/{case.v_dim}" if case.v_head_dim else "")
+        if case.kind == "paged" and self.groups is not None and case.group not in self.groups:
+            return f"does not declare groups of {case.group}"
+        return self.declines(case) if self.declines else None
+
+
+def backend(kernel: Any = None, /, **declared: Any) -> Any:
+    """Decorates a function or class with the fields of `Contract` in which it differs from the default."""
+    known = [item.name for item in fields(Contract)]
+    for name in declared:
+        if name not in known:
+            raise ChecksameError(f"@checksame.backend has no argument {name!r}{suggestion(name, known)}")
+    contract = Contract(**declared)
+
+    def declare(target: _Kernel) -> _Kernel:
+        target.contract = contract  # type: ignore[attr-defined]
+        return target
+
+    return declare if kernel is None else declare(kernel)
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A value of `checksame.backends.adapters.BUILT_IN`, a dict by name, in the order of reports.
+
+    A name that is no key, but starts some ("flashinfer" for "flashinfer-fa2"), stands for all of those.
+    """
+
+    target: str  # "module:Class", imported only when asked for; an ImportError makes it unavailable
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the constructor, beside `device`
+    summary: str = ""
+    default: bool = True  # runs when no backend is named

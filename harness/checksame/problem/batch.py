@@ -1,0 +1,192 @@
+"""A Batch: the tensors of a case, in every spelling that kernels ask for."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checksame.problem.cache import Cache, fill_unused
+from checksame.problem.case import MLA_LATENT_DIM, Case
+from checksame.problem.placement import place
+from checksame.problem.tensors import DTYPES, FP8, bits, offsets, upload
+from checksame.problem.values import Tokens
+
+_ROW_PADDING = 16  # elements after each head of a padded q; keeps 16-byte alignment
+
+
+class Batch:
+    """Names and meanings are flashinfer's. Index tensors are int32, on the batch's device.
+
+    A batch owns its memory, so a kernel that writes to its inputs cannot change what the reference reads.
+    With `appended=False` the cache still lacks each request's last `queries` tokens (`k_new`, `v_new`),
+    though the page table already counts them.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        device: torch.device | str = "cpu",
+        *,
+        tokens: Tokens | None = None,
+        appended: bool = True,
+    ) -> None:
+        self._tokens = tokens = tokens or Tokens.generate(case, device)
+        self.case, self.device = case, tokens.q.device
+        self.q_heads, self.kv_heads = case.q_heads, case.kv_heads
+        self.qk_dim, self.v_dim = case.qk_dim, case.v_dim
+        self.dtype, self.kv_dtype = DTYPES[case.dtype], tokens.k.dtype
+        self.out_dtype = FP8 if case.fp8_out else self.dtype
+        self.page_size, self.layout, self.layer = case.page_size, case.layout, case.layer
+        self.causal, self.sm_scale, self.rope = case.causal, case.scale, case.rope
+        self.window_left, self.logits_soft_cap = case.window_left, case.logits_soft_cap
+        self.k_scale, self.v_scale, self.out_scale = case.k_scale, case.v_scale, case.out_scale
+        self.max_qo_len, self.max_kv_len = max(case.qo_lens), max(case.kv_lens)
+        self.sinks = None if tokens.sinks is None else tokens.sinks.clone()
+
+        self.host = host = place(case)  # the same table as numpy arrays; read only
+        table = [host.qo_indptr, host.kv_indptr, host.kv_indices, host.kv_last_page_len, host.kv_lens]
+        more = [host.block_table, offsets(host.kv_lens), host.batch_indices, host.positions]
+        moved = upload([*table, *more, host.key_page, host.key_slot], np.int32, self.device)
+        self.qo_indptr, self.kv_indptr, self.kv_indices, self.kv_last_page_len, self.kv_lens = moved[:5]
+        self.block_table, self.cu_seqlens_k, self.batch_indices, self.positions = moved[5:9]
+        self._page, self._slot = moved[9:]
+
+        self.cache = Cache(case, host.pool_pages, self.kv_dtype, self.device)
+        self._store(appended)
+        # Pointer pages: separate allocations of [layers, 2, kv_heads, page_size, dim], by page index.
+        self.pages = [page.clone() for page in self.cache.pools[0]] if case.pointers else []
+        self._lay_out_queries(tokens.q)
+
+    def _store(self, appended: bool) -> None:
+        rows = [self._page, self._slot, bits(self._tokens.k), bits(self._tokens.v)]
+        if not appended:
+            old = np.setdiff1d(np.arange(self.case.total_keys), self.host.new_keys())
+            index = torch.from_numpy(old).to(self.device)
+            rows = [tensor[index] for tensor in rows]
+        self.cache.write(*rows)
+
+    def _lay_out_queries(self, q: Tensor) -> None:
+        rows, heads, dim = q.shape
+        mla = self.case.kind == "mla"
+        self._beside_q: Tensor | None = None  # the rest of a fused QKV projection
+        if self.case.q_layout == "padded":
+            self.q = self._unused(rows, heads + 1, dim + _ROW_PADDING)[:, :heads, :dim]
+        elif self.case.q_layout == "fused" and not mla:
+            fused = self._unused(rows, heads * dim + self.kv_heads * (dim + self.v_dim))
+            self.q, self._beside_q = fused[:, : heads * dim].view(q.shape), fused[:, heads * dim :]
+        else:
+            self.q = torch.empty_like(q, memory_format=torch.contiguous_format)
+        if mla:
+            self.q_nope, self.q_pe = self.q[..., :MLA_LATENT_DIM], self.q[..., MLA_LATENT_DIM:]
+            if self.case.q_layout == "contiguous":
+                self.q_nope, self.q_pe = (x.new_empty(x.shape) for x in (self.q_nope, self.q_pe))
+        self.set_queries(q)
+
+    def _unused(self, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        fill_unused(tensor.view(-1), self.case.unused)
+        return tensor
+
+    def set_queries(self, q: Tensor) -> None:
+        """Refills the query buffers in place."""
+        self.q.copy_(q)
+        if self.case.kind == "mla" and self.case.q_layout == "contiguous":
+            self.q_nope.copy_(q[..., :MLA_LATENT_DIM])
+            self.q_pe.copy_(q[..., MLA_LATENT_DIM:])
+
+    @property
+    def out_shape(self) -> tuple[int, int, int]:
+        return (self.case.total_queries, self.q_heads, self.v_dim)
+
+    @property
+    def k_cache(self) -> Tensor:
+        """[pages, page_size, kv_heads, dim], or [pages, kv_heads, page_size, dim] in HND.
+
+        In MLA, ckv and k_pe side by side as one head: a copy if they have a pool each.
+        """
+        if self.case.kind == "paged":
+            return self._current().halves()[0]
+        if self.case.pools == 1:
+            return self.cache.pools[0][:, self.layer, :, None]
+        return torch.cat(self.cache.halves(), dim=-1)[:, :, None]
+
+    @property
+    def v_cache(self) -> Tensor:
+        return self._current().halves()[1] if self.case.kind == "paged" else self.ckv[:, :, None]
+
+    @property
+    def kv_cache(self) -> Tensor | tuple[Tensor, Tensor]:
+        """The one pool ([pages, 2, ...]; in MLA [pages, page_size, 576]), or the pair of pools."""
+        return self._current().pools[0][:, self.layer] if self.case.pools == 1 else self.cache.halves()
+
+    @property
+    def ckv(self) -> Tensor:
+        """[pages, page_size, 512]"""
+        return self._mla_halves()[0]
+
+    @property
+    def k_pe(self) -> Tensor:
+        """[pages, page_size, 64]"""
+        return self._mla_halves()[1]
+
+    def _mla_halves(self) -> tuple[Tensor, Tensor]:
+        if self.case.kind != "mla":
+            raise AttributeError("only an MLA batch has ckv and k_pe")
+        return self.cache.halves()
+
+    def _current(self) -> Cache:
+        """With pointer pages the pool is only a copy of them."""
+        if self.pages:
+            torch.stack([bits(page) for page in self.pages], out=bits(self.cache.pools[0]))
+        return self.cache
+
+    def cache_memory(self) -> list[Tensor]:
+        """Each pool as [pages, elements], with all layers and padding."""
+        return self._current().memory
+
+    @cached_property
+    def page_pointers(self) -> Tensor:
+        """int64: `kv_indices` as the addresses of `pages`."""
+        addresses = np.array([page.data_ptr() for page in self.pages], np.int64)
+        return torch.from_numpy(addresses[self.host.kv_indices]).to(self.device)
+
+    def unpaged(self) -> tuple[Tensor, Tensor]:
+        """K and V read back from the cache, [keys, kv_heads, dim]. `cu_seqlens_k` divides them."""
+        halves = self._current().halves_by_slot()
+        first, second = (bits(half)[self._page, self._slot].view(self.kv_dtype) for half in halves)
+        if self.case.kind == "mla":
+            return torch.cat([first, second], dim=-1)[:, None], first[:, None]
+        return first.contiguous(), second.contiguous()
+
+    @cached_property
+    def _new(self) -> tuple[Tensor, Tensor]:
+        if self.host.positions.min() < 0:
+            raise ValueError("a request with more queries than keys has nothing to append")
+        index = torch.from_numpy(self.host.new_keys()).to(self.device)
+        k, v = (bits(x)[index].view(self.kv_dtype) for x in (self._tokens.k, self._tokens.v))
+        if self.case.fp8_cache:
+            k, v = (k.float() * self.k_scale).to(self.dtype), (v.float() * self.v_scale).to(self.dtype)
+        if self._beside_q is None:
+            return k, v
+        fused_k, fused_v = self._beside_q.split([k[0].numel(), v[0].numel()], dim=1)
+        return fused_k.view(k.shape).copy_(k), fused_v.view(v.shape).copy_(v)
+
+    @property
+    def k_new(self) -> Tensor:
+        """[queries, kv_heads, dim], 16 bits: what an append stores. An fp8 cache takes k_new / k_scale."""
+        return self._new[0]
+
+    @property
+    def v_new(self) -> Tensor:
+        return self._new[1]
+
+    @property
+    def ckv_new(self) -> Tensor:
+        """[queries, 512]"""
+        return self.v_new[:, 0].contiguous()
+
+    @property
+    def k_pe_new(self) -> Tensor:
+        """[queries, 64]"""
+        return self.k_new[:, 0, MLA_LATENT_DIM:].contiguous()

@@ -1,0 +1,87 @@
+"""The memory of a paged cache: its pools, their views, and what fills the slots that no request owns."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, Case, Unused
+from checksame.problem.hashing import hash_places, normals
+from checksame.problem.tensors import FP8, FP8_MAX, bits, narrow_to
+
+_PERIOD = 65521  # of the noise: a prime, so that it lines up with no page
+
+
+def fill_unused(flat: Tensor, unused: Unused) -> Tensor:
+    """Fills a contiguous 1-D tensor."""
+    pattern = _pattern(unused, flat.dtype, flat.device)
+    whole = len(flat) - len(flat) % _PERIOD
+    if whole:
+        bits(flat)[:whole].view(-1, _PERIOD).copy_(pattern)
+    bits(flat)[whole:].copy_(pattern[: len(flat) - whole])
+    return flat
+
+
+@lru_cache
+def _pattern(unused: Unused, dtype: torch.dtype, device: torch.device) -> Tensor:
+    noise = normals(torch.from_numpy(hash_places(0, "unused", np.arange(_PERIOD))), 1, 1).view(-1)
+    if unused == "nan" or (unused == "inf" and dtype == FP8):  # e4m3 has no infinity
+        values = torch.full_like(noise, math.nan)
+    elif unused == "zeros":
+        values = torch.zeros_like(noise)
+    elif unused == "noise":
+        values = noise
+    else:
+        large = FP8_MAX if dtype == FP8 else 2.0**15
+        values = torch.full_like(noise, math.inf if unused == "inf" else large).copysign(noise)
+    return bits(narrow_to(values, dtype)).to(device)
+
+
+def page_shapes(case: Case) -> list[tuple[int, ...]]:
+    """Of one layer's page in each pool."""
+    if case.kind == "mla":
+        widths = [case.qk_dim] if case.pools == 1 else [MLA_LATENT_DIM, MLA_ROPE_DIM]
+        return [(case.page_size, width) for width in widths]
+    slots = (case.page_size, case.kv_heads) if case.layout == "NHD" else (case.kv_heads, case.page_size)
+    if case.pools == 1:
+        return [(2, *slots, case.qk_dim)]
+    return [(*slots, case.qk_dim), (*slots, case.v_dim)]
+
+
+class Cache:
+    """Pools of [pages, layers, *page shape], every slot from `first_page` on filled as unused."""
+
+    def __init__(self, case: Case, pages: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.case = case
+        self.memory: list[Tensor] = []  # [pages, elements], padding included
+        self.pools: list[Tensor] = []
+        for shape in page_shapes(case):
+            size = case.layers * math.prod(shape)
+            memory = torch.empty(pages, size + case.page_padding, dtype=dtype, device=device)
+            fill_unused(memory[case.first_page :].view(-1), case.unused)
+            self.memory.append(memory)
+            self.pools.append(memory[:, :size].view(pages, case.layers, *shape))
+
+    def halves(self) -> tuple[Tensor, Tensor]:
+        """The case's layer: K and V in its layout, or ckv and k_pe."""
+        first, last = self.pools[0][:, self.case.layer], self.pools[-1][:, self.case.layer]
+        if self.case.pools == 2:
+            return first, last
+        if self.case.kind == "mla":
+            return first[..., :MLA_LATENT_DIM], first[..., MLA_LATENT_DIM:]
+        return first[:, 0], first[:, 1]
+
+    def halves_by_slot(self) -> tuple[Tensor, Tensor]:
+        """`halves`, indexed by [page, slot]."""
+        first, second = self.halves()
+        return (
+            (first.transpose(1, 2), second.transpose(1, 2)) if self.case.layout == "HND" else (first, second)
+        )
+
+    def write(self, page: Tensor, slot: Tensor, k: Tensor, v: Tensor) -> None:
+        """Requests that share a page write the same bits to it, so their order does not matter."""
+        rows = (v[:, 0], k[:, 0, MLA_LATENT_DIM:]) if self.case.kind == "mla" else (k, v)
+        for half, values in zip(self.halves_by_slot(), rows, strict=True):
+            bits(half)[page, slot] = bits(values)

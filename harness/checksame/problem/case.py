@@ -1,0 +1,236 @@
+"""A Case: everything that decides one attention call, as a small frozen value."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, get_args
+
+from checksame.errors import ChecksameError
+
+Kind = Literal["paged", "mla"]
+DType = Literal["fp16", "bf16"]
+Layout = Literal["NHD", "HND"]
+PageOrder = Literal["consecutive", "reversed", "shuffled"]
+QueryLayout = Literal["contiguous", "fused", "padded"]
+Unused = Literal["zeros", "noise", "large", "inf", "nan"]
+Values = Literal["normal", "sharp", "flat", "offset", "outliers", "shifted", "needle", "census"]
+
+MLA_LATENT_DIM = 512
+MLA_ROPE_DIM = 64
+INT32_MAX = 2**31 - 1
+
+_CHOICES = {
+    "kind": Kind,
+    "dtype": DType,
+    "layout": Layout,
+    "page_order": PageOrder,
+    "q_layout": QueryLayout,
+    "unused": Unused,
+    "values": Values,
+}
+_LEAST = {
+    **dict.fromkeys(("q_heads", "kv_heads", "head_dim", "page_size", "layers"), 1),
+    **dict.fromkeys(("v_head_dim", "page_gap", "first_page", "page_padding", "layer", "splits"), 0),
+    "window_left": -1,
+    "focus": -INT32_MAX,
+}
+_NOT_IN_MLA = {"window", "soft_cap", "sinks", "rope", "fp8_cache", "fp8_out", "hnd", "pointers"}
+
+
+class CaseError(ChecksameError, ValueError):
+    """The fields of a case do not describe an attention call."""
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise CaseError(message)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence: `queries` new tokens, aligned with the last of its `keys`."""
+
+    queries: int
+    keys: int
+    id: int = -1  # Names its values; by default its place in the batch. Requests with one id are twins.
+    prefix: int = 0  # So many first keys take the values of request `prefix_id`, and share its whole pages.
+    prefix_id: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = -1 if name == "id" else 0
+            _require(least <= value <= INT32_MAX, f"a request's {name} must be 0 to 2^31 - 1, not {value}")
+        _require(self.prefix <= self.keys, f"a prefix of {self.prefix} is longer than its {self.keys} keys")
+
+
+@dataclass(frozen=True)
+class Rope:
+    """RoPE inside the kernel: pair i of the first `dim` channels turns by position / scale * base^(-2i/dim)."""
+
+    base: float = 1e4
+    scale: float = 1.0
+    dim: int | None = None  # None: the whole head
+    interleaved: bool = False  # pairs are (2i, 2i + 1), not (i, i + dim/2)
+
+
+@dataclass(frozen=True)
+class Case:
+    """See docs/cases.md for each field. A 0 in `kv_heads`, `head_dim` or `pools` takes the kind's default."""
+
+    requests: tuple[Request, ...]
+    name: str = ""
+    kind: Kind = "paged"
+    q_heads: int = 8
+    kv_heads: int = 0
+    head_dim: int = 0
+    v_head_dim: int = 0  # only where it differs from head_dim; read `v_dim`
+    dtype: DType = "fp16"
+
+    causal: bool = True
+    sm_scale: float | None = None  # read `scale`
+    window_left: int = -1
+    logits_soft_cap: float = 0.0
+    sinks: bool = False
+    rope: Rope | None = None
+    fp8_cache: bool = False
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    fp8_out: bool = False
+    out_scale: float = 1.0
+    splits: int = 0  # KV splits, for backends that can be told; 0 leaves it to them
+
+    page_size: int = 16
+    layout: Layout = "NHD"
+    pools: int = 0  # 1: K and V (or ckv and k_pe) are views of one tensor
+    page_order: PageOrder = "consecutive"
+    page_gap: int = 0  # unused pages after each used one
+    first_page: int = 0  # pages below it are allocated, but never written
+    page_padding: int = 0  # unused elements after each page
+    pointers: bool = False
+    layers: int = 1
+    layer: int = 0
+    q_layout: QueryLayout = "contiguous"
+    unused: Unused = "noise"
+
+    values: Values = "normal"
+    focus: int = -1  # the needle's key, or the census's first; negative counts from each request's end
+    seed: int = 0
+    checks: tuple[str, ...] = ()  # beside output and LSE
+
+    def __post_init__(self) -> None:
+        mla = self.kind == "mla"
+        head_dim = self.head_dim or (MLA_LATENT_DIM + MLA_ROPE_DIM if mla else 128)
+        settled = {
+            "requests": tuple(r if r.id >= 0 else replace(r, id=i) for i, r in enumerate(self.requests)),
+            "kv_heads": self.kv_heads or (1 if mla else self.q_heads),
+            "head_dim": head_dim,
+            "v_head_dim": 0 if self.v_head_dim == (MLA_LATENT_DIM if mla else head_dim) else self.v_head_dim,
+            "pools": self.pools or (1 if mla or self.pointers else 2),
+            "checks": tuple(self.checks),
+        }
+        for name, value in settled.items():
+            object.__setattr__(self, name, value)
+        self._validate_fields()
+        self._validate_together()
+
+    def _validate_fields(self) -> None:
+        _require(bool(self.requests), "a case needs at least one request")
+        for name, choices in _CHOICES.items():
+            value, allowed = getattr(self, name), get_args(choices)
+            _require(value in allowed, f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            _require(least <= value <= INT32_MAX, f"{name} must be {least} to 2^31 - 1, not {value}")
+        for name in ("scale", "k_scale", "v_scale", "out_scale"):
+            value, key = getattr(self, name), "sm_scale" if name == "scale" else name
+            _require(0 < value < math.inf, f"{key} must be positive and finite, not {value}")
+        cap = self.logits_soft_cap
+        _require(0 <= cap < math.inf, f"logits_soft_cap must be positive, or 0 for none, not {cap}")
+        _require(self.pools in (1, 2), f"pools must be 1 or 2, not {self.pools}")
+        _require(0 <= self.seed < 2**63, f"seed must be 0 to 2^63 - 1, not {self.seed}")
+
+    def _validate_together(self) -> None:
+        heads = f"q_heads ({self.q_heads}) must be a multiple of kv_heads ({self.kv_heads})"
+        _require(self.q_heads % self.kv_heads == 0, heads)
+        _require(self.total_queries > 0, "no request has a query, so there is nothing to compare")
+        _require(self.layer < self.layers, f"layer {self.layer} is not among {self.layers} layers")
+        _require(self.fp8_cache or self.k_scale == self.v_scale == 1, "k_scale and v_scale need fp8_cache")
+        _require(self.fp8_out or self.out_scale == 1, "out_scale needs fp8_out")
+        if self.kind == "mla":
+            shape = (self.kv_heads, self.qk_dim, self.v_dim)
+            _require(shape == (1, 576, 512), "MLA has kv_heads 1, head_dim 576 and v_head_dim 512")
+            foreign = sorted(self.features & _NOT_IN_MLA)
+            _require(not foreign, f"an MLA case cannot have {', '.join(foreign)}")
+        else:
+            _require(self.pools == 2 or self.qk_dim == self.v_dim, "one pool needs equal K and V head dims")
+        if self.pointers:
+            punica = (self.layout, self.pools, self.page_padding, self.first_page) == ("HND", 1, 0, 0)
+            _require(punica, 'pointers need layout "HND", one pool, and no page_padding or first_page')
+        if self.rope:
+            dim = self.qk_dim if self.rope.dim is None else self.rope.dim
+            _require(0 < dim <= self.qk_dim and dim % 2 == 0, f"rope dim {dim} must be even and fit the head")
+            positive = 0 < self.rope.base < math.inf and 0 < self.rope.scale < math.inf
+            _require(positive, "rope base and scale must be positive and finite")
+
+    @property
+    def qk_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def v_dim(self) -> int:
+        return self.v_head_dim or (MLA_LATENT_DIM if self.kind == "mla" else self.head_dim)
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    @property
+    def scale(self) -> float:
+        """MLA's default is that of the heads before absorption: 128 + 64 channels, not 576."""
+        if self.sm_scale is not None:
+            return self.sm_scale
+        return (192 if self.kind == "mla" else self.head_dim) ** -0.5
+
+    @cached_property
+    def qo_lens(self) -> tuple[int, ...]:
+        return tuple(r.queries for r in self.requests)
+
+    @cached_property
+    def kv_lens(self) -> tuple[int, ...]:
+        return tuple(r.keys for r in self.requests)
+
+    @property
+    def total_queries(self) -> int:
+        return sum(self.qo_lens)
+
+    @property
+    def total_keys(self) -> int:
+        return sum(self.kv_lens)
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """What a backend must have to serve the case. Each name is a field of `Contract`."""
+        views = self.q_layout != "contiguous" or self.page_padding > 0
+        if not self.pointers:
+            views |= self.layers > 1 or (self.kind == "paged" and self.pools == 1)
+        present = {
+            self.kind: True,
+            "causal": self.causal,
+            "non_causal": not self.causal,
+            "prefill": max(self.qo_lens) > 1,
+            "no_queries": 0 in self.qo_lens,
+            "no_keys": 0 in self.kv_lens,
+            "more_queries_than_keys": any(r.queries > r.keys > 0 for r in self.requests),
+            "window": self.window_left >= 0,
+            "soft_cap": self.logits_soft_cap > 0,
+            "sinks": self.sinks,
+            "rope": self.rope is not None,
+            "fp8_cache": self.fp8_cache,
+            "fp8_out": self.fp8_out,
+            "nhd": self.layout == "NHD",
+            "hnd": self.layout == "HND",
+            "pointers": self.pointers,
+            "strided": views,
+            "nan_slots": self.unused in ("inf", "nan"),
+        }
+        return frozenset(name for name, there in present.items() if there)

@@ -1,0 +1,51 @@
+"""Random numbers as a function of a logical place: integer arithmetic, so the same on every device."""
+
+import zlib
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_TABLE_BITS = 16
+# Odd multipliers as signed 32-bit numbers; products wrap.
+_FIRST, _SECOND = -1640531535, -2048144789
+
+
+def _mix(words: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def hash_places(seed: int, label: str, *coordinates: np.ndarray) -> np.ndarray:
+    """An int32 for each place; the coordinates broadcast."""
+    words = _mix(np.array([seed], np.uint64)) + np.uint64(zlib.crc32(label.encode()))
+    for coordinate in coordinates:
+        words = _mix(_mix(words) + coordinate.astype(np.uint64))
+    return (words >> np.uint64(32)).astype(np.uint32).view(np.int32)
+
+
+@lru_cache
+def _quantiles(device: torch.device) -> Tensor:
+    """Of the standard normal, on a grid coarse enough that no maths library can round them differently."""
+    size = 2**_TABLE_BITS
+    exact = torch.special.ndtri((torch.arange(size, dtype=torch.float64, device="cpu") + 0.5) / size)
+    return ((exact * 2**16).round() / 2**16).float().to(device)
+
+
+@lru_cache(maxsize=256)
+def _columns(heads: int, dim: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(hash_places(0, "column", np.arange(heads)[:, None], np.arange(dim))).to(device)
+
+
+def normals(rows: Tensor, heads: int, dim: int) -> Tensor:
+    """float32 [rows, heads, dim], from one int32 hash a row. Adding heads or channels changes no value."""
+    words = rows[:, None, None] ^ _columns(heads, dim, rows.device)
+    words *= _FIRST
+    words ^= words >> 15
+    words *= _SECOND
+    words >>= 32 - _TABLE_BITS
+    words &= 2**_TABLE_BITS - 1
+    return _quantiles(rows.device).index_select(0, words.view(-1)).view(words.shape)

@@ -1,0 +1,88 @@
+"""Where the pages of a case lie in the pool: its page table, as host arrays."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from checksame.problem.case import Case
+from checksame.problem.hashing import hash_places
+from checksame.problem.tensors import offsets, ragged
+
+
+@dataclass(frozen=True)
+class Placement:
+    pool_pages: int  # the last one is never used
+    qo_indptr: np.ndarray
+    kv_indptr: np.ndarray
+    kv_indices: np.ndarray
+    kv_last_page_len: np.ndarray  # 0 for a request without keys
+    kv_lens: np.ndarray
+    block_table: np.ndarray  # [requests, most pages], padded with the unused last page
+    key_page: np.ndarray  # [keys]
+    key_slot: np.ndarray  # [keys]
+    batch_indices: np.ndarray  # [queries]
+    positions: np.ndarray  # [queries]; negative for queries that come before the first key
+
+    def new_keys(self) -> np.ndarray:
+        """[queries]: each query's own token among all keys, or -1 if it has none."""
+        return np.where(self.positions >= 0, offsets(self.kv_lens)[self.batch_indices] + self.positions, -1)
+
+
+@lru_cache(maxsize=2)
+def place(case: Case) -> Placement:
+    kv_lens, qo_lens = np.array(case.kv_lens), np.array(case.qo_lens)
+    counts = -(-kv_lens // case.page_size)
+    kv_indptr = offsets(counts)
+    distinct, entry = np.unique(_first_holders(case, kv_indptr), return_inverse=True)
+    kv_indices = case.first_page + _order(case, len(distinct))[entry] * (1 + case.page_gap)
+    pool_pages = case.first_page + len(distinct) * (1 + case.page_gap) + 1
+
+    block_table = np.full((len(counts), max(1, counts.max())), pool_pages - 1)
+    block_table[ragged(counts)] = kv_indices
+    request, position = ragged(case.kv_lens)
+    batch_indices, row = ragged(case.qo_lens)
+    return Placement(
+        pool_pages=pool_pages,
+        qo_indptr=offsets(qo_lens),
+        kv_indptr=kv_indptr,
+        kv_indices=kv_indices,
+        kv_last_page_len=np.where(kv_lens > 0, (kv_lens - 1) % case.page_size + 1, 0),
+        kv_lens=kv_lens,
+        block_table=block_table,
+        key_page=block_table[request, position // case.page_size],
+        key_slot=position % case.page_size,
+        batch_indices=batch_indices,
+        positions=(kv_lens - qo_lens)[batch_indices] + row,
+    )
+
+
+def _first_holders(case: Case, kv_indptr: np.ndarray) -> np.ndarray:
+    """For each entry of the page table, the first entry that names the same page.
+
+    Only whole pages of cached context are shared, as in a server: a request writes to the rest.
+    """
+    holder = np.arange(kv_indptr[-1])
+    if case.values in ("needle", "census") and case.focus < 0:  # values then depend on a request's length
+        return holder
+    owners = {r.prefix_id for r in case.requests if r.prefix}
+    unseen_owners = set(owners)
+    first: dict[tuple[int, int], int] = {}
+    size = case.page_size
+    for r, start in zip(case.requests, kv_indptr.tolist(), strict=False):
+        cached = r.keys - r.queries
+        spans = [(r.prefix_id, range(min(r.prefix, cached) // size))]
+        if r.id in unseen_owners:  # an owner's twins keep pages of their own
+            unseen_owners.remove(r.id)
+            spans.append((r.id, range(-(-r.prefix // size), cached // size)))
+        for stream, pages in spans:
+            for page in pages:
+                holder[start + page] = first.setdefault((stream, page), start + page)
+    return holder
+
+
+def _order(case: Case, pages: int) -> np.ndarray:
+    ascending = np.arange(pages)
+    if case.page_order == "shuffled":
+        return np.argsort(hash_places(case.seed, "pages", ascending), kind="stable")
+    return ascending[::-1] if case.page_order == "reversed" else ascending

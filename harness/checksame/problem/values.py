@@ -1,0 +1,144 @@
+"""The values of a case by logical place, before any paging: what the reference reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checksame.problem.case import Case
+from checksame.problem.hashing import hash_places, normals
+from checksame.problem.tensors import DTYPES, FP8, bits, narrow_to, ragged, upload
+
+CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 number
+_OUTLIERS = slice(3, None, 29)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Requests lie end to end. K and V are as the cache stores them: unrotated, and fp8 before its scale."""
+
+    q: Tensor  # [queries, q_heads, qk_dim]
+    k: Tensor  # [keys, kv_heads, qk_dim]
+    v: Tensor  # [keys, kv_heads, v_dim]; in MLA a view of k
+    sinks: Tensor | None = None  # float32 [q_heads]
+    random_v: bool = False  # V is random about zero and no token repeats, so roundings partly cancel
+
+    @classmethod
+    def generate(cls, case: Case, device: torch.device | str = "cpu") -> "Tokens":
+        device, dtype = torch.device(device), DTYPES[case.dtype]
+        stored = FP8 if case.fp8_cache else dtype
+        stream, position, from_focus = _key_places(case)
+        hashes = [hash_places(case.seed, label, stream, position) for label in "kv"]
+        k_rows, v_rows, marks = upload([*hashes, from_focus], np.int32, device)
+
+        def keys(part: slice) -> Tensor:
+            k = _shape_keys(case, normals(k_rows[part], case.kv_heads, case.qk_dim), marks[part])
+            if case.kind == "mla":
+                _shape_values(case, k[..., : case.v_dim], marks[part])
+            return k * (1 / case.k_scale) if case.fp8_cache else k
+
+        def values(part: slice) -> Tensor:
+            v = _shape_values(case, normals(v_rows[part], case.kv_heads, case.v_dim), marks[part])
+            return v * (1 / case.v_scale) if case.fp8_cache else v
+
+        k = _in_chunks((case.total_keys, case.kv_heads, case.qk_dim), stored, device, keys)
+        if case.kind == "mla":
+            v = k[..., : case.v_dim]
+        else:
+            v = _in_chunks((case.total_keys, case.kv_heads, case.v_dim), stored, device, values)
+        random_v = case.values in ("normal", "sharp", "flat") or (
+            case.kind == "paged" and case.values in ("outliers", "shifted", "needle")
+        )
+        return cls(_queries(case, device, "q"), k, v, _sinks(case, device), random_v)
+
+    def with_other_queries(self, case: Case) -> "Tokens":
+        """As the next layer would have."""
+        return replace(self, q=_queries(case, self.q.device, "other q"))
+
+
+def _key_places(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each key: whose values it takes, its position, and its distance past the pattern's focus."""
+    request, position = ragged(case.kv_lens)
+    own, prefix, owner, keys = np.array([(r.id, r.prefix, r.prefix_id, r.keys) for r in case.requests]).T
+    stream = np.where(position < prefix[request], owner[request], own[request])
+    focus = np.full_like(keys, case.focus)
+    if case.focus < 0:  # a census then ends where a needle would be
+        focus += keys - (case.v_dim - 1 if case.values == "census" else 0)
+    return stream, position, position - focus[request]
+
+
+def _queries(case: Case, device: torch.device, label: str) -> Tensor:
+    """A query's place is its position among the keys, so a decode step has the query of prefill's last row."""
+    request, row = ragged(case.qo_lens)
+    own, cached = np.array([(r.id, r.keys - r.queries) for r in case.requests]).T
+    rows = torch.from_numpy(hash_places(case.seed, label, own[request], cached[request] + row)).to(device)
+    shape = (case.total_queries, case.q_heads, case.qk_dim)
+    return _in_chunks(
+        shape, DTYPES[case.dtype], device, lambda part: _shape_queries(case, normals(rows[part], *shape[1:]))
+    )
+
+
+def _sinks(case: Case, device: torch.device) -> Tensor | None:
+    if not case.sinks:
+        return None
+    row = torch.from_numpy(hash_places(case.seed, "sinks", np.zeros(1))).to(device)
+    return normals(row, case.q_heads, 1).view(-1) * 2 + 2
+
+
+def _in_chunks(
+    shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device, make: Callable[[slice], Tensor]
+) -> Tensor:
+    """Keeps the float32 temporaries within a CPU's cache, or a small part of a GPU's memory."""
+    step = max(1, (2**17 if device.type == "cpu" else 2**25) // (shape[1] * shape[2]))
+    if 0 < shape[0] <= step:
+        return narrow_to(make(slice(None)), dtype)
+    whole = torch.empty(shape, dtype=dtype, device=device)
+    for start in range(0, shape[0], step):
+        part = slice(start, start + step)
+        bits(whole)[part] = bits(narrow_to(make(part), dtype))
+    return whole
+
+
+# The patterns edit standard normals in place, one correctly rounded operation at a time.
+# "shifted" and "needle" use the last channel, which in MLA is no part of V.
+
+
+def _shape_queries(case: Case, q: Tensor) -> Tensor:
+    match case.values:
+        case "sharp":
+            q *= 8
+        case "flat":
+            q *= 1 / 16
+        case "outliers":
+            q[..., _OUTLIERS] *= 2
+        case "shifted":  # every score of a row moves by the same amount, up or down
+            q[..., -1] *= 512
+        case "needle":
+            q[..., -1] = 8
+        case "census":
+            q.zero_()
+    return q
+
+
+def _shape_keys(case: Case, k: Tensor, from_focus: Tensor) -> Tensor:
+    match case.values:
+        case "outliers":
+            k[..., _OUTLIERS] *= 8
+        case "shifted":
+            k[..., -1] = 256
+        case "needle":
+            k[..., -1] = (from_focus == 0)[:, None] * 32
+    return k
+
+
+def _shape_values(case: Case, v: Tensor, from_focus: Tensor) -> Tensor:
+    match case.values:
+        case "offset":
+            v += 8
+        case "outliers":
+            v[..., _OUTLIERS] *= 4 if case.kind == "mla" else 64
+        case "census":  # channel c marks key focus + c
+            v[:] = (from_focus[:, None, None] == torch.arange(case.v_dim, device=v.device)) * CENSUS_MARK
+    return v
