@@ -1,0 +1,35 @@
+"""The built-in backends. An adapter's module, and its peer, are imported only when it is asked for."""
+
+from typing import Any
+
+from checksame.backends.protocol import BuiltIn
+
+
+def _entry(target: str, summary: str, default: bool = True, **options: Any) -> BuiltIn:
+    return BuiltIn(f"{__name__}.{target}", options, summary, default)
+
+
+_OURS, _SDPA, _FLASH = "own_kernels:OwnKernels", "torch_sdpa:TorchSdpa", "flash_attn:FlashAttn"
+_PREFILL, _DECODE = "flashinfer_prefill:FlashinferPrefill", "flashinfer_decode:FlashinferDecode"
+
+BUILT_IN: dict[str, BuiltIn] = {
+    "checksame": _entry(_OURS, "our CUDA kernels; emulated on a CPU"),
+    "checksame-sm80": _entry(_OURS, "ours, mma.sync kernels only", False, kernel="sm80"),
+    "checksame-sm90": _entry(_OURS, "ours, Hopper kernels only", False, kernel="sm90"),
+    "checksame-invariant": _entry(_OURS, "ours, the same bits in any batch", False, batch_invariant=True),
+    "torch": _entry(_SDPA, "SDPA's math path, in fp32", kernel="math"),
+    "torch-fa2": _entry(_SDPA, "SDPA's FlashAttention-2 kernel", kernel="fa2"),
+    "torch-cudnn": _entry(_SDPA, "SDPA's cuDNN kernel", kernel="cudnn"),
+    "triton": _entry("triton_decode:TritonDecode", "our split-KV decode; interpreted on a CPU"),
+    "flashinfer-fa2": _entry(_PREFILL, "prefill and MLA, mma.sync template", template="fa2"),
+    "flashinfer-fa3": _entry(_PREFILL, "prefill and MLA, Hopper template", template="fa3"),
+    "flashinfer-decode": _entry(_DECODE, "decode on CUDA cores", tensor_cores=False),
+    "flashinfer-decode-tc": _entry(_DECODE, "decode on tensor cores", tensor_cores=True),
+    "flash-attn": _entry(_FLASH, "the first installed of the four builds below, paged"),
+    "flash-attn-unpaged": _entry(_FLASH, "the same, on K and V read back from the cache", paged=False),
+    "flash-attn-vllm-fa3": _entry(_FLASH, "vllm.vllm_flash_attn, FA3", False, build="vllm-fa3"),
+    "flash-attn-vllm-fa2": _entry(_FLASH, "vllm.vllm_flash_attn, FA2", False, build="vllm-fa2"),
+    "flash-attn-standalone": _entry(_FLASH, "vllm_flash_attn", False, build="standalone"),
+    "flash-attn-upstream": _entry(_FLASH, "flash_attn", False, build="upstream"),
+    "flashmla": _entry("flashmla:FlashMla", "flash_mla, or the copy in vllm"),
+}

@@ -1,0 +1,63 @@
+"""What the adapters share."""
+
+from collections.abc import Mapping
+from importlib import import_module, metadata
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checksame.backends.protocol import Unavailable
+from checksame.problem import Batch
+
+ANY_LENGTHS: Mapping[str, Any] = {"no_queries": True, "no_keys": True, "more_queries_than_keys": True}
+
+
+def require_gpu(device: torch.device, hopper: bool = False) -> None:
+    if device.type != "cuda":
+        raise Unavailable("needs a CUDA device")
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8 or (hopper and major != 9):
+        raise Unavailable(f"needs {'Hopper' if hopper else 'Ampere or newer'}, not sm_{major}{minor}")
+
+
+def import_peer(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except Exception as error:  # a wheel built for another torch or CUDA fails in many ways
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise Unavailable(f"{error.name} is not installed") from error
+        raise Unavailable(f"{name} does not load: {error}") from error
+
+
+def version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return str(getattr(import_module(package), "__version__", "unknown"))
+
+
+def on_host(*arrays: np.ndarray) -> list[Tensor]:
+    """Parts of the page table as a server holds them, so that planning reads nothing back from the device."""
+    return [torch.from_numpy(array.astype(np.int32)) for array in arrays]
+
+
+def caches_by_slot(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Views [pages, page_size, kv_heads, dim] of K and V, whatever the layout."""
+    k, v = batch.k_cache, batch.v_cache
+    return (k.transpose(1, 2), v.transpose(1, 2)) if batch.layout == "HND" else (k, v)
+
+
+def dense_output(batch: Batch, out: Tensor | None) -> Tensor:
+    """For kernels that take no output strides: `out` itself if it is contiguous."""
+    if out is not None and out.is_contiguous():
+        return out
+    return torch.empty(batch.out_shape, dtype=batch.out_dtype, device=batch.device)
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return result
+    return out if out.data_ptr() == result.data_ptr() else out.copy_(result)

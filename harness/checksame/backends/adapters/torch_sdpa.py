@@ -1,0 +1,103 @@
+"""torch's scaled_dot_product_attention, request by request, on K and V read back from the cache."""
+
+import warnings
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from checksame.backends.adapters.common import ANY_LENGTHS, require_gpu
+from checksame.backends.protocol import Contract, Unavailable, Unsupported
+from checksame.problem import Batch
+
+_KERNELS = {"math": SDPBackend.MATH, "fa2": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+_MOST_SCORES = 2**26  # that the math path holds at once
+
+
+class TorchSdpa:
+    version = str(torch.__version__)
+
+    def __init__(self, device: torch.device, kernel: str = "math") -> None:
+        if kernel != "math":
+            require_gpu(device)
+        if kernel == "cudnn" and not torch.backends.cudnn.is_available():
+            raise Unavailable("this torch has no cuDNN")
+        self.contract, self._kernel = self.declare(kernel), kernel
+
+    @staticmethod
+    def declare(kernel: str = "math") -> Contract:
+        if kernel != "math":
+            dims = range(8, 257, 8)
+            return Contract(head_dims=dims, no_queries=True, hnd=True, same_bits=("rerun", "pages"))
+        return Contract(
+            head_dims=(*range(1, 513), (192, 128)),
+            **ANY_LENGTHS,
+            mla=True,
+            window=True,
+            fp8_cache=True,
+            hnd=True,
+            pointers=True,
+            same_bits=("rerun", "pages"),
+        )
+
+    def run(self, batch: Batch) -> Tensor:
+        k, v = batch.unpaged()
+        out = torch.zeros(batch.out_shape, dtype=batch.dtype, device=batch.device)
+        attend = _attend_in_fp32 if self._kernel == "math" else self._attend_fused
+        with sdpa_kernel(_KERNELS[self._kernel]):
+            for rows, keys in zip(_spans(batch.case.qo_lens), _spans(batch.case.kv_lens), strict=True):
+                if rows.stop > rows.start and keys.stop > keys.start:
+                    attend(batch, batch.q[rows], k[keys], v[keys], out[rows])
+        return out
+
+    def _attend_fused(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        queries, keys = len(q), len(k)
+        square = batch.causal and queries == keys  # is_causal aligns top-left, so it serves no other shape
+        mask = None
+        if batch.causal and 1 < queries < keys:
+            mask = _lower_right(queries, keys) if self._kernel == "fa2" else _visible(batch, queries, keys)
+        k, v = (x.repeat_interleave(batch.case.group, dim=1) for x in (k, v))
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # a refusal warns once for each kernel that is switched off
+                result = scaled_dot_product_attention(q, k, v, mask, is_causal=square, scale=batch.sm_scale)
+        except RuntimeError as error:
+            if "No available kernel" in str(error):
+                raise Unsupported(
+                    f"torch refuses {queries} queries over {keys} keys of dim {q.shape[3]}"
+                ) from error
+            raise
+        out.copy_(result[0].transpose(0, 1))
+
+
+def _attend_in_fp32(batch: Batch, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    """A KV head's group is folded into the rows, so that K and V are not repeated."""
+    queries, keys, group = len(q), len(k), batch.case.group
+    k, v = (k.float() * batch.k_scale).transpose(0, 1), (v.float() * batch.v_scale).transpose(0, 1)
+    step = max(1, _MOST_SCORES // (batch.q_heads * keys))
+    for first in range(max(0, queries - keys) if batch.causal else 0, queries, step):
+        rows = slice(first, min(first + step, queries))
+        folded = q[rows].float().unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+        mask = _visible(batch, queries, keys, rows).repeat_interleave(group, dim=0)
+        result = scaled_dot_product_attention(folded, k, v, mask, scale=batch.sm_scale)
+        out[rows] = result.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+
+
+def _visible(batch: Batch, queries: int, keys: int, rows: slice = slice(None)) -> Tensor:
+    position = torch.arange(keys - queries, keys, device=batch.device)[rows, None]
+    age = position - torch.arange(keys, device=batch.device)
+    visible = age >= 0 if batch.causal else torch.ones_like(age, dtype=torch.bool)
+    return visible & (age <= batch.window_left) if batch.window_left >= 0 else visible
+
+
+def _lower_right(queries: int, keys: int) -> Tensor:
+    from torch.nn.attention.bias import causal_lower_right  # a slow import: it loads torch's compiler
+
+    return causal_lower_right(queries, keys)
+
+
+def _spans(lengths: tuple[int, ...]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
