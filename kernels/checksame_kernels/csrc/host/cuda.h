@@ -1,0 +1,41 @@
+// CUDA's keywords, vector types and built-in functions, as far as the kernels use them.
+#pragma once
+#include <math.h>
+
+#include "host/block.h"
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define DEVICE static inline
+#define DEVICE_MEMBER inline
+
+using host::blockIdx;
+using host::gridDim;
+using host::threadIdx;
+
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { uint32_t x, y; };
+struct alignas(16) uint4 { uint32_t x, y, z, w; };
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
+template <class T> T __ldg(const T* pointer) { return *pointer; }
+template <class T> T __ldcg(const T* pointer) { return *pointer; }
+
+inline void sincospif(float x, float* sine, float* cosine) {
+  *sine = sin(M_PI * x);
+  *cosine = cos(M_PI * x);
+}
+
+inline void __syncthreads() { host::meet(host::Meeting::kBarrier); }
+
+inline float __shfl_xor_sync(unsigned, float x, int mask) {
+  const auto& lanes = host::exchange<float[32]>(host::Meeting::kShuffle, [&](auto& all, int lane) { all[lane] = x; });
+  return lanes[threadIdx.x % 32 ^ mask];
+}

@@ -1,0 +1,151 @@
+// Paged attention and MLA, prefill and decode, on mma.sync. A block runs one work item for one KV head.
+#include "common/partials.cuh"
+#include "sm80/loads.cuh"
+
+using Scores = Accumulator<kWarpKeys>;
+using Output = Accumulator<kWarpChannels>;
+
+DEVICE void multiply_keys(Scores& scores, Tile<kRows, kQkDim>& q, Operands& operands, const WarpPlace& warp) {
+  const int lane = threadIdx.x % 32;
+  scores.clear();
+#pragma unroll
+  for (int chunk = 0; chunk < kQkDim / 8; chunk += 2) {
+    uint32_t a[4], b[4];
+    load_matrices(a, q.chunk(warp.row + lane % 16, chunk + lane / 16));
+#pragma unroll
+    for (int block = 0; block < Scores::kBlocks; block += 2) {
+      load_matrices(b, operands.k.chunk(warp.key + 8 * block + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+      mma<Element>(scores.values[block], a, b[0], b[1]);
+      mma<Element>(scores.values[block + 1], a, b[2], b[3]);
+    }
+  }
+}
+
+DEVICE void multiply_values(Output& output, const Scores& weights, Operands& operands, const WarpPlace& warp) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int step = 0; step < kWarpKeys / 16; ++step) {
+    uint32_t a[4], b[4];
+    weights.to_operand(step, a);
+#pragma unroll
+    for (int block = 0; block < Output::kBlocks; block += 2) {
+      const int key = warp.key + 16 * step + lane % 16;
+      load_matrices_transposed(b, operands.values().chunk(key, warp.channel / 8 + block + lane / 16));
+      mma<Element>(output.values[block], a, b[0], b[1]);
+      mma<Element>(output.values[block + 1], a, b[2], b[3]);
+    }
+  }
+}
+
+// The mask comes last: a soft cap would turn -inf into a finite logit.
+DEVICE void to_logits(const AttentionParams& p, Scores& scores, int first_key, const KeySpan (&spans)[2]) {
+  scores.each([&](float& x, int, int) { x = __fmul_rn(x, p.score_scale); });
+  if (p.cap != 0.f) scores.each([&](float& x, int, int) { x = p.cap * tanhf(x); });
+  if (first_key < spans[1].first || first_key + kWarpKeys - 1 > spans[0].last) mask_scores(scores, first_key, spans);
+}
+
+DEVICE void attend(const AttentionParams& p, const Work& work, SharedMemory& shared, Output& output,
+                   OnlineSoftmax& softmax) {
+  const WarpPlace warp;
+  const int steps = ceil_div(work.key_end - work.key_begin, kKeys);
+  const KeySpan spans[2] = {visible_keys(p, work, warp.row + lane_row(0)), visible_keys(p, work, warp.row + lane_row(1))};
+
+  // Every step commits one group of copies, empty or not, so that a fixed count of them is in flight.
+  KeyLoader loader(p, work);
+  const auto prefetch = [&](int step) {
+    if (step < steps) loader.load_next(shared.loop.ring.stages[step % kStages]);
+    commit_copies();
+  };
+  if (steps > 0) load_queries(p, work, shared.loop.q);
+  for (int step = 0; step < kStages - 1; ++step) prefetch(step);
+
+  for (int step = 0; step < steps; ++step) {
+    wait_copies<kStages - 2>();
+    __syncthreads();  // this step's keys have landed, and the last step's stage is free
+    prefetch(step + kStages - 1);
+    Operands& operands = ready_operands(p, work, shared, step);
+    if (warp.row >= work.rows) continue;
+
+    Scores scores;
+    float decay[2];
+    multiply_keys(scores, shared.loop.q, operands, warp);
+    to_logits(p, scores, work.key_begin + step * kKeys + warp.key, spans);
+    softmax.absorb(scores, 1.f, decay);
+    output.scale_rows(decay);
+    multiply_values(output, scores, operands, warp);
+  }
+}
+
+// Lays the warps' results out by row, where any thread can combine them and store them densely.
+DEVICE void share_results(const Work& work, SharedMemory& shared, const Output& output, const OnlineSoftmax& softmax) {
+  const WarpPlace warp;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float sum = row_sum(softmax.sum[half]);
+    if (warp.row + lane_row(half) >= work.rows) continue;
+    float* row = shared.finish.rows[warp.part][warp.row + lane_row(half)];
+    if (warp.channel + lane_column() == 0) *reinterpret_cast<float2*>(row + kVDim) = {softmax.peak[half], sum};
+#pragma unroll
+    for (int block = 0; block < Output::kBlocks; ++block) {
+      const float* pair = &output.values[block][2 * half];
+      *reinterpret_cast<float2*>(row + warp.channel + 8 * block + lane_column()) = {pair[0], pair[1]};
+    }
+  }
+}
+
+// Calls f(row, channel) for this thread's share of the tile, four channels at a time.
+template <class F>
+DEVICE void for_each_quad(const Work& work, F f) {
+  for (int i = threadIdx.x; i < work.rows * (kVDim / 4); i += kThreads) f(i / (kVDim / 4), i % (kVDim / 4) * 4);
+}
+
+// A split tile is merged by whichever of its blocks finishes last, so no block waits for another.
+DEVICE void finish(const AttentionParams& p, const Work& work, SharedMemory& shared) {
+  const PartialRows<kVDim> partials(p, work);
+  for_each_quad(work, [&](int row, int channel) {
+    Partial total, parts[kKeyWarps];
+#pragma unroll
+    for (int part = 0; part < kKeyWarps; ++part) {
+      const float* floats = shared.finish.rows[part][row];
+      parts[part] = {floats[kVDim], floats[kVDim + 1], *reinterpret_cast<const float4*>(floats + channel)};
+    }
+    combine(total, parts);
+    if (work.splits == 1) store_output(p, work, row, channel, total);
+    else partials.store(work.split, row, channel, total);
+  });
+  if (work.splits == 1) return;
+
+  __syncthreads();
+  if (threadIdx.x == 0) shared.finish.merges = arrives_last(p, work);
+  __syncthreads();
+  if (!shared.finish.merges) return;
+  for_each_quad(work, [&](int row, int channel) {
+    const Partial total = work.splits <= 4 ? partials.merged<4>(work.splits, row, channel)
+                                           : partials.merged<17>(work.splits, row, channel);
+    store_output(p, work, row, channel, total);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) attention(const __grid_constant__ AttentionParams p) {
+  SharedMemory& shared = dynamic_shared<SharedMemory>();
+  // The plan has room for an item for every block, so the first one can be read beside the count.
+  Work work = work_for(p, blockIdx.x);
+  const int tickets = ticket_count(p);
+
+  // A fresh launch has a block for each ticket; a captured one meets plans of any size.
+  for (int ticket = blockIdx.x; ticket < tickets;) {
+    Output output;
+    OnlineSoftmax softmax;
+    output.clear();
+    attend(p, work, shared, output, softmax);
+    __syncthreads();
+    share_results(work, shared, output, softmax);
+    __syncthreads();
+    finish(p, work, shared);
+
+    ticket += gridDim.x;
+    if (ticket >= tickets) break;
+    work = work_for(p, ticket);
+    __syncthreads();
+  }
+}

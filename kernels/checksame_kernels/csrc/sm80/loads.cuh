@@ -1,0 +1,119 @@
+// Brings queries, keys and values into shared memory, and readies them for the tensor cores.
+#pragma once
+#include "common/rotation.cuh"
+#include "common/work.cuh"
+#include "sm80/tiles.cuh"
+
+// Eight neighbouring threads copy 128 bytes of a row at a time.
+constexpr int kRowsAtOnce = kThreads / 8;
+constexpr int kCacheBytes = kFp8Cache ? 1 : 2;
+
+template <int Bytes, class TileType>
+DEVICE void copy_row(TileType& tile, int row, int first_chunk, const char* source, bool live) {
+#pragma unroll
+  for (int begin = 0; begin < Bytes / 16; begin += 8) {
+    const int chunk = begin + threadIdx.x % 8;
+    if (Bytes % 128 == 0 || chunk < Bytes / 16) copy_async(tile.chunk(row, first_chunk + chunk), source + 16 * chunk, live);
+  }
+}
+
+DEVICE void load_queries(const AttentionParams& p, const Work& work, Tile<kRows, kQkDim>& q) {
+  for (int row = threadIdx.x / 8; row < kRows; row += kRowsAtOnce) {
+    const bool live = row < work.rows;
+    const RowPlace place(p, work, live ? row : 0);
+    copy_row<2 * (kMla ? kVDim : kQkDim)>(q, row, 0, place.in(p.q), live);
+    if constexpr (kMla) copy_row<2 * (kQkDim - kVDim)>(q, row, kVDim / 8, place.in(p.q_pe), live);
+  }
+}
+
+// Walks a work item's keys, one step at a time. Keys past its end become zeros and are never read, so
+// nothing in an unused slot reaches a product. Pages are looked up a step ahead of their use.
+class KeyLoader {
+  static constexpr int kTurns = kKeys / kRowsAtOnce;
+  static_assert(kKeys % kRowsAtOnce == 0);
+  const AttentionParams& p;
+  const Work& work;
+  int first_key;  // this thread's, in the coming step
+  int64_t pages[kTurns];
+
+  DEVICE_MEMBER void look_up_pages() {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int key = first_key + turn * kRowsAtOnce;
+      pages[turn] = key < work.key_end ? page_entry(p, work, quotient(key, p.paging.page_size)) : 0;
+    }
+  }
+
+ public:
+  DEVICE_MEMBER KeyLoader(const AttentionParams& p, const Work& work)
+      : p(p), work(work), first_key(work.key_begin + threadIdx.x / 8) {
+    look_up_pages();
+  }
+
+  template <class Stage>
+  DEVICE_MEMBER void load_next(Stage& stage) {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int key = first_key + turn * kRowsAtOnce, row = threadIdx.x / 8 + turn * kRowsAtOnce;
+      const int slot = key - quotient(key, p.paging.page_size) * p.paging.page_size.value;
+      const char* k = slot_address(p.k, pages[turn], slot, work.kv_head);
+      const char* v = slot_address(p.v, pages[turn], slot, work.kv_head);
+      const bool live = key < work.key_end;
+      if constexpr (kMla) {
+        copy_row<2 * kVDim>(stage.k, row, 0, k, live);
+        copy_row<2 * (kQkDim - kVDim)>(stage.k, row, kVDim / 8, v, live);
+      } else {
+        copy_row<kCacheBytes * kQkDim>(stage.k, row, 0, k, live);
+        copy_row<kCacheBytes * kVDim>(stage.v, row, 0, v, live);
+      }
+    }
+    first_key += kKeys;
+    look_up_pages();
+  }
+};
+
+// Exact: every e4m3 value is an fp16 and a bf16 value. The scales apply to scores and outputs.
+template <int Width>
+DEVICE void widen(Fp8Tile<kKeys, Width>& narrow, Tile<kKeys, Width>& wide) {
+  const auto pair = [](uint32_t bytes) { return pack<Element>(e4m3_to_float(bytes), e4m3_to_float(bytes >> 8)); };
+  for (int i = threadIdx.x; i < kKeys * Width / 8; i += kThreads) {
+    const uint2 bytes = reinterpret_cast<const uint2*>(narrow.elements)[i];
+    *reinterpret_cast<uint4*>(wide.chunk(i / (Width / 8), i % (Width / 8))) = {
+        pair(bytes.x), pair(bytes.x >> 16), pair(bytes.y), pair(bytes.y >> 16)};
+  }
+}
+
+template <class TileType, class PositionOfRow>
+DEVICE void rotate_rows(const Rotation& rotation, TileType& tile, int rows, PositionOfRow position_of) {
+  for (int index = threadIdx.x % 32; index < rotation.pairs; index += 32) {
+    const RotaryPair pair(rotation, index);
+    for (int row = threadIdx.x / 32; row < rows; row += kWarps) {
+      Angle(pair, position_of(row)).rotate(tile.at(row, pair.first), tile.at(row, pair.second));
+    }
+  }
+}
+
+template <bool Fp8>
+DEVICE Operands& widened(StageRing<Fp8>& ring, int stage) {
+  if constexpr (Fp8) {
+    widen(ring.stages[stage].k, ring.widened.k);
+    widen(ring.stages[stage].v, ring.widened.values());
+    __syncthreads();
+    return ring.widened;
+  } else {
+    return ring.stages[stage];
+  }
+}
+
+// Call from all threads, once the step's copies have landed.
+DEVICE Operands& ready_operands(const AttentionParams& p, const Work& work, SharedMemory& shared, int step) {
+  Operands& operands = widened(shared.loop.ring, step % kStages);
+  if constexpr (kFusedRope) {
+    if (step == 0) {
+      rotate_rows(p.rotation, shared.loop.q, work.rows, [&](int row) { return RowPlace(p, work, row).position; });
+    }
+    rotate_rows(p.rotation, operands.k, kKeys, [&](int row) { return work.key_begin + step * kKeys + row; });
+    __syncthreads();
+  }
+  return operands;
+}

@@ -1,0 +1,82 @@
+// The attention kernel's shape, fixed by the build (see variants.py), and its shared memory.
+#pragma once
+#include "common/numeric.cuh"
+
+constexpr int kQkDim = QK_DIM, kVDim = V_DIM;
+constexpr bool kMla = MLA, kFp8Cache = FP8_CACHE, kFusedRope = FUSED_ROPE;
+
+// Warps divide a step's work by rows, by keys and by output channels. Warps that differ only in their
+// channels compute the same scores: 16 x 512 outputs would not fit one warp's registers.
+constexpr int kRowWarps = ROWS / 16, kKeyWarps = KEY_WARPS, kChannelWarps = CHANNEL_WARPS;
+constexpr int kWarps = kRowWarps * kKeyWarps * kChannelWarps, kThreads = 32 * kWarps;
+constexpr int kRows = ROWS, kKeys = KEYS, kStages = STAGES;
+constexpr int kWarpKeys = kKeys / kKeyWarps, kWarpChannels = kVDim / kChannelWarps;
+static_assert(kThreads == THREADS && kWarpKeys % 16 == 0 && kStages >= 2);
+
+struct WarpPlace {
+  int row, part, key, channel;  // `part` counts the warps along the keys
+
+  DEVICE_MEMBER WarpPlace() {
+    const int warp = threadIdx.x / 32;
+    row = warp % kRowWarps * 16;
+    part = warp / kRowWarps % kKeyWarps;
+    key = part * kWarpKeys;
+    channel = warp / (kRowWarps * kKeyWarps) * kWarpChannels;
+  }
+};
+
+// 16-bit elements in chunks of 16 bytes. Chunks are swizzled by row, so a column of 8 spans all banks.
+template <int Height, int Width>
+struct alignas(128) Tile {
+  static_assert(Width % 64 == 0);
+  uint16_t elements[Height * Width];
+
+  DEVICE_MEMBER uint16_t* chunk(int row, int index) { return elements + row * Width + (index ^ (row & 7)) * 8; }
+  DEVICE_MEMBER uint16_t& at(int row, int channel) { return chunk(row, channel / 8)[channel % 8]; }
+};
+
+template <int Height, int Width>
+struct alignas(128) Fp8Tile {
+  uint8_t elements[Height * Width];
+
+  DEVICE_MEMBER uint8_t* chunk(int row, int index) { return elements + row * Width + index * 16; }
+};
+
+// One step's keys and values. In MLA the values are the keys' first channels.
+template <template <int, int> class TileType, bool ValuesInKeys>
+struct KeysAndValues {
+  TileType<kKeys, kQkDim> k;
+  TileType<kKeys, kVDim> v;
+  DEVICE_MEMBER auto& values() { return v; }
+};
+
+template <template <int, int> class TileType>
+struct KeysAndValues<TileType, true> {
+  TileType<kKeys, kQkDim> k;
+  DEVICE_MEMBER auto& values() { return k; }
+};
+
+using Operands = KeysAndValues<Tile, kMla>;
+
+template <bool Fp8>
+struct StageRing {
+  Operands stages[kStages];
+};
+
+template <>
+struct StageRing<true> {
+  KeysAndValues<Fp8Tile, false> stages[kStages];
+  Operands widened;
+};
+
+union SharedMemory {
+  struct {
+    Tile<kRows, kQkDim> q;
+    StageRing<kFp8Cache> ring;
+  } loop;
+  struct {
+    float rows[kKeyWarps][kRows][kVDim + 8];  // weighted values, then the peak and the sum
+    bool merges;
+  } finish;
+};
+static_assert(sizeof(SharedMemory) <= SHARED_BYTES);

@@ -1,0 +1,123 @@
+"""Paged attention: prefill, decode, and batches that mix them."""
+
+import torch
+from torch import Tensor
+
+from checksame_kernels.arguments import (
+    FP8,
+    HALF_DTYPES,
+    check_choice,
+    check_count,
+    check_finite,
+    check_tensor,
+)
+from checksame_kernels.page_table import PageTable
+from checksame_kernels.pools import CacheShape, PointerPages, kv_pools
+from checksame_kernels.rope import Rope
+from checksame_kernels.settings import Settings
+from checksame_kernels.validation import MAX_KEYS
+from checksame_kernels.variants import HEAD_DIMS, Operands
+from checksame_kernels.wrapper import Wrapper
+
+
+class PagedAttention(Wrapper):
+    def plan(
+        self,
+        table: PageTable,
+        *,
+        q_heads: int,
+        kv_heads: int,
+        qk_dim: int,
+        dtype: torch.dtype,
+        v_dim: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+        out_dtype: torch.dtype | None = None,
+        causal: bool = True,
+        sm_scale: float | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float = 0.0,
+        rope: Rope | None = None,
+        splits: int | None = None,
+        batch_invariant: bool = False,
+        kernel: str = "auto",
+    ) -> None:
+        """Checks the table, copies it and schedules the batch. One plan serves any number of runs.
+
+        Query j of m has the position p = keys - m + j. It sees the keys from p - `window_left` (-1: from 0)
+        to p (not `causal`: to the last). `splits` forces that many parts of each tile's keys, as far as
+        there are steps. `batch_invariant` gives a request the same bits whatever its batch mates.
+        """
+        host = self._begin_plan(table)
+        check_count("q_heads", q_heads)
+        check_count("kv_heads", kv_heads)
+        if q_heads % kv_heads:
+            raise ValueError(f"q_heads is {q_heads}, which is no multiple of kv_heads, {kv_heads}")
+        v_dim = qk_dim if v_dim is None else v_dim
+        check_choice("(qk_dim, v_dim)", (qk_dim, v_dim), HEAD_DIMS)
+        check_choice("dtype", dtype, HALF_DTYPES)
+        check_choice("kv_dtype", kv_dtype or dtype, (dtype, FP8))
+        check_choice("out_dtype", out_dtype or dtype, (dtype, FP8))
+        sm_scale = qk_dim**-0.5 if sm_scale is None else sm_scale
+        check_finite("sm_scale", sm_scale)
+        check_count("window_left", window_left, least=-1)
+        if logits_soft_cap:
+            check_finite("logits_soft_cap", logits_soft_cap, positive=True)
+        if rope:
+            rope.rotation(qk_dim)
+
+        settings = Settings(
+            Operands(dtype, qk_dim, v_dim, fp8_cache=kv_dtype == FP8, fused_rope=rope is not None),
+            q_heads=q_heads,
+            kv_heads=kv_heads,
+            page_size=host.page_size,
+            by_address=host.by_address,
+            causal=bool(causal),
+            sm_scale=sm_scale,
+            out_dtype=out_dtype or dtype,
+            batch_invariant=bool(batch_invariant),
+            kernel=kernel,
+            window_left=window_left if window_left < MAX_KEYS else -1,
+            logits_soft_cap=logits_soft_cap or 0.0,
+            rope=rope,
+        )
+        self._finish_plan(host, settings, splits)
+
+    def run(
+        self,
+        q: Tensor,
+        k_cache: Tensor | PointerPages,
+        v_cache: Tensor | None = None,
+        layout: str = "NHD",
+        *,
+        sinks: Tensor | None = None,
+        k_scale: float = 1.0,
+        v_scale: float = 1.0,
+        out_scale: float = 1.0,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Gives the output `[tokens, q_heads, v_dim]` and the base-e LSE `[tokens, q_heads]`.
+
+        Without `v_cache`, `k_cache` holds both as `[pages, 2, ...]`. It never synchronises, and given `out`
+        and `lse` it allocates nothing. A row that sees no key gives 0 and -inf.
+        """
+        plan = self._current_plan()
+        settings, operands = plan.settings, plan.settings.operands
+        for name, scale in (("k_scale", k_scale), ("v_scale", v_scale), ("out_scale", out_scale)):
+            check_finite(name, scale, positive=True)
+        if out_scale != 1 and settings.out_dtype != FP8:
+            raise ValueError(
+                f"out_scale is {out_scale}, but only an fp8 output is scaled: plan with out_dtype"
+            )
+
+        params = settings.params(k_scale)
+        params.q = self._query_rows("q", q, operands.qk_dim)
+        params.v_scale, params.out_scale = v_scale, out_scale
+        if sinks is not None:
+            check_tensor("sinks", sinks, {"q_heads": settings.q_heads}, [torch.float32], self.device)
+            if not sinks.is_contiguous():
+                raise ValueError(f"sinks has the stride {sinks.stride(0)}; it must be dense")
+            params.sinks = sinks.data_ptr()
+        dtypes = [FP8 if operands.fp8_cache else operands.dtype]
+        shape = CacheShape(settings.kv_heads, operands.qk_dim, operands.v_dim, dtypes, self.device)
+        return self._run(params, kv_pools(k_cache, v_cache, layout, plan.table, shape), len(q), out, lse)

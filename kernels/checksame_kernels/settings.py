@@ -1,0 +1,51 @@
+"""The part of a plan that goes into a launch's arguments, and so into a captured graph."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from checksame_kernels.arguments import FP8
+from checksame_kernels.params import AttentionParams, Divisor, Paging
+from checksame_kernels.rope import Rope
+from checksame_kernels.variants import Operands
+
+
+@dataclass(frozen=True)
+class Settings:
+    operands: Operands
+    q_heads: int
+    kv_heads: int
+    page_size: int
+    by_address: bool
+    causal: bool
+    sm_scale: float
+    out_dtype: torch.dtype
+    batch_invariant: bool
+    kernel: str
+    window_left: int = -1
+    logits_soft_cap: float = 0.0
+    rope: Rope | None = None
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    def params(self, k_scale: float = 1.0) -> AttentionParams:
+        """The kernel's arguments, less the tensors."""
+        cap, log2_e = self.logits_soft_cap, math.log2(math.e)
+        params = AttentionParams(
+            paging=Paging(Divisor.of(self.page_size), self.by_address),
+            kv_heads=Divisor.of(self.kv_heads),
+            group=Divisor.of(self.group),
+            causal=self.causal,
+            window_left=self.window_left,
+            fp8_out=self.out_dtype == FP8,
+            score_scale=self.sm_scale * k_scale * (1 / cap if cap else log2_e),
+            cap=cap * log2_e,
+            v_scale=1.0,
+            out_scale=1.0,
+        )
+        if self.rope:
+            params.rotation = self.rope.rotation(self.operands.qk_dim)
+        return params

@@ -1,0 +1,167 @@
+"""Copies a page table to the host and checks it. Each error names the request and the fault."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from checksame_kernels.arguments import CHUNK_BYTES, check_count
+from checksame_kernels.errors import PageTableError
+from checksame_kernels.page_table import PageTable
+
+MAX_KEYS = 2**30  # of one request: positions and their differences are 32-bit in the kernels
+_ARRAYS = ("qo_indptr", "kv_indptr", "kv_last_page_len", "kv_indices")
+
+
+@dataclass(frozen=True, eq=False)
+class HostTable:
+    """A page table that has passed the checks. `pages` has only the entries that requests own."""
+
+    qo_indptr: NDArray[np.int32]
+    kv_indptr: NDArray[np.int32]
+    kv_lens: NDArray[np.int32]
+    pages: NDArray[np.int32] | NDArray[np.int64]
+    page_size: int
+    max_queries: int
+    max_page: int
+
+    @property
+    def tokens(self) -> int:
+        return int(self.qo_indptr[-1])
+
+    @property
+    def by_address(self) -> bool:
+        return self.pages.itemsize == 8
+
+    def check_pool(self, pool_pages: int) -> None:
+        if not self.by_address and self.max_page >= pool_pages:
+            self.refuse_pages(self.pages >= pool_pages, f"is outside the pool of {pool_pages} pages")
+
+    def refuse_pages(self, faulty: NDArray[np.bool_], fault: str) -> None:
+        for entry in np.flatnonzero(faulty)[:1]:
+            request = np.searchsorted(self.kv_indptr, entry, side="right") - 1
+            raise PageTableError(f"request {request}: kv_indices[{entry}] = {self.pages[entry]} {fault}")
+
+    def appended_slots(self) -> NDArray[np.int64]:
+        """`[tokens, 2]`: the page and the slot of each row of q, as one of its request's last tokens."""
+        queries = np.diff(self.qo_indptr)
+        _refuse(
+            queries > self.kv_lens, lambda i: f"appends {queries[i]} tokens to a length of {self.kv_lens[i]}"
+        )
+        requests = np.repeat(np.arange(len(queries)), queries)
+        positions = np.arange(self.tokens) + (self.kv_lens - self.qo_indptr[1:])[requests]
+        pages = self.pages[self.kv_indptr[requests] + positions // self.page_size].astype(np.int64)
+        slots = positions % self.page_size
+
+        order = np.lexsort((slots, pages))
+        for clash in np.flatnonzero((np.diff(pages[order]) == 0) & (np.diff(slots[order]) == 0))[:1]:
+            first, second = order[clash : clash + 2]
+            raise PageTableError(
+                f"request {requests[first]} (position {positions[first]}) and request {requests[second]} "
+                f"(position {positions[second]}) both append to slot {slots[first]} of page {pages[first]}"
+            )
+        return np.stack([pages, slots], axis=1)
+
+
+def validate(
+    table: PageTable,
+    pool_pages: int | None = None,
+    appending: bool = False,
+    kv_lens: Tensor | Sequence[int] | None = None,
+) -> None:
+    """Raises PageTableError for the first fault.
+
+    `appending` also checks the slots that the rows of q would be appended to, and `kv_lens` that lengths
+    kept elsewhere agree with the table.
+    """
+    host = to_host(table)
+    if pool_pages is not None:
+        host.check_pool(pool_pages)
+    if kv_lens is not None:
+        _check_lengths(host, torch.as_tensor(kv_lens))
+    if appending:
+        host.appended_slots()
+
+
+def to_host(table: PageTable) -> HostTable:
+    qo_indptr, kv_indptr, last_page_len, entries = _fetch(table)
+    queries, pages = _counts("qo_indptr", qo_indptr), _counts("kv_indptr", kv_indptr)
+    size = table.page_size
+    _refuse(
+        (last_page_len < np.minimum(pages, 1)) | (last_page_len > size),
+        lambda i: (
+            f"has a last page length of {last_page_len[i]}; expected 1 to {size}, "
+            "as (length - 1) % page_size + 1"
+        ),
+    )
+    if kv_indptr[-1] > len(entries):
+        ends = kv_indptr[1:]
+        _refuse(ends > len(entries), lambda i: f"ends at kv_indptr {ends[i]}, past {len(entries)} kv_indices")
+    kv_lens = np.where(pages > 0, (pages - 1) * size + last_page_len, 0)
+    _refuse(kv_lens > MAX_KEYS, lambda i: f"has {kv_lens[i]} keys; the limit is {MAX_KEYS}")
+
+    owned = entries[: kv_indptr[-1]]
+    maxima = int(queries.max(initial=0)), int(owned.max(initial=-1))
+    host = HostTable(qo_indptr, kv_indptr, kv_lens.astype(np.int32), owned, size, *maxima)
+    if host.by_address:
+        # No allocation lies in the first 64 KB, but page indices of the wrong dtype do.
+        fault = f"is no page address aligned to {CHUNK_BYTES} bytes (page indices must have the dtype int32)"
+        host.refuse_pages((owned < 2**16) | (owned % CHUNK_BYTES != 0), fault)
+    elif owned.min(initial=0) < 0:
+        host.refuse_pages(owned < 0, "is outside the pool")
+    return host
+
+
+def _fetch(table: PageTable) -> list[NDArray[np.int32]]:
+    """Copies of the `_ARRAYS`, in one transfer where possible."""
+    if not isinstance(table, PageTable):
+        raise PageTableError(f"table is a {type(table).__name__}; expected a PageTable")
+    check_count("page_size", table.page_size)
+    tensors = [getattr(table, name) for name in _ARRAYS]
+    for name, tensor in zip(_ARRAYS, tensors, strict=True):
+        if not isinstance(tensor, Tensor) or tensor.ndim != 1:
+            raise PageTableError(f"{name} must be a tensor with one axis")
+        if tensor.dtype != torch.int32 and (name, tensor.dtype) != ("kv_indices", torch.int64):
+            raise PageTableError(f"{name} has the dtype {tensor.dtype}; expected torch.int32")
+    sizes = [tensor.shape[0] for tensor in tensors]
+    if not sizes[0] == sizes[1] == sizes[2] + 1:
+        raise PageTableError(
+            f"kv_last_page_len has {sizes[2]} requests, so qo_indptr and kv_indptr need {sizes[2] + 1} "
+            f"entries; they have {sizes[0]} and {sizes[1]}"
+        )
+    if len({(tensor.device, tensor.dtype) for tensor in tensors}) > 1:
+        return [tensor.cpu().numpy().copy() for tensor in tensors]
+    joined, n = torch.cat(tensors).cpu().numpy(), sizes[0]
+    return [joined[:n], joined[n : 2 * n], joined[2 * n : 3 * n - 1], joined[3 * n - 1 :]]
+
+
+def _counts(name: str, indptr: NDArray[np.int32]) -> NDArray[np.int64]:
+    if indptr[0] != 0:
+        raise PageTableError(f"{name} begins at {indptr[0]}; expected 0")
+    counts = np.subtract(indptr[1:], indptr[:-1], dtype=np.int64)
+    _refuse(counts < 0, lambda i: f"has a {name} that falls from {indptr[i]} to {indptr[i + 1]}")
+    return counts
+
+
+def _check_lengths(host: HostTable, kv_lens: Tensor) -> None:
+    if (kv_lens.is_floating_point() and kv_lens.numel()) or kv_lens.shape != host.kv_lens.shape:
+        raise PageTableError(
+            f"kv_lens is {kv_lens.dtype} {list(kv_lens.shape)}; expected {len(host.kv_lens)} integers"
+        )
+    given, pages = kv_lens.cpu().numpy(), np.diff(host.kv_indptr)
+    _refuse(
+        given != host.kv_lens,
+        lambda i: (
+            f"has a length of {given[i]}, but its {pages[i]} pages of {host.page_size} "
+            f"and its last page length give {host.kv_lens[i]}"
+        ),
+    )
+
+
+def _refuse(faulty: NDArray[np.bool_], fault_of: Callable[[int], str]) -> None:
+    if faulty.any():
+        request = int(faulty.argmax())
+        raise PageTableError(f"request {request} {fault_of(request)}")

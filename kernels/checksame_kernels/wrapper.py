@@ -1,0 +1,210 @@
+"""What paged attention and MLA share: the plan's buffers, and what a captured graph asks of later plans."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from checksame_kernels import planner, routing
+from checksame_kernels.arguments import (
+    check_count,
+    check_tensor,
+    check_writable,
+    outer_strides,
+    rows_of,
+)
+from checksame_kernels.chips import chip_of, resolve
+from checksame_kernels.errors import CapacityError, PlanError
+from checksame_kernels.launch import Kernel, is_capturing, load
+from checksame_kernels.page_table import PageTable
+from checksame_kernels.params import AttentionParams, Rows
+from checksame_kernels.planner import Room, Schedule
+from checksame_kernels.pools import Pools
+from checksame_kernels.settings import Settings
+from checksame_kernels.validation import HostTable, to_host
+from checksame_kernels.variants import Variant
+
+WORKSPACE_BYTES = 64 << 20  # the most that the cost model spends on splits
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The largest batch that a wrapper will plan. `pages` counts entries of `kv_indices`."""
+
+    requests: int
+    tokens: int
+    pages: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_count(f"the capacity for {name}", value, least=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    table: HostTable
+    settings: Settings
+    schedule: Schedule
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
+class _Captured:
+    """What the graphs that hold this wrapper's launches have fixed."""
+
+    settings: Settings
+    variant: Variant
+    tokens: int
+    pool_pages: int
+
+
+class Wrapper:
+    """One plan at a time, on one device. Its runs must not overlap on different streams."""
+
+    def __init__(
+        self,
+        device: torch.device | str | None = None,
+        capacity: Capacity | None = None,
+        workspace: Tensor | None = None,
+    ) -> None:
+        """`capacity` sizes the buffers ahead, for graphs. `workspace` is uint8, and may hold anything."""
+        self.device = resolve(device)
+        self.capacity = capacity
+        self._chip = chip_of(self.device)
+        self._owns_workspace = workspace is None
+        if workspace is not None:
+            check_tensor("workspace", workspace, {"bytes": None}, [torch.uint8], self.device)
+            outer_strides("workspace", workspace)
+        self._workspace = self._empty(0, torch.uint8) if workspace is None else workspace
+        self._words = self._empty(0, torch.int32)
+        self._plan: Plan | None = None
+        self._captured: _Captured | None = None
+
+    @property
+    def kernel_name(self) -> str:
+        """The kernel of the current plan, as family-rows x keys: "sm80-16x64"."""
+        return self._current_plan().schedule.variant.name
+
+    def _begin_plan(self, table: PageTable) -> HostTable:
+        self._plan = None  # a plan that fails must not leave the last one in force
+        if is_capturing(self.device):
+            raise PlanError("plan works on the host: call it before the capture, and capture only run")
+        host = to_host(table)
+        if self.capacity:
+            needs = {"requests": len(host.kv_lens), "tokens": host.tokens, "pages": len(host.pages)}
+            for name, limit in vars(self.capacity).items():
+                if needs[name] > limit:
+                    raise CapacityError(f"the batch has {needs[name]} {name}; the capacity is {limit}")
+        return host
+
+    def _finish_plan(self, table: HostTable, settings: Settings, splits: int | None) -> None:
+        if splits is not None:
+            check_count("splits", splits)
+            splits = min(splits, planner.MAX_SPLITS)
+        check_count("tokens x q_heads", table.tokens * settings.q_heads, least=0)
+        if self._captured:
+            _check_replayable(self._captured, table, settings)
+            variants = [self._captured.variant]
+        else:
+            variants = routing.candidates(settings, self._chip, table.max_queries * settings.group)
+        room = Room(
+            len(self._words) if self._captured else 2**31 - 1,
+            WORKSPACE_BYTES if self._may_grow_workspace else len(self._workspace),
+        )
+        schedule = planner.best_schedule(table, settings, variants, splits, room)
+        kernel = load(schedule.variant.kernel, self.device)
+        self._reserve(schedule, settings)
+        # From pageable memory the driver stages the words before it returns, so they may then be freed.
+        self._words[: len(schedule.words)].copy_(torch.from_numpy(schedule.words), non_blocking=True)
+        self._plan = Plan(table, settings, schedule, kernel)
+
+    @property
+    def _may_grow_workspace(self) -> bool:
+        return self._owns_workspace and not self._captured
+
+    def _reserve(self, schedule: Schedule, settings: Settings) -> None:
+        variant = schedule.variant
+        words, workspace_bytes = len(schedule.words), schedule.workspace_bytes
+        if self._captured and words > len(self._words):
+            raise CapacityError(
+                f"the plan takes {4 * words} bytes, and a captured graph holds its buffer at "
+                f"{4 * len(self._words)}: capture with a wrapper of larger capacity"
+            )
+        if workspace_bytes > len(self._workspace) and not self._may_grow_workspace:
+            raise CapacityError(
+                f"these splits need a workspace of {workspace_bytes} bytes; it has {len(self._workspace)}"
+            )
+        if self._captured:
+            return
+
+        capacity = self.capacity or Capacity(0, 0, 0)
+        spare_words = planner.likely_words(capacity.requests, capacity.tokens, settings, variant)
+        if settings.batch_invariant:
+            spare_words *= planner.INVARIANT_SPLITS
+        words = max(words, spare_words + 2 * capacity.pages)
+        if words > len(self._words):
+            self._words = self._empty(words * 3 // 2, torch.int32)
+        if self.capacity:
+            partial_rows = planner.MAX_WAVES * variant.workers * variant.rows
+            spare_bytes = min(WORKSPACE_BYTES, partial_rows * planner.partial_row_bytes(settings))
+            workspace_bytes = max(workspace_bytes, spare_bytes)
+        if workspace_bytes > len(self._workspace) and self._owns_workspace:
+            self._workspace = self._empty(workspace_bytes, torch.uint8)
+
+    def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
+        with torch.inference_mode(False):  # an inference tensor could not be refilled outside that mode
+            return torch.empty(size, dtype=dtype, device=self.device)
+
+    def _current_plan(self) -> Plan:
+        if self._plan is None:
+            raise PlanError("there is no valid plan: call plan first, and again after one that failed")
+        return self._plan
+
+    def _query_rows(self, name: str, q: Tensor, dim: int, tokens: int | None = None) -> Rows:
+        """With a capacity, q may be a static buffer with more rows than the plan has tokens."""
+        plan = self._current_plan()
+        axes = {"tokens": tokens, "q_heads": plan.settings.q_heads, "dim": dim}
+        check_tensor(name, q, axes, [plan.settings.operands.dtype], self.device)
+        if len(q) < plan.table.tokens or (len(q) > plan.table.tokens and not self.capacity):
+            raise PlanError(f"{name} has {len(q)} tokens, but the plan has {plan.table.tokens}: is it stale?")
+        return rows_of(name, q)
+
+    def _run(
+        self, params: AttentionParams, pools: Pools, tokens: int, out: Tensor | None, lse: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        plan = self._current_plan()
+        settings, variant = plan.settings, plan.schedule.variant
+        axes = {"tokens": tokens, "q_heads": settings.q_heads}
+        out = self._output("out", out, {**axes, "dim": settings.operands.v_dim}, settings.out_dtype)
+        lse = self._output("lse", lse, axes, torch.float32)
+        params.out = rows_of("out", out, alignment=8 * out.element_size())
+        params.lse = Rows(lse.data_ptr(), 4 * lse.stride(0), 4 * lse.stride(1))
+        params.k, params.v = pools.k, pools.v
+        params.plan, params.partials = self._words.data_ptr(), self._workspace.data_ptr()
+
+        blocks = plan.schedule.items * settings.kv_heads
+        if is_capturing(self.device):
+            earlier = self._captured or _Captured(settings, variant, tokens, pools.pages)
+            sizes = min(tokens, earlier.tokens), min(pools.pages, earlier.pool_pages)
+            self._captured = _Captured(settings, variant, *sizes)
+            if self.capacity or not blocks:
+                blocks = max(blocks, variant.workers)  # later plans may hold more work
+        if blocks:
+            plan.kernel.launch(blocks, params)
+        return out, lse
+
+    def _output(self, name: str, given: Tensor | None, axes: dict[str, int], dtype: torch.dtype) -> Tensor:
+        if given is None:
+            return torch.empty(*axes.values(), dtype=dtype, device=self.device)
+        check_tensor(name, given, axes, [dtype], self.device)
+        check_writable(name, given)
+        return given
+
+
+def _check_replayable(captured: _Captured, table: HostTable, settings: Settings) -> None:
+    for name, was in vars(captured.settings).items():
+        if (now := getattr(settings, name)) != was:
+            raise PlanError(f"a graph captured this wrapper with {name} {was}; use another one for {now}")
+    if table.tokens > captured.tokens:
+        raise CapacityError(f"the batch has {table.tokens} tokens; the captured q has {captured.tokens}")
+    table.check_pool(captured.pool_pages)
