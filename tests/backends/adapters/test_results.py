@@ -1,0 +1,104 @@
+"""Each adapter that can run here, against the reference. On a CPU that is ours, torch and Triton."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+
+from checksame.backends import Unsupported
+from checksame.backends.adapters import BUILT_IN
+from checksame.backends.loading import load_target
+from checksame.backends.registry import choose_device, load_all
+from checksame.problem import Batch, Case, Request, Rope, Tokens
+from checksame.problem.tensors import bits
+from checksame.reference import expected
+
+DECODE, PREFILL = [(1, 300), (1, 1)], [(17, 17), (3, 70)]
+MLA = {"kind": "mla", "q_heads": 16, "page_size": 64, "dtype": "bf16"}
+OPTIONS = {
+    "plain": {"unused": "nan"},
+    "views": {
+        "layout": "HND",
+        "pools": 1,
+        "q_layout": "fused",
+        "sm_scale": 0.2,
+        "causal": False,
+        "splits": 3,
+    },
+    "window": {"window_left": 20, "dtype": "bf16", "page_size": 5},
+    "soft-cap": {"logits_soft_cap": 2.0},
+    "sinks": {"sinks": True},
+    "rope": {"rope": Rope(base=500.0, scale=2.0)},
+    "fp8-cache": {"fp8_cache": True, "k_scale": 0.3, "v_scale": 0.7},
+    "fp8-out": {"fp8_out": True, "out_scale": 3.0},
+    "pointers": {"pointers": True, "layout": "HND", "layers": 2, "layer": 1},
+    "192-128": {"head_dim": 192, "v_head_dim": 128, "q_heads": 34},
+}
+
+
+def case_of(name, lengths, **fields):
+    heads = {} if "kind" in fields else {"q_heads": 4, "kv_heads": 2}
+    return Case(tuple(Request(*pair) for pair in lengths), name, page_order="shuffled", **heads | fields)
+
+
+CASES = [
+    *(case_of(f"decode-{name}", DECODE, **fields) for name, fields in OPTIONS.items()),
+    *(case_of(f"prefill-{name}", PREFILL, **fields) for name, fields in OPTIONS.items()),
+    case_of("decode-no-keys", [(1, 0), (1, 9)]),
+    case_of("prefill-empty-rows", [(9, 4), (0, 5), (2, 0)]),
+    case_of("mla-decode", DECODE, **MLA),
+    case_of("mla-two-queries", [(2, 70), (2, 3)], q_layout="padded", sm_scale=0.05, **MLA),
+    case_of("mla-two-pools", [(1, 0), (1, 65)], pools=2, **MLA),
+]
+ON_A_CPU = ("torch", "triton", "checksame")
+# The emulated kernels have tests of their own; each further variant would cost a compilation here.
+EMULATED = ("decode-plain", "decode-views", "decode-sinks", "decode-fp8-out", "decode-pointers", "mla-decode")
+
+
+def pairs():
+    for name, entry in BUILT_IN.items():
+        declared = load_target(entry.target).declare(**entry.options)
+        for case in (case for case in CASES if not declared.refusal(case)):
+            if name in ON_A_CPU and (name != "checksame" or case.name in EMULATED):
+                yield pytest.param("cpu", name, case, id=f"cpu-{name}-{case.name}")
+            if entry.default:
+                yield pytest.param("cuda", name, case, id=f"cuda-{name}-{case.name}", marks=pytest.mark.gpu)
+
+
+@cache
+def roster_of(device, name):
+    return load_all({name: BUILT_IN[name]}, choose_device(device))
+
+
+def serving(device, name, case):
+    roster = roster_of(device, name)
+    if not roster.backends:
+        pytest.skip(roster.unavailable[name])
+    if reason := roster.backends[0].contract.refusal(case):
+        pytest.skip(reason)
+    return roster.backends[0]
+
+
+@pytest.mark.parametrize(("device", "name", "case"), list(pairs()))
+def test_an_adapter_gives_the_reference_in_the_form_that_it_declares(device, name, case):
+    backend = serving(device, name, case)
+    tokens, contract = Tokens.generate(case, backend.device), backend.contract
+    appends = backend.has("append") and all(r.queries <= r.keys for r in case.requests)
+    batch = Batch(case, tokens=tokens, appended=not appends)
+    try:
+        if appends:
+            backend.append(batch)
+        backend.plan(batch)
+        result = backend.run(batch)
+    except Unsupported as reason:
+        pytest.skip(str(reason))
+
+    for stored, whole in zip(batch.cache_memory(), Batch(case, tokens=tokens).cache_memory(), strict=True):
+        assert torch.equal(bits(stored), bits(whole))
+    truth = expected(case, tokens)
+    assert ((result.out.float() - truth.out).abs() / truth.out_bound).max() <= 1
+    if result.lse is not None:
+        lse, seen = result.lse * (math.log(2) if contract.lse_base == "2" else 1), truth.lse.isfinite()
+        assert ((lse - truth.lse).abs() / truth.lse_bound)[seen].max() <= 1
+        assert contract.empty_lse is None or (lse[~seen] == contract.empty_lse).all()
