@@ -1,0 +1,1 @@
+"""Times backends on the benchmark grid or on any case."""

@@ -1,0 +1,124 @@
+"""What a benchmark run measures, and the figures that follow from it. Times are in microseconds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+from typing import Literal
+
+Status = Literal["pass", "fail", "unsupported"]
+
+
+@dataclass(frozen=True)
+class Job:
+    shapes: tuple[str, ...] = ()  # names or prefixes in the grid, named cases or files; none: the grid
+    backends: tuple[str, ...] = ()  # none: ours and the available peers
+    device: str | None = None
+    repeats: int = 30
+    timeout: float = 600.0  # seconds for one backend on one shape, compilation included
+
+
+@dataclass(frozen=True)
+class Starting:
+    shape: str
+    backend: str
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that any kernel must do for a shape."""
+
+    shape: str
+    group: str
+    flops: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The device's limits, measured in the same run as the kernels."""
+
+    device: str
+    gb_per_s: float
+    tflop_per_s: float
+    launch_us: float
+
+    def floor_us(self, work: Work) -> float:
+        return max(work.bytes / self.gb_per_s / 1e3, work.flops / self.tflop_per_s / 1e6) + self.launch_us
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One backend on one shape. Only an output that passed its check is timed."""
+
+    shape: str
+    backend: str
+    status: Status
+    message: str = ""
+    error_share: float | None = None  # of the error bound
+    run_us: float | None = None
+    plan_us: float | None = None
+    graphed: bool = False
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A backend's speed-ups over the shapes of a group on which both it and a peer were timed."""
+
+    group: str
+    backend: str
+    shapes: int
+    of_shapes: int
+    geometric_mean: float
+    worst: float
+    worst_shape: str
+
+
+@dataclass
+class Benchmark:
+    machine: Machine
+    versions: dict[str, str]
+    works: list[Work] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Literal["pass", "fail", "error"]:
+        statuses = {timing.status for timing in self.timings}
+        return "fail" if "fail" in statuses else "pass" if "pass" in statuses else "error"
+
+    def on(self, work: Work) -> Sequence[Timing]:
+        return [timing for timing in self.timings if timing.shape == work.shape]
+
+    def fastest_peer(self, timing: Timing) -> Timing | None:
+        """The fastest other backend on the shape. Our kernels' variants are not each other's peers."""
+        peers = [
+            other
+            for other in self.timings
+            if other.shape == timing.shape and other.run_us and _entrant(other) != _entrant(timing)
+        ]
+        return min(peers, key=lambda other: other.run_us or 0.0, default=None)
+
+    def speedup(self, timing: Timing) -> float | None:
+        peer = self.fastest_peer(timing)
+        return peer.run_us / timing.run_us if peer and peer.run_us and timing.run_us else None
+
+    def summaries(self) -> list[Summary]:
+        summaries = []
+        for group in dict.fromkeys(work.group for work in self.works):
+            shapes = {work.shape for work in self.works if work.group == group}
+            for backend in self.versions:
+                own = [t for t in self.timings if t.backend == backend and t.shape in shapes]
+                gains = {timing.shape: gain for timing in own if (gain := self.speedup(timing))}
+                if gains:
+                    mean, worst = geometric_mean(gains.values()), min(gains, key=gains.__getitem__)
+                    summaries.append(
+                        Summary(group, backend, len(gains), len(shapes), mean, gains[worst], worst)
+                    )
+        return summaries
+
+
+# From the measuring process: first a Benchmark without timings, then a Starting and a Timing in turn.
+Message = Benchmark | Starting | Timing
+
+
+def _entrant(timing: Timing) -> str:
+    return "checksame" if timing.backend.startswith("checksame-") else timing.backend

@@ -1,0 +1,145 @@
+"""Measures each backend on each shape, in this process."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from checksame.backends import Unsupported
+from checksame.backends.kernel import Backend
+from checksame.backends.loading import summarise
+from checksame.backends.registry import choose_device, load_all, registered, resolve
+from checksame.bench.grid import GRID, shapes_named, work_of
+from checksame.bench.results import Benchmark, Job, Message, Starting, Timing
+from checksame.bench.sample import Sample
+from checksame.bench.stopwatch import Stopwatch
+from checksame.errors import ChecksameError
+from checksame.problem import Batch, Case, Tokens
+from checksame.problem.named import select
+from checksame.problem.size import reduced, require_room
+
+# Second opinions, not built for speed: timed only when named.
+_SLOW = ("torch", "triton", "flash-attn-unpaged")
+
+
+class DeviceLost(Exception):
+    """A kernel has left the GPU unusable for this process."""
+
+
+class _Wrong(Exception):
+    pass
+
+
+def measure_all(job: Job, done: Collection[tuple[str, str]] = ()) -> Iterator[Message]:
+    """`done` holds the (shape, backend) pairs to leave out."""
+    device = choose_device(job.device)
+    cases = _cases(job.shapes, device)
+    if device.type == "cpu" and job.device is None:
+        raise ChecksameError("there is no GPU to time; --device cpu times by the wall clock")
+    for case in cases:
+        require_room(case, device)
+    backends, stopwatch = _backends(job.backends, device), Stopwatch(device, job.repeats)
+    yield Benchmark(
+        stopwatch.machine(), {b.name: b.version for b in backends}, [work_of(case) for case in cases]
+    )
+    for case in cases:
+        yield from _measure_shape(case, [b for b in backends if (case.name, b.name) not in done], stopwatch)
+
+
+def _cases(words: Sequence[str], device: torch.device) -> list[Case]:
+    cases: list[Case] = [] if words else list(GRID)
+    for word in words:
+        cases += shapes_named(word) or [
+            replace(found.case, name=found.case.name or found.source)
+            for found in select([word], device, full=True)
+        ]
+    named: dict[str, Case] = {}
+    for case in dict.fromkeys(cases):
+        name = case.name
+        if device.type == "cpu" and case in GRID:
+            case, name = reduced(case), f"{name} (reduced)"
+        while name in named:
+            name += "'"
+        named[name] = replace(case, name=name)
+    return list(named.values())
+
+
+def _backends(specs: Sequence[str], device: torch.device) -> list[Backend]:
+    if specs:
+        return resolve(specs, device).backends
+    fast = {
+        name: entry for name, entry in registered().items() if entry.default and not name.startswith(_SLOW)
+    }
+    return load_all(fast, device).backends
+
+
+def _measure_shape(case: Case, backends: Sequence[Backend], stopwatch: Stopwatch) -> Iterator[Message]:
+    tokens = None
+    for backend in backends:
+        if reason := backend.contract.refusal(case):
+            yield Timing(case.name, backend.name, "unsupported", reason)
+            continue
+        if tokens is None:
+            tokens = Tokens.generate(case, stopwatch.device)
+            sample = Sample(case, tokens)
+        batch = Batch(case, tokens=tokens)  # its own, in case an earlier kernel wrote to its inputs
+        yield Starting(case.name, backend.name)
+        try:
+            yield _measure(backend, batch, sample, stopwatch)
+        except Unsupported as reason:
+            yield Timing(case.name, backend.name, "unsupported", str(reason))
+        except Exception as error:
+            message = str(error) if isinstance(error, _Wrong) else summarise(error)
+            try:
+                stopwatch.wait()
+            except RuntimeError:
+                raise DeviceLost(message) from error
+            yield Timing(case.name, backend.name, "fail", message)
+
+
+@torch.no_grad()
+def _measure(backend: Backend, batch: Batch, sample: Sample, stopwatch: Stopwatch) -> Timing:
+    def judge(what: str, out: Tensor) -> float:
+        share = sample.error_share(out, backend.contract.precision)
+        if share == math.inf:
+            raise _Wrong(f"{what} holds NaN or infinity, or is partly unwritten")
+        if share > 1:
+            hint = "; if it has 16-bit scores, declare so" if sample.error_share(out, "low") <= 1 else ""
+            raise _Wrong(f"{what} is off by {share:.3g} times the error bound{hint}")
+        return share
+
+    backend.plan(batch)
+    judge("the output", backend.run(batch).out)
+    run = _Run(backend, batch)
+    replay = stopwatch.captured(run)
+    if replay:  # a graph that captured nothing must not pass on what the last call left
+        run.out.copy_(torch.full((), math.nan, device=batch.device))
+    run_us = stopwatch.device_time(replay or run)
+    share = judge("the output of the timed calls", run.out)
+    plan_us = stopwatch.host_time(lambda: backend.plan(batch)) if backend.has("plan") else None
+    return Timing(
+        batch.case.name, backend.name, "pass", "", share, run_us, plan_us, graphed=replay is not None
+    )
+
+
+class _Run:
+    """A call of the kernel and nothing else. `out` is where the latest call, or its graph, writes."""
+
+    def __init__(self, backend: Backend, batch: Batch) -> None:
+        self.out = self._buffer = torch.empty(batch.out_shape, dtype=batch.out_dtype, device=batch.device)
+        self._backend, self._batch = backend, batch
+
+    def __call__(self) -> None:
+        result = _launch(self._backend, self._batch, self._buffer)
+        out = result[0] if isinstance(result, tuple | list) else result
+        self.out = self._buffer if out is None else out
+
+
+def _launch(backend: Backend, batch: Batch, out: Tensor) -> Any:
+    buffers = {"out": out} if "out" in backend._keywords["run"] else {}
+    if "workspace" in backend._keywords["run"]:
+        buffers["workspace"] = backend.workspace
+    return backend._calls["run"](batch, **buffers)
