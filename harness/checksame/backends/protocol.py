@@ -6,7 +6,7 @@ A kernel is a function `f(batch)`, or a class:
         contract = Contract(...)          # on the class or the instance; or use @backend(...)
         version = "1.2"                   # optional
         def __init__(self, device): ...   # `device` is optional; may raise Unavailable
-        def plan(self, batch): ...        # optional; may use shapes, options and the page table, but no values
+        def plan(self, batch): ...        # optional; may use shapes, options and the page table; no values
         def run(self, batch): ...         # out, or (out, lse); may accept out= and workspace=
         def append(self, batch): ...      # optional; stores k_new and v_new in the cache; needs no plan
 
@@ -72,6 +72,7 @@ class Contract:
     empty_out: float | None = 0.0  # likewise its output
     # Where the bits of a request's output stay the same.
     same_bits: Collection[Literal["rerun", "pages", "twins", "batch"]] = ()
+    workspace_bytes: int = 2**27  # of the uint8 tensor for a `plan` or `run` that accepts workspace=
     emulated: bool = False  # GPU code on a CPU, and labelled so in reports
 
     def __post_init__(self) -> None:

@@ -19,6 +19,14 @@ MLA_LATENT_DIM = 512
 MLA_ROPE_DIM = 64
 INT32_MAX = 2**31 - 1
 
+# The names that Case.features may hold.
+OPTIONS = ("window", "soft_cap", "sinks", "rope", "fp8_cache", "fp8_out")
+FEATURES = (
+    *("paged", "mla", "causal", "non_causal", "prefill", "no_queries", "no_keys", "more_queries_than_keys"),
+    *OPTIONS,
+    *("nhd", "hnd", "pointers", "strided", "nan_slots"),
+)
+
 _CHOICES = {
     "kind": Kind,
     "dtype": DType,
@@ -34,7 +42,7 @@ _LEAST = {
     "window_left": -1,
     "focus": -INT32_MAX,
 }
-_NOT_IN_MLA = {"window", "soft_cap", "sinks", "rope", "fp8_cache", "fp8_out", "hnd", "pointers"}
+_NOT_IN_MLA = {*OPTIONS, "hnd", "pointers"}
 
 
 class CaseError(ChecksameError, ValueError):
@@ -65,7 +73,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Rope:
-    """RoPE inside the kernel: pair i of the first `dim` channels turns by position / scale * base^(-2i/dim)."""
+    """Fused RoPE: pair i of the first `dim` channels turns by position / scale * base^(-2i/dim)."""
 
     base: float = 1e4
     scale: float = 1.0

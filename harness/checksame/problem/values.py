@@ -70,7 +70,7 @@ def _key_places(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _queries(case: Case, device: torch.device, label: str) -> Tensor:
-    """A query's place is its position among the keys, so a decode step has the query of prefill's last row."""
+    """A query's place is its position among the keys, so decode has the query of prefill's last row."""
     request, row = ragged(case.qo_lens)
     own, cached = np.array([(r.id, r.keys - r.queries) for r in case.requests]).T
     rows = torch.from_numpy(hash_places(case.seed, label, own[request], cached[request] + row)).to(device)
@@ -84,7 +84,7 @@ def _sinks(case: Case, device: torch.device) -> Tensor | None:
     if not case.sinks:
         return None
     row = torch.from_numpy(hash_places(case.seed, "sinks", np.zeros(1))).to(device)
-    return normals(row, case.q_heads, 1).view(-1) * 2 + 2
+    return (normals(row, case.q_heads, 1).view(-1) * 2 + 2).bfloat16().float()  # FA3 takes them in bf16
 
 
 def _in_chunks(
@@ -114,7 +114,7 @@ def _shape_queries(case: Case, q: Tensor) -> Tensor:
         case "outliers":
             q[..., _OUTLIERS] *= 2
         case "shifted":  # every score of a row moves by the same amount, up or down
-            q[..., -1] *= 512
+            q[..., -1] *= 96 if case.dtype == "fp16" else 1024  # q . k itself stays within the dtype
         case "needle":
             q[..., -1] = 8
         case "census":
@@ -127,7 +127,7 @@ def _shape_keys(case: Case, k: Tensor, from_focus: Tensor) -> Tensor:
         case "outliers":
             k[..., _OUTLIERS] *= 8
         case "shifted":
-            k[..., -1] = 256
+            k[..., -1] = 128
         case "needle":
             k[..., -1] = (from_focus == 0)[:, None] * 32
     return k

@@ -1,0 +1,67 @@
+"""What running a case gives. Plain values without tensors, so that they can cross between processes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from checksame.backends import Contract
+from checksame.problem import Case
+
+Outcome = Literal["pass", "fail", "known", "unsupported", "unavailable"]
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    version: str
+    contract: Contract
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What one check saw."""
+
+    fault: str | None = None  # lines that say what is wrong
+    share: float | None = None  # the largest error as a share of its bound
+    error: float | None = None  # the largest absolute error
+    lower_precision: bool = False  # past the declared bound; `share` is of the one for 16-bit scores
+
+
+@dataclass(frozen=True)
+class Finding:
+    backend: str
+    check: str
+    message: str
+    case: Case
+    known: str = ""  # the title of the listed fault that it matches
+
+
+@dataclass
+class Result:
+    """One backend on one case."""
+
+    backend: str
+    outcome: Outcome
+    reason: str = ""  # why it is unsupported or unavailable
+    measures: dict[str, Measure] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # the checks that did not apply, and why
+    finding: Finding | None = None
+
+    @property
+    def share(self) -> float | None:
+        """Of the attention output, over every run."""
+        shares = [m.share for name, m in self.measures.items() if m.share is not None and name != "lse"]
+        return max(shares, default=None)
+
+    @property
+    def lower_precision(self) -> bool:
+        return any(measure.lower_precision for measure in self.measures.values())
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    case: Case
+    results: dict[str, Result]  # by backend
+    differences: dict[tuple[str, str], float]  # the largest between the outputs of two backends
+
+    def with_outcome(self, outcome: Outcome) -> list[Result]:
+        return [result for result in self.results.values() if result.outcome == outcome]

@@ -1,0 +1,110 @@
+"""`checksame fuzz`"""
+
+import math
+import secrets
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from checksame.cli.exits import errors_reported
+from checksame.cli.running import Backends, Device, Json, Known, NoKnown, Strict, finish, start_runner
+from checksame.errors import ChecksameError
+from checksame.report.text import printable
+
+_DEFAULT_SECONDS = 60.0
+_Words = list[str] | None
+
+
+def _limit(text: str) -> typer.models.OptionInfo:
+    return typer.Option(help=text, rich_help_panel="What to draw (lists may be comma-separated)")
+
+
+def fuzz(
+    backend: Backends = None,
+    time: Annotated[float | None, typer.Option(help="Seconds; 60 if --examples is not given either.")] = None,
+    examples: Annotated[int | None, typer.Option(min=1, help="Stop after so many distinct cases.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Repeats a campaign. By default, a new one.")] = None,
+    save: Annotated[Path, typer.Option(help="The folder for failing cases.")] = Path("failures"),
+    shrink_time: Annotated[float, typer.Option(min=0, help="Seconds for shrinking each failure.")] = 30,
+    dtype: Annotated[_Words, _limit("Only these of fp16 and bf16.")] = None,
+    head_dim: Annotated[_Words, _limit("Only these head dims, such as 128 or 192/128 (QK/V).")] = None,
+    page_size: Annotated[_Words, _limit("Only these page sizes.")] = None,
+    options: Annotated[
+        _Words, _limit("Only these of window, soft_cap, sinks, rope, fp8_cache and fp8_out; or none.")
+    ] = None,
+    options_at_once: Annotated[int, _limit("At most so many of those options in one case.")] = 2,
+    without: Annotated[_Words, _limit("Never these features, such as mla, paged, hnd or nan_slots.")] = None,
+    max_keys: Annotated[int | None, _limit("At most so many keys in a request.")] = None,
+    device: Device = None,
+    strict: Strict = False,
+    known: Known = None,
+    no_known: NoKnown = False,
+    json_path: Json = None,
+) -> None:
+    """Draw page layouts, check backends on them, and shrink and save what fails."""
+    with errors_reported(json_path, {"findings": []}):
+        for flag, value in (("--time", time), ("--max-keys", max_keys)):
+            if value is not None and not value > 0:
+                raise ChecksameError(f"{flag} must be positive, not {value}")
+        if save.exists() and not save.is_dir():
+            raise ChecksameError(f"--save needs a folder, and {save} is a file")
+
+        from checksame.fuzz import Budget, Campaign, Limits, Scope, Summary
+        from checksame.report.fuzz import FuzzReport
+        from checksame.report.progress import progress_line
+
+        scope = Scope(
+            dtypes=_words(dtype),
+            head_dims=[_dim_pair(word) for word in _words(head_dim)],
+            page_sizes=[_positive("--page-size", word) for word in _words(page_size)],
+            options=[word for word in _words(options) if word != "none"] if options else None,
+            without=_words(without),
+            options_at_once=max(0, options_at_once),
+        )
+        seconds = time or (math.inf if examples else _DEFAULT_SECONDS)
+        budget = Budget(examples or math.inf, seconds, shrink_time)
+        runner = start_runner(backend, device, strict, known, no_known)
+        limits = Limits.on(runner.device.type)
+        if max_keys:
+            limits = replace(limits, keys=max_keys, queries=min(limits.queries, max_keys))
+
+        with progress_line() as show:
+
+            def on_progress(summary: Summary) -> None:
+                show(f"seed {summary.seed}: example {summary.examples}, {len(summary.findings)} failing")
+                with suppress(ChecksameError):  # tried again, and reported, at the end
+                    report.save_new_findings(save)
+
+            chosen_seed = secrets.randbelow(10**6) if seed is None else seed
+            campaign = Campaign(runner, budget, chosen_seed, scope, limits, on_progress)
+            report = FuzzReport(runner, campaign.summary)
+            campaign.run()
+        try:
+            report.save_new_findings(save)
+        except ChecksameError as error:  # the report then holds the cases themselves
+            print(f"checksame: {printable(str(error))}", file=sys.stderr)
+        finish(report.verdict, report.lines(), report.json(), json_path)
+
+
+def _words(values: _Words) -> list[str]:
+    words = (word.strip() for value in values or [] for word in value.split(","))
+    return [word.lower().replace("-", "_") for word in words if word]
+
+
+def _positive(flag: str, word: str) -> int:
+    if not word.isdecimal() or not 0 < int(word) <= 2**16:
+        raise ChecksameError(f"{flag} takes whole numbers from 1 to 65536, not {word!r}")
+    return int(word)
+
+
+def _dim_pair(word: str) -> tuple[int, int]:
+    qk, _, v = word.partition("/")
+    return _positive("--head-dim", qk), _positive("--head-dim", v or qk)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(fuzz)

@@ -1,0 +1,56 @@
+"""The options and the ending that `check` and `fuzz` share."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from checksame.cli.exits import exit_with
+from checksame.report.files import Verdict, write_json
+from checksame.report.text import printable
+
+if TYPE_CHECKING:
+    from checksame.checks import Runner
+
+Backends = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--backend",
+        "-b",
+        help="A name from `checksame backends`, module:function or file.py:function. Repeat it for several. "
+        "By default, all that can run here.",
+    ),
+]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the GPU where there is one.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail undeclared lower precision.")]
+Known = Annotated[list[Path] | None, typer.Option(help="A file of known faults, beside the built-in list.")]
+NoKnown = Annotated[bool, typer.Option("--no-known", help="Leave out the built-in list of known faults.")]
+Json = Annotated[Path | None, typer.Option("--json", help="Also write the report to this file.")]
+
+
+def start_runner(
+    backends: list[str] | None, device: str | None, strict: bool, known: list[Path] | None, no_known: bool
+) -> "Runner":
+    from checksame.checks import Runner
+    from checksame.checks.known import BUILT_IN_FAULTS, load_faults
+
+    faults = load_faults([*(known or []), *([] if no_known else [BUILT_IN_FAULTS])])
+    return Runner(backends or [], device, strict=strict, known=faults)
+
+
+def finish(
+    verdict: Verdict, lines: Sequence[str], fields: Mapping[str, Any], json_path: Path | None
+) -> NoReturn:
+    """Prints first, so that a report file that cannot be written loses nothing."""
+    try:
+        print("\n".join(lines), flush=True)
+    finally:
+        if json_path is not None:
+            write_json(json_path, verdict, fields)
+    if verdict == "error":
+        print(f"checksame: {printable(fields['error'])}", file=sys.stderr)
+    exit_with(verdict)

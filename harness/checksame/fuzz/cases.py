@@ -1,0 +1,148 @@
+"""Strategies for whole cases. They construct only what a contract declares; simplest choices come first."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, get_args
+
+from hypothesis import strategies as st
+
+from checksame.backends import Contract
+from checksame.checks.table import OPTIONAL
+from checksame.fuzz.lengths import fit, lengths, rarely, request_lists
+from checksame.fuzz.limits import Limits
+from checksame.problem import Case, Rope
+from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, OPTIONS, Values
+
+_T = TypeVar("_T")
+_PAGE_SIZES = (16, 1, 2, 4, 8, 32, 64, 128, 256, 3, 5, 7, 17, 24, 48, 100, 512, 1024)
+_GROUPS = (1, 2, 4, 8, 3, 5, 6, 7, 9, 10, 12, 16, 24, 32)
+_MLA_HEADS = (16, 1, 2, 4, 8, 32, 64, 128, 3, 20, 40, 65, 96)
+_SCALES = (1.0, 0.5, 0.3, 0.037, 2.5)
+
+
+def _declared(contract: Contract, **choices: _T) -> list[_T]:
+    """The values of those keywords that the contract has as features."""
+    return [value for feature, value in choices.items() if getattr(contract, feature)]
+
+
+def _kinds(contract: Contract) -> list[str]:
+    paged = contract.paged and bool(contract.head_dims) and (contract.nhd or contract.hnd)
+    paged &= contract.groups is None or bool(contract.groups)
+    return ["paged"] * 3 * paged + ["mla"] * (contract.mla and contract.nhd)
+
+
+def _page_sizes(contract: Contract, largest: int) -> Sequence[int]:
+    if contract.page_sizes is not None:
+        return [size for size in contract.page_sizes if contract.serves_page_size(size)]
+    usual = [size for size in _PAGE_SIZES if size <= largest and contract.serves_page_size(size)]
+    return usual or [contract.page_multiple]
+
+
+def admits_cases(contract: Contract) -> bool:
+    masks = contract.causal or contract.non_causal
+    return bool(_kinds(contract) and contract.dtypes and _page_sizes(contract, 1) and masks)
+
+
+@st.composite
+def _heads(draw: st.DrawFn, contract: Contract, kind: str) -> dict[str, Any]:
+    if kind == "mla":
+        dims = {"head_dim": MLA_LATENT_DIM + MLA_ROPE_DIM, "v_head_dim": MLA_LATENT_DIM}
+        return {"q_heads": draw(st.sampled_from(_MLA_HEADS)), "kv_heads": 1, **dims}
+    qk_dim, v_dim = draw(st.sampled_from(sorted(contract.dim_pairs)))
+    group = draw(st.sampled_from(_GROUPS if contract.groups is None else sorted(contract.groups)))
+    kv_heads = draw(st.sampled_from([1, 2, 2, 3, 4, 8] if group <= 8 else [1, 2, 3]))
+    return {"q_heads": group * kv_heads, "kv_heads": kv_heads, "head_dim": qk_dim, "v_head_dim": v_dim}
+
+
+@st.composite
+def _options(draw: st.DrawFn, contract: Contract, at_once: int, head_dim: int, keys: int) -> dict[str, Any]:
+    offered = [name for name in OPTIONS if getattr(contract, name)]
+    count = min(draw(st.sampled_from([0, 0, 0, 1, 1, 2, at_once])), at_once) if offered else 0
+    chosen = {draw(st.sampled_from(offered)) for _ in range(count)}
+    scales = st.sampled_from(_SCALES)
+    fields: dict[str, Any] = {"sinks": "sinks" in chosen}
+    if "window" in chosen:
+        fields["window_left"] = draw(lengths(max_length=keys + 2)) - 1
+    if "soft_cap" in chosen:
+        fields["logits_soft_cap"] = draw(st.sampled_from([30.0, 50.0, 5.0, 1.0]))
+    if "rope" in chosen:
+        fields["rope"] = Rope(
+            base=draw(st.sampled_from([1e4, 5e5, 1e6])),
+            scale=draw(st.sampled_from([1.0, 4.0, 2.5])),
+            dim=draw(st.sampled_from([None, None, None, head_dim // 4 * 2])),
+            interleaved=draw(rarely(4)),
+        )
+    if "fp8_cache" in chosen:
+        fields |= {"fp8_cache": True, "k_scale": draw(scales), "v_scale": draw(scales)}
+    if "fp8_out" in chosen:
+        fields |= {"fp8_out": True, "out_scale": draw(st.sampled_from([1.0, 0.7, 20.0, 500.0]))}
+    return fields
+
+
+@st.composite
+def _memory(draw: st.DrawFn, contract: Contract, kind: str, equal_dims: bool) -> dict[str, Any]:
+    """How pages and queries lie."""
+    fields: dict[str, Any] = {
+        "page_order": draw(st.sampled_from(["consecutive", "shuffled", "shuffled", "reversed"])),
+        "page_gap": draw(st.sampled_from([0, 0, 0, 1, 2])),
+        "unused": draw(st.sampled_from(["zeros", "noise", "large", *["inf", "nan"] * contract.nan_slots])),
+    }
+    if contract.strided:
+        fields["q_layout"] = draw(st.sampled_from(["contiguous", "contiguous", "fused", "padded"]))
+    layers = draw(st.sampled_from([1, 1, 1, 1, 2, 3]))
+    layered = {"layers": layers, "layer": draw(st.integers(0, layers - 1))}
+    if kind == "paged":
+        if contract.pointers and contract.hnd and equal_dims and draw(rarely(8)):
+            return fields | layered | {"pointers": True, "layout": "HND"}
+        fields["layout"] = draw(st.sampled_from(_declared(contract, nhd="NHD", hnd="HND")))
+    fields["first_page"] = draw(st.sampled_from([0, 0, 1, 5]))
+    if contract.strided:
+        fields |= layered | {"page_padding": draw(st.sampled_from([0, 0, 0, 0, 64]))}
+        if kind == "mla" or equal_dims:
+            fields["pools"] = draw(st.sampled_from([1, 1, 2] if kind == "mla" else [2, 1]))
+    return fields
+
+
+@st.composite
+def cases(
+    draw: st.DrawFn,
+    *,
+    contract: Contract | None = None,
+    limits: Limits | None = None,
+    options_at_once: int = 2,
+) -> Case:
+    """Cases within the contract (by default an undecorated function's), apart from what it `declines`."""
+    contract, limits = contract or Contract(), limits or Limits()
+    if not admits_cases(contract):
+        raise ValueError(f"contract={contract} admits no case")
+    kind = draw(st.sampled_from(_kinds(contract)))
+    page_size = draw(st.sampled_from(_page_sizes(contract, limits.page_size)))
+    fields = draw(_heads(contract, kind))
+    qk_dim, v_dim, q_heads = fields["head_dim"], fields["v_head_dim"], fields["q_heads"]
+    requests = fit(
+        draw(request_lists(contract=contract, limits=limits, page_size=page_size)),
+        pairs=limits.flops / (2 * q_heads * (qk_dim + v_dim)),
+        keys=limits.elements // (fields["kv_heads"] * qk_dim),
+        queries=limits.elements // (q_heads * qk_dim),
+    )
+    # Each request takes a whole page, however short it is.
+    most = max(8, 4 * limits.elements // (page_size * fields["kv_heads"] * qk_dim))
+    requests = requests[:most]
+    longest = max(request.keys for request in requests)
+    if kind == "paged":
+        fields |= draw(_options(contract, options_at_once, qk_dim, longest))
+    fields |= draw(_memory(contract, kind, qk_dim == v_dim))
+    fields["values"] = draw(st.sampled_from(["normal", "normal", *get_args(Values)]))
+    if fields["values"] in ("needle", "census") and draw(st.booleans()):
+        fields["focus"] = draw(lengths(max_length=max(1, longest), page_size=page_size)) - 1
+    return Case(
+        requests,
+        kind=kind,
+        page_size=page_size,
+        dtype=draw(st.sampled_from(list(contract.dtypes))),
+        causal=draw(st.sampled_from(_declared(contract, causal=True, non_causal=False))),
+        sm_scale=draw(st.sampled_from([None, None, None, 0.1, 0.25, 0.02])),
+        splits=draw(st.sampled_from([0, 0, 0, 0, 1, 2, 3, 7])),
+        checks=draw(st.sampled_from([(), (), *((name,) for name in OPTIONAL)])),
+        seed=draw(st.integers(0, 999)),
+        **fields,
+    )

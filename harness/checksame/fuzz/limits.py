@@ -1,0 +1,60 @@
+"""What a campaign may draw: how large, and which specialisations."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from checksame.backends import Contract
+from checksame.errors import ChecksameError
+from checksame.problem.case import FEATURES, OPTIONS
+from checksame.problem.spelling import suggestion
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The defaults suit a CPU."""
+
+    keys: int = 4500  # of a request
+    queries: int = 200
+    requests: int = 300
+    page_size: int = 256
+    flops: float = 1.5e8  # of a case
+    elements: int = 2**20  # in its K, and in its q
+
+    @classmethod
+    def on(cls, device_type: str) -> "Limits":
+        return cls() if device_type == "cpu" else cls(131072, 1100, 700, 1024, 2e10, 2**25)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Narrows what backends declare, since each specialisation may cost a compile. Empty means no limit."""
+
+    dtypes: Collection[str] = ()
+    head_dims: Collection[tuple[int, int]] = ()
+    page_sizes: Collection[int] = ()
+    options: Collection[str] | None = None  # of OPTIONS; the others are never drawn
+    without: Collection[str] = ()  # of FEATURES
+    options_at_once: int = 2
+
+    def __post_init__(self) -> None:
+        for names, known, what in (
+            (self.options or (), OPTIONS, "option"),
+            (self.without, FEATURES, "feature"),
+        ):
+            for name in names:
+                if name not in known:
+                    raise ChecksameError(f"there is no {what} {name!r}{suggestion(name, known)}")
+
+    def narrow(self, contract: Contract) -> Contract:
+        changes: dict[str, Any] = dict.fromkeys(self.without, False)
+        if self.options is not None:
+            changes |= {name: False for name in OPTIONS if name not in self.options}
+        if self.dtypes:
+            wanted = Contract(dtypes=self.dtypes).dtypes
+            changes["dtypes"] = [dtype for dtype in contract.dtypes if dtype in wanted]
+        if self.head_dims:
+            changes["head_dims"] = [pair for pair in contract.dim_pairs if pair in self.head_dims]
+        if self.page_sizes:
+            changes["page_sizes"] = [size for size in self.page_sizes if contract.serves_page_size(size)]
+        return replace(contract, **changes)

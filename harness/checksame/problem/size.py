@@ -1,0 +1,81 @@
+"""What a case costs in memory and arithmetic, and a cheaper variant of it."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from checksame.errors import ChecksameError
+from checksame.problem.cache import page_shapes
+from checksame.problem.case import INT32_MAX, Case
+
+CPU_FLOPS = 4e8  # of a named case on a CPU, where emulated kernels do about 1e9 a second
+
+
+def flops(case: Case) -> int:
+    """Of the two matrix products, without a mask."""
+    return 2 * case.q_heads * (case.qk_dim + case.v_dim) * sum(r.queries * r.keys for r in case.requests)
+
+
+def _pool_pages(case: Case) -> int:
+    """At most: sharing saves some."""
+    return case.first_page + sum(-(-n // case.page_size) for n in case.kv_lens) * (1 + case.page_gap) + 1
+
+
+def memory_needed(case: Case) -> int:
+    """Bytes to build and judge the case; an estimate, made without allocating."""
+    item = 1 if case.fp8_cache else 2
+    page = sum(case.layers * math.prod(shape) + case.page_padding for shape in page_shapes(case))
+    copies = 1 + case.pointers + ("append" in case.checks)
+    width, longest = case.qk_dim + case.v_dim, max(case.kv_lens)
+    cache = _pool_pages(case) * page * item * copies + case.total_keys * case.kv_heads * width * item
+    tables = 64 * case.total_keys + 16 * len(case.requests) * (longest // case.page_size + 1)
+    rows = case.total_queries * case.q_heads * (6 * case.qk_dim + 36 * case.v_dim)
+    return cache + tables + rows + 8 * longest * (2 * width + 6 * case.group)
+
+
+def memory_free(device: torch.device) -> int:
+    if device.type == "cuda":
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for container in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(container).read_text()))
+    return min(limits)
+
+
+def require_room(case: Case, device: torch.device) -> None:
+    needed, free = memory_needed(case), memory_free(device)
+    what = f"case {case.name}" if case.name else "the case"
+    if needed > free:
+        raise ChecksameError(
+            f"{what} needs about {needed / 2**30:,.1f} GiB; {device} has {free / 2**30:,.1f}"
+        )
+    if max(case.total_keys, case.total_queries, _pool_pages(case)) > INT32_MAX:
+        raise ChecksameError(f"{what} has more tokens or pages than an int32 page table can count")
+
+
+def reduced(case: Case, budget: float = CPU_FLOPS) -> Case:
+    """The case itself if it is within budget. Else fewer heads, then fewer queries, then fewer pages."""
+    while flops(case) > budget and (smaller := _halved(case)) != case:
+        case = smaller
+    return case
+
+
+def _halved(case: Case) -> Case:
+    if case.kv_heads > 2:
+        return replace(case, kv_heads=case.kv_heads // 2, q_heads=case.kv_heads // 2 * case.group)
+    if case.kind == "mla" and case.q_heads > 16:
+        return replace(case, q_heads=max(16, case.q_heads // 2))
+    if max(case.qo_lens) > 16:
+        requests = [replace(r, queries=max(min(r.queries, 16), r.queries // 2)) for r in case.requests]
+        return replace(case, requests=tuple(requests))
+    requests = []
+    for r in case.requests:  # whole pages go, so the last one keeps its length
+        keys = r.keys - max(0, r.keys - r.queries) // case.page_size // 2 * case.page_size
+        requests.append(replace(r, keys=keys, prefix=min(r.prefix, keys)))
+    return replace(case, requests=tuple(requests))

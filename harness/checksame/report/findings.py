@@ -1,0 +1,69 @@
+"""The parts that the reports of `check` and `fuzz` share."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from checksame.checks import BackendInfo, Finding, Runner
+from checksame.problem.case_file import to_table
+from checksame.problem.describe import describe
+from checksame.report.text import printable
+
+
+def label(backend: BackendInfo) -> str:
+    return f"{backend.name} (emulated)" if backend.contract.emulated else backend.name
+
+
+def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+    """Plain columns that are never cut or wrapped, so that a log can be searched."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def again(source: str, finding: Finding, runner: Runner, *flags: str) -> str:
+    """The command that repeats a finding."""
+    words = [
+        "checksame",
+        "check",
+        source,
+        "--backend",
+        finding.backend,
+        *flags,
+        *["--strict"] * runner.strict,
+    ]
+    return shlex.join(words)
+
+
+def finding_lines(finding: Finding, witnesses: Sequence[str] = (), command: str = "") -> list[str]:
+    name = f"{finding.case.name}: " if finding.case.name else ""
+    lines = [f"{'KNOWN' if finding.known else 'FAIL'} {finding.backend}  {name}{describe(finding.case)}"]
+    if finding.known:
+        lines.append(f"  {finding.known}")
+    first, *rest = finding.message.split("\n")
+    lines += [f"  {line}" for line in (f"{finding.check}: {first}", *rest)]
+    if witnesses:
+        lines.append(f"  agree with the reference: {', '.join(witnesses)}")
+    if command:
+        lines.append(f"  again: {command}")
+    return [printable(line) for line in lines]
+
+
+def grouped(title: str, reasons: Iterable[tuple[str, str]]) -> list[str]:
+    """(who, why) pairs, one line for each why."""
+    by_reason: dict[str, dict[str, None]] = {}
+    for who, why in reasons:
+        by_reason.setdefault(why, {})[who] = None
+    return [printable(f"{title}: {', '.join(who)}: {why}") for why, who in by_reason.items()]
+
+
+def finding_json(finding: Finding) -> dict[str, Any]:
+    fields = {"backend": finding.backend, "check": finding.check, "message": finding.message}
+    return fields | {"case": to_table(finding.case)} | ({"title": finding.known} if finding.known else {})
+
+
+def runner_json(runner: Runner) -> Mapping[str, Any]:
+    backends = [
+        {"name": b.name, "version": b.version, "emulated": b.contract.emulated} for b in runner.backends
+    ]
+    return {"device": runner.device_name, "backends": backends, "unavailable": runner.unavailable}
