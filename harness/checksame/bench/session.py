@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -133,13 +132,6 @@ class _Run:
         self._backend, self._batch = backend, batch
 
     def __call__(self) -> None:
-        result = _launch(self._backend, self._batch, self._buffer)
+        result = self._backend.launch(self._batch, self._buffer)
         out = result[0] if isinstance(result, tuple | list) else result
         self.out = self._buffer if out is None else out
-
-
-def _launch(backend: Backend, batch: Batch, out: Tensor) -> Any:
-    buffers = {"out": out} if "out" in backend._keywords["run"] else {}
-    if "workspace" in backend._keywords["run"]:
-        buffers["workspace"] = backend.workspace
-    return backend._calls["run"](batch, **buffers)
