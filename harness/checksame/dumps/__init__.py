@@ -1,0 +1,39 @@
+"""Compares folders of dumped tensors, and says where two runs first part ways.
+
+Data moves one way: formats (a file's tensors), producers (their keys), pairing, judge, results, describe.
+Nothing here imports torch.
+"""
+
+from typing import Any
+
+from checksame.dumps.compare import compare
+from checksame.dumps.options import Options, PathLike
+from checksame.dumps.producers import Progress
+from checksame.dumps.results import DiffReport
+
+__all__ = ["DiffReport", "NotSame", "assert_same", "diff"]
+
+
+class NotSame(AssertionError):
+    """Two dumps differ, or could not be compared in full. The message is the whole report."""
+
+    report: DiffReport
+
+
+def diff(a: PathLike, b: PathLike, *, progress: Progress | None = None, **options: Any) -> DiffReport:
+    """Compares two folders or two files. The options are the flags of `checksame diff`; see `Options`.
+
+    Raises ChecksameError for a bad option or path. Damaged files are in the report, whose verdict is then "error".
+    """
+    return compare(a, b, Options(**options), progress)
+
+
+def assert_same(a: PathLike, b: PathLike, **options: Any) -> DiffReport:
+    """Like `diff`, but raises NotSame unless the verdict is "pass"."""
+    __tracebackhide__ = True
+    report = diff(a, b, **options)
+    if not report.ok:
+        error = NotSame(str(report))
+        error.report = report
+        raise error
+    return report

@@ -1,0 +1,90 @@
+"""What a dump holds, whoever wrote it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from checksame.dumps.tensors import Lazy, Tensor
+
+Side = Literal["a", "b", "baseline"]
+
+
+class Key(NamedTuple):
+    """What pairs an entry with one of the other side."""
+
+    step: int | None
+    layer: int | None
+    name: str
+    rank: int | None = None
+    occurrence: int = 0  # among entries that agree in all the above
+
+    def __str__(self) -> str:
+        numbers = (("step", self.step), ("layer", self.layer), ("rank", self.rank))
+        parts = [f"{word} {number}" for word, number in numbers if number is not None]
+        return ", ".join(
+            [*parts, self.name + (f" (occurrence {self.occurrence + 1})" if self.occurrence else "")]
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Paged:
+    """Marks a cache that has been put in logical token order."""
+
+    locate: Callable[[int], dict[str, int]]  # a logical token's request, token, page and slot
+    pool: Callable[
+        [], tuple[Tensor, np.ndarray]
+    ]  # the cache as [pages, slots, ...], and which slots are unused
+
+
+@dataclass(slots=True)
+class Entry:
+    key: Key
+    value: Lazy | str  # what is not numbers is compared as its text
+    file: str  # relative to the dump
+    bare: bool = False  # whether its file holds it without a name
+    sequence: int | None = None  # execution order within its rank, where the producer tells it
+    dims: str | None = None  # SGLang's names for the axes, such as "t h[tp] d"
+    call: "Call | None" = None
+    paged: Paged | None = None
+    terms: str | None = None  # for a sum over ranks, the type of its terms, which sets its precision
+    remark: str | None = None  # how it was put together
+
+
+@dataclass(eq=False)
+class Call:
+    """A logged call of a library function."""
+
+    name: str
+    function: str
+    arguments: dict[str, Any] = field(default_factory=dict)  # those that are not tensors, by parameter name
+    tensors: dict[str, Lazy] = field(default_factory=dict)  # inputs by parameter name, and results
+    constructor: "Call | None" = None
+    plan: "Call | None" = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that could not be compared, which makes the verdict "error"."""
+
+    side: Side | None
+    file: str
+    cause: str
+    key: Key | None = None
+
+
+@dataclass
+class Dump:
+    root: str
+    side: Side
+    entries: list[Entry] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    first_step: int = 0  # where the producer starts counting
+    world_size: int | None = None
+
+    @property
+    def label(self) -> str:
+        return "the baseline" if self.side == "baseline" else self.side.upper()

@@ -1,0 +1,165 @@
+"""Takes step, layer and rank out of a path, and guesses a name's place in a layer."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+from checksame.dumps.entries import Key
+from checksame.errors import ChecksameError
+
+UNNAMED = "tensor"
+FIELDS = ("step", "layer", "rank", "name")
+
+
+def _numbered(words: str, gap: str = r"[_\-=. /]?") -> re.Pattern[str]:
+    return re.compile(
+        rf"(?<![^\W\d_])(?:{words})(?:_?(?:id|idx|index))?{gap}(\d{{1,9}})(?!\d)", re.IGNORECASE
+    )
+
+
+# In order of preference. msprobe's "forward.0" counts a module's calls, not steps.
+_WORDS = {
+    "step": [_numbered("steps?|iter|iteration"), _numbered("forward_pass|forward|fwd|pass", r"[_\-= ]?")],
+    "layer": [_numbered("layers?|blocks?|blk"), _numbered(r"(?<!\d)h", r"\."), _numbered(r"(?<!\d)l", "")],
+    "rank": [_numbered("(?:tp_?)?rank"), _numbered("tp", "")],
+}
+_RUN_MARKS = re.compile(
+    r"(?<![^\W\d_])pid[_\-=]?\d+"
+    r"|(?<!\d)20\d\d-?[01]\d-?[0-3]\d[_\-T ]?[0-2]\d[-:_.]?[0-5]\d[-:_.]?[0-5]\d(?:[_.]\d{3}(?:\d{3})?)?(?!\d)"
+    r"|(?<!\d)1[5-9]\d{8}(?:\.\d+|(?:\d{3}){0,3})(?!\d)",  # Unix time
+    re.IGNORECASE,
+)
+_CUT = "\0"
+_GAP = re.compile(r"[_\-. /]*\0[_\-. /\0]*")
+
+_FIRST = r"input_?ids|positions?|position_ids|seq_lens|tokens|token_ids|embed\w*|wte|wpe|rotary_emb"
+# The parts of a transformer layer as they run. A name's role is that of the last one it mentions.
+_ROLES = [
+    re.compile(rf"(?<![a-z])(?:{words})(?![a-z])")
+    for words in (
+        r"input_layernorm|ln_?1|attn_norm|attention_norm|norm1",
+        r"qkv|c_attn|q|query|k|key|v|value|kv|ckv|kpe|cache",
+        r"scores?|probs?",
+        r"(?<!post_)(?<!post_self_)(?<!c_)(?:attn|attention)(?![_.](?:norm|q|k|v|qkv|query|key|value|scores?|probs?)(?![a-z]))|lse",
+        r"o_proj|out_proj",
+        r"post_attention_layernorm|post_attn|ln_?2|ffn_norm|norm2",
+        r"gate|router|up_proj|fc1|c_fc",
+        r"act|act_fn",
+        r"mlp|ffn|moe|down_proj|fc2",
+    )
+]
+_INPUT = re.compile(r"(?<![a-z])(?:in|inp|inputs?|x|args?|kwargs?|before|pre)(?![a-z]|_layernorm|_proj)")
+_OUTPUT = re.compile(r"(?<![a-z])(?:o|out|outputs?|y|results?|after)(?![a-z]|_proj)")
+_LAST = re.compile(r"logits|lm_head|next_token|sampled|output_ids")
+_TOKEN_IDS = re.compile(
+    r"(?:^|[./_])(?:(?:input|output|token|sampled|generated)_?ids?|(?:next|sampled|new)_tokens?)$|(?:^|[./])tokens?$"
+)
+
+
+def key_of(path: str, outer: Key | None = None) -> Key:
+    """Fields that `outer` (the file's key, for a path inside it) already has are not looked for again."""
+    text = _RUN_MARKS.sub(_CUT, unicodedata.normalize("NFC", path))
+    numbers: dict[str, int | None] = {}
+    for field, patterns in _WORDS.items():
+        numbers[field] = getattr(outer, field, None)
+        if numbers[field] is None and (match := next(filter(None, (p.search(text) for p in patterns)), None)):
+            numbers[field] = int(match[1])
+            if field != "layer" or text[match.start(1) - 1] != ".":  # a module path is kept whole
+                text = text[: match.start()] + _CUT + text[match.end() :]
+    name = _GAP.sub(lambda gap: _separator(gap, len(text)), text)
+    if outer is not None and outer.name != UNNAMED:
+        name = f"{outer.name}.{name}" if name else outer.name
+    return Key(numbers["step"], numbers["layer"], name or UNNAMED, numbers["rank"])
+
+
+def _separator(gap: re.Match[str], length: int) -> str:
+    if gap.start() == 0 or gap.end() == length:
+        return ""
+    return "/" if "/" in gap[0] else gap[0].replace(_CUT, "")[:1]
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """A template such as "L{layer}_t{step}_{name}.pt", or a regular expression with groups of those names."""
+    text = pattern
+    if "(?P<" not in pattern:
+        pieces = {f"{{{field}}}": rf"(?P<{field}>\d{{1,9}})" for field in FIELDS}
+        pieces |= {"{name}": "(?P<name>.+?)", "*": "[^/]*?"}
+        parts = re.split(r"(\{\w*\}|\*)", pattern)
+        if unknown := [part for part in parts[1::2] if part not in pieces]:
+            raise ChecksameError(f"--pattern has the field {unknown[0]}; it knows {', '.join(FIELDS)}")
+        text = "".join(pieces.get(part) or re.escape(part) for part in parts)
+    try:
+        compiled = re.compile(rf"(?:.*/)??(?:{text})(?:\.\w+)?")
+    except re.error as error:
+        raise ChecksameError(f"--pattern {pattern!r} is not valid: {error.msg}") from error
+    if not compiled.groupindex.keys() & set(FIELDS):
+        raise ChecksameError(f"--pattern {pattern!r} has none of the fields {', '.join(FIELDS)}")
+    return compiled
+
+
+def key_by_pattern(path: str, patterns: list[re.Pattern[str]]) -> Key | None:
+    """Tries the file's own name first, then its whole path. Numbers that the pattern lacks come from the folders."""
+    folder, _, file = path.rpartition("/")
+    for pattern in patterns:
+        if match := pattern.fullmatch(file) or pattern.fullmatch(path):
+            found = {field: text for field, text in match.groupdict().items() if text and field in FIELDS}
+            outer = key_of(folder if match.string is file else "")
+            name = found.pop("name", UNNAMED)
+            if not all(text.isdecimal() for text in found.values()):
+                raise ChecksameError(f"--pattern takes {found} from {path}, but these must be numbers")
+            numbers: dict = {field: int(text) for field, text in found.items()}
+            return outer._replace(name=name if outer.name == UNNAMED else f"{outer.name}/{name}", **numbers)
+    return None
+
+
+def natural(text: str) -> tuple:
+    """Sorts numbers as numbers."""
+    parts = re.split(r"(\d{1,18})", text)
+    return tuple(int(part) if at % 2 else part for at, part in enumerate(parts))
+
+
+@lru_cache(maxsize=4096)
+def role(name: str) -> tuple[int, int]:
+    """Sorts a layer's inputs before its parts, those in their usual order, and its output last."""
+    name = name.lower()
+    direction = 0 if _INPUT.search(name) else 2 if _OUTPUT.search(name) else 1
+    mentions = [(match.start(), part) for part, words in enumerate(_ROLES) for match in words.finditer(name)]
+    if _LAST.search(name):
+        return len(_ROLES) + 1, direction
+    if direction == 0 and not mentions:
+        return -1, 0
+    if mentions:
+        part = max(mentions)[1]
+        return (
+            1 if part == 3 and direction == 0 else part
+        ), direction  # attention's input precedes q, k and v
+    return len(_ROLES), direction
+
+
+@lru_cache(maxsize=4096)
+def opens_step(name: str) -> bool:
+    """For a tensor outside the layers: whether it comes before them."""
+    name = name.lower()
+    if _LAST.search(name):
+        return False
+    return bool(re.search(rf"(?<![a-z])(?:{_FIRST})(?![a-z])", name)) or (
+        role(name)[0] < 0 and not has_digit(name)
+    )
+
+
+def has_digit(name: str) -> bool:
+    return any(map(str.isdigit, name))
+
+
+def is_input(name: str) -> bool:
+    """Whether a tensor of this name goes into attention, or into whatever it is named after."""
+    part, direction = role(name)
+    return direction == 0 or (part == 1 and direction == 1 and "proj" not in name)
+
+
+def is_token_ids(name: str) -> bool:
+    return bool(_TOKEN_IDS.search(name.lower()))
+
+
+def last_word(name: str) -> str:
+    return re.split(r"[./]", name)[-1].lower()

@@ -1,0 +1,186 @@
+"""The error of each row of two tensors of one shape: e = |a - b| / max(|a|, |b|, median row norm / 4).
+
+This is the hot loop. It works on chunks that fit a core's cache, and keeps nothing for each row.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from checksame.dumps.dtypes import FLOATS, coarser, decode, widened_from
+from checksame.dumps.tensors import Tensor
+
+_CHUNK = 1 << 16
+_MAX_ROW = 1 << 18
+_MAX_VECTOR = 1024  # a longer vector may be many tokens, flattened
+_CUT_ROW = 128
+_SAMPLED_ROWS = 64
+_MASK = -65504.0  # scores are masked with a type's lowest value or -1e9, which would swamp their row's norm
+_SMALLEST_FAST_NORM = 1e-12  # squares of smaller values underflow in fp32
+# The bits of +infinity, below those of every NaN.
+_INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
+
+
+@dataclass(slots=True)
+class Measure:
+    """What one pass over a pair finds. Places are indices into the flattened tensor."""
+
+    equal: bool = True
+    error: float = 0.0  # of the worst row, over elements that are finite on both sides
+    worst_row: int = 0  # place of its first element
+    first_unshared: int | None = None  # a NaN or infinity that the other side lacks
+    nans: tuple[int, int] = (0, 0)
+    first_nan: int | None = None
+
+
+class Rows:
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        self.a, self.b, self.size = a, b, a.raw.size
+        last = a.shape[-1] if a.shape else 1
+        self.width = _CUT_ROW if last > (_MAX_VECTOR if a.raw.ndim == 1 else _MAX_ROW) else max(last, 1)
+        self._chunk = max(_CHUNK // self.width, 1) * self.width
+        self._same_type = a.dtype == b.dtype and a.raw.dtype == b.raw.dtype
+        self._fits_fp32 = all(t.dtype in FLOATS and t.dtype != "float64" for t in (a, b))
+
+    def chunks(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Whole rows of raw elements, flat, with the place of the first."""
+        for start in range(0, self.size, self._chunk):
+            yield start, self.a.flat(start, start + self._chunk), self.b.flat(start, start + self._chunk)
+
+    def same_bits(self, raw_a: np.ndarray, raw_b: np.ndarray) -> bool:
+        if not self._same_type or raw_a[:32].tobytes() != raw_b[:32].tobytes():
+            return False
+        word = np.uint64 if raw_a.nbytes % 8 == 0 else np.uint8
+        return bool((raw_a.view(word) == raw_b.view(word)).all())
+
+    def wide(self, raw_a: np.ndarray, raw_b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Both sides in double precision, as fresh arrays."""
+        a, b = decode(raw_a, self.a.dtype), decode(raw_b, self.b.dtype)
+        wide = np.result_type(a, b, np.float64)
+        return a.astype(wide), b.astype(wide)
+
+    def row(self, start: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.wide(self.a.flat(start, start + self.width), self.b.flat(start, start + self.width))
+
+    @cached_property
+    def precision(self) -> str | None:
+        """The coarser type that the values were computed in; None for integers."""
+        a, b = (
+            (widened_from(self._sample(t).reshape(-1)[:4096]) if t.dtype in ("float32", "float64") else None)
+            or t.dtype
+            for t in (self.a, self.b)
+        )
+        return coarser(a, b)
+
+    @cached_property
+    def floor(self) -> float:
+        """The least norm that an error is held against: small rows carry the rounding of large ones."""
+        medians = [self._median_norm(tensor) for tensor in (self.a, self.b)]
+        stored = coarser(self.a.dtype, self.b.dtype) or "float64"
+        subnormal = 2.0 ** FLOATS[stored].min_exponent * math.sqrt(self.width)
+        return max(min(medians) / 4, subnormal)
+
+    def measure(self) -> Measure:
+        found = Measure()
+        for start, raw_a, raw_b in self.chunks():
+            if self.same_bits(raw_a, raw_b):
+                if _may_hold_nan(raw_a, self.a.dtype):
+                    self._inspect(found, start, raw_a, raw_b)
+                continue
+            errors = self._fast_errors(raw_a, raw_b)
+            if errors is None:
+                self._inspect(found, start, raw_a, raw_b)
+                errors = self.errors(raw_a, raw_b)
+            worst = int(errors.argmax())
+            if errors[worst] > found.error:
+                found.equal, found.error, found.worst_row = (
+                    False,
+                    float(errors[worst]),
+                    start + worst * self.width,
+                )
+        return found
+
+    def errors(self, raw_a: np.ndarray, raw_b: np.ndarray) -> np.ndarray:
+        """Each row's error, whatever the values: masks and elements that are not finite are left out."""
+        a, b = (self._as_rows(side) for side in self.wide(raw_a, raw_b))
+        left_out = ~(np.isfinite(a) & np.isfinite(b)) | ((a.real <= _MASK) & (a == b))
+        a[left_out] = b[left_out] = 0
+        scale = np.maximum(np.maximum(abs(a), abs(b)).max(axis=1, keepdims=True), self.floor)
+        a, b = a / scale, b / scale
+        norms = np.maximum(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
+        return np.linalg.norm(a - b, axis=1) / np.maximum(norms, self.floor / scale[:, 0])
+
+    def _fast_errors(self, raw_a: np.ndarray, raw_b: np.ndarray) -> np.ndarray | None:
+        """The same in fp32; None where the values need more care."""
+        if not self._fits_fp32 or self.floor < _SMALLEST_FAST_NORM or len(raw_a) % self.width:
+            return None
+        a, b = (
+            _to_fp32(*side).reshape(-1, self.width) for side in ((raw_a, self.a.dtype), (raw_b, self.b.dtype))
+        )
+        squares = np.maximum(_row_squares(a), _row_squares(b))
+        if not squares.max() < _MASK**2 * 0.99:
+            return None
+        differences = _row_squares(np.subtract(a, b, out=a))
+        return np.sqrt(differences / np.maximum(squares, self.floor**2)) if differences.any() else None
+
+    def _inspect(self, found: Measure, start: int, raw_a: np.ndarray, raw_b: np.ndarray) -> None:
+        a, b = decode(raw_a, self.a.dtype), decode(raw_b, self.b.dtype)
+        nan_a, nan_b = np.isnan(a), np.isnan(b)
+        unequal = (a != b) & ~(nan_a & nan_b)
+        unshared = unequal & ~(np.isfinite(a) & np.isfinite(b))
+        found.equal = found.equal and not unequal.any()
+        found.nans = (found.nans[0] + int(nan_a.sum()), found.nans[1] + int(nan_b.sum()))
+        if found.first_unshared is None and unshared.any():
+            found.first_unshared = start + int(unshared.argmax())
+        if found.first_nan is None and any(found.nans):
+            found.first_nan = start + int((nan_a | nan_b).argmax())
+
+    def _as_rows(self, flat: np.ndarray) -> np.ndarray:
+        short = -len(flat) % self.width
+        return (np.pad(flat, (0, short)) if short else flat).reshape(-1, self.width)
+
+    def _sample(self, tensor: Tensor) -> np.ndarray:
+        """Some rows from all over the tensor, [rows, width]. The golden ratio keeps them out of step with heads."""
+        count = self.size // self.width
+        wanted = min(_SAMPLED_ROWS, max(_CHUNK // self.width, 5))
+        picks = (
+            np.arange(count)
+            if count <= wanted
+            else (np.arange(wanted) * 0.6180339887 % 1 * count).astype(int)
+        )
+        if tensor.raw.flags.c_contiguous:
+            raw = tensor.flat(0, count * self.width).reshape(count, self.width)[picks]
+        else:
+            raw = np.stack([tensor.flat(row * self.width, (row + 1) * self.width) for row in picks.tolist()])
+        return decode(raw, tensor.dtype)
+
+    def _median_norm(self, tensor: Tensor) -> float:
+        """Of the sampled rows that hold something: unused ones are often zero or NaN."""
+        sample = self._sample(tensor)
+        norms = np.sqrt(_row_squares(sample)) if sample.dtype == np.float32 else None
+        if norms is None or not _SMALLEST_FAST_NORM < norms.min() <= norms.max() < -_MASK * 0.99:
+            sizes = abs(sample.astype(np.result_type(sample, np.float64)))
+            sizes[~np.isfinite(sizes) | (sample.real <= _MASK)] = 0
+            peaks = sizes.max(axis=1)
+            norms = np.linalg.norm(sizes[peaks > 0] / peaks[peaks > 0, None], axis=1) * peaks[peaks > 0]
+        return min(float(np.sort(norms)[(len(norms) - 1) // 2]), 1e300) if len(norms) else 0.0
+
+
+def _to_fp32(raw: np.ndarray, dtype: str) -> np.ndarray:
+    """Always a fresh array."""
+    numbers = decode(raw, dtype)
+    return numbers.astype(np.float32) if numbers is raw else numbers
+
+
+def _row_squares(rows: np.ndarray) -> np.ndarray:
+    return (rows[:, None, :] @ rows[:, :, None]).reshape(-1)  # BLAS, which is quicker than einsum
+
+
+def _may_hold_nan(raw: np.ndarray, dtype: str) -> bool:
+    if dtype in _INFINITY_BITS and raw.dtype.isnative:
+        infinity = _INFINITY_BITS[dtype]
+        return bool(raw.view(np.int16).max() > infinity or raw.view(np.uint16).max() > 0x8000 | infinity)
+    return coarser(dtype, dtype) is not None and bool(np.isnan(decode(raw, dtype).max()))

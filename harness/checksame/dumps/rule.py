@@ -1,0 +1,71 @@
+"""Decides whether a pair's error is rounding, drift or a fault. docs/diff.md gives the reasoning."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from checksame.dumps.dtypes import FLOATS, decode
+from checksame.dumps.rows import Rows
+
+JUMP = 4.0  # a row fails at this many times the drift so far
+SUSPECT = 0.625  # of the limit
+_CEILING = 0.75  # an unrelated or zeroed row has an error of 1 or more, and must fail however far the runs have drifted
+# 8 roundoffs in 16 bits. Wider types lose more to the order of their sums than to one rounding, and fp8
+# only stores what was computed more precisely.
+_NOISE = {"float64": 2.0**-40, "float32": 2.0**-15, "float16": 2.0**-8, "bfloat16": 2.0**-5}
+_SPIKE, _SPIKE_SHARE, _SPIKE_OVER_DRIFT = 0.25, 0.9, 32
+
+Tolerance = tuple[float, float]  # rtol, atol
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """The row errors that count as rounding, and as drift."""
+
+    rounding: float
+    limit: float
+    drift: float  # the worst error so far: of the pair's own step, or of the baseline's
+
+
+def rounding_of(precision: str) -> float:
+    return _NOISE.get(precision) or FLOATS[precision].roundoff
+
+
+def by_drift(precision: str, drift: float) -> Allowance:
+    rounding = rounding_of(precision)
+    return Allowance(rounding, min(JUMP * max(rounding, drift), _CEILING), drift)
+
+
+def by_baseline(precision: str, noise: float) -> Allowance:
+    """The baseline has measured the noise, so only a single rounding needs allowing for."""
+    rounding = rounding_of(precision)
+    least = FLOATS[precision].roundoff if precision in ("float16", "bfloat16") else rounding
+    return Allowance(rounding, max(min(JUMP * max(least, noise), _CEILING), 1.25 * noise), noise)
+
+
+def has_spike(rows: Rows, start: int, precision: str, drift: float) -> bool:
+    """Whether one element of a row is far off while the rest agree. A long row's norm would hide it."""
+    a, b = rows.row(start)
+    finite = np.isfinite(a) & np.isfinite(b)
+    gaps, sizes = abs(a - b)[finite], np.maximum(abs(a), abs(b))[finite]
+    at = gaps.argmax()
+    typical = max(float(np.linalg.norm(sizes)), rows.floor) / len(sizes) ** 0.5
+    threshold = max(_SPIKE, _SPIKE_OVER_DRIFT * max(drift, FLOATS[precision].roundoff))
+    return bool(
+        gaps[at] > threshold * max(sizes[at], typical) and gaps[at] ** 2 > _SPIKE_SHARE * (gaps @ gaps)
+    )
+
+
+def outside(rows: Rows, raw_a: np.ndarray, raw_b: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """Which elements break |a - b| <= atol + rtol * |b|. Equal infinities, and NaN on both sides, agree."""
+    a, b = decode(raw_a, rows.a.dtype), decode(raw_b, rows.b.dtype)
+    unequal = (a != b) & ((a == a) | (b == b))
+    if not any(tolerance):
+        return unequal
+    a, b = rows.wide(raw_a, raw_b)
+    gaps = abs(a - b)
+    return unequal & ~((gaps <= tolerance[1] + tolerance[0] * abs(b)) & np.isfinite(gaps))
+
+
+def any_outside(rows: Rows, tolerance: Tolerance) -> bool:
+    return any(not rows.same_bits(a, b) and outside(rows, a, b, tolerance).any() for _, a, b in rows.chunks())
