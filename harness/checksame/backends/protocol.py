@@ -19,6 +19,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
+import torch
+
 from checksame.errors import ChecksameError
 from checksame.problem import Case
 from checksame.problem.spelling import suggestion
@@ -77,7 +79,7 @@ class Contract:
 
     def __post_init__(self) -> None:
         for name in ("dtypes", "head_dims", "page_sizes", "groups", "same_bits"):
-            if isinstance(getattr(self, name), str | int):
+            if isinstance(getattr(self, name), str | int | torch.dtype):
                 object.__setattr__(self, name, (getattr(self, name),))
         spelled = (str(dtype).lower().removeprefix("torch.") for dtype in self.dtypes)
         short = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from checksame.backends import Contract
 from checksame.checks.table import OPTIONAL
-from checksame.fuzz.lengths import fit, lengths, rarely, request_lists
+from checksame.fuzz.choosing import between, pick, rarely
+from checksame.fuzz.lengths import draw_length, draw_requests, fit
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Rope
 from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, OPTIONS, Values
@@ -16,6 +17,7 @@ _T = TypeVar("_T")
 _PAGE_SIZES = (16, 1, 2, 4, 8, 32, 64, 128, 256, 3, 5, 7, 17, 24, 48, 100, 512, 1024)
 _GROUPS = (1, 2, 4, 8, 3, 5, 6, 7, 9, 10, 12, 16, 24, 32)
 _MLA_HEADS = (16, 1, 2, 4, 8, 32, 64, 128, 3, 20, 40, 65, 96)
+_PARTS_OF_THE_LIMITS = (8, 8, 8, 8, 4, 4, 1)  # most faults show in small cases, which cost less
 _SCALES = (1.0, 0.5, 0.3, 0.037, 2.5)
 
 
@@ -42,63 +44,59 @@ def admits_cases(contract: Contract) -> bool:
     return bool(_kinds(contract) and contract.dtypes and _page_sizes(contract, 1) and masks)
 
 
-@st.composite
 def _heads(draw: st.DrawFn, contract: Contract, kind: str) -> dict[str, Any]:
     if kind == "mla":
         dims = {"head_dim": MLA_LATENT_DIM + MLA_ROPE_DIM, "v_head_dim": MLA_LATENT_DIM}
-        return {"q_heads": draw(st.sampled_from(_MLA_HEADS)), "kv_heads": 1, **dims}
-    qk_dim, v_dim = draw(st.sampled_from(sorted(contract.dim_pairs)))
-    group = draw(st.sampled_from(_GROUPS if contract.groups is None else sorted(contract.groups)))
-    kv_heads = draw(st.sampled_from([1, 2, 2, 3, 4, 8] if group <= 8 else [1, 2, 3]))
+        return {"q_heads": pick(draw, _MLA_HEADS), "kv_heads": 1, **dims}
+    qk_dim, v_dim = pick(draw, sorted(contract.dim_pairs))
+    group = pick(draw, _GROUPS if contract.groups is None else sorted(contract.groups))
+    kv_heads = pick(draw, [1, 2, 2, 3, 4, 8] if group <= 8 else [1, 2, 3])
     return {"q_heads": group * kv_heads, "kv_heads": kv_heads, "head_dim": qk_dim, "v_head_dim": v_dim}
 
 
-@st.composite
 def _options(draw: st.DrawFn, contract: Contract, at_once: int, head_dim: int, keys: int) -> dict[str, Any]:
     offered = [name for name in OPTIONS if getattr(contract, name)]
-    count = min(draw(st.sampled_from([0, 0, 0, 1, 1, 2, at_once])), at_once) if offered else 0
-    chosen = {draw(st.sampled_from(offered)) for _ in range(count)}
-    scales = st.sampled_from(_SCALES)
+    count = min(pick(draw, [0, 0, 0, 1, 1, 2, at_once]), at_once) if offered else 0
+    chosen = {pick(draw, offered) for _ in range(count)}
     fields: dict[str, Any] = {"sinks": "sinks" in chosen}
     if "window" in chosen:
-        fields["window_left"] = draw(lengths(max_length=keys + 2)) - 1
+        fields["window_left"] = draw_length(draw, keys + 2) - 1
     if "soft_cap" in chosen:
-        fields["logits_soft_cap"] = draw(st.sampled_from([30.0, 50.0, 5.0, 1.0]))
+        fields["logits_soft_cap"] = pick(draw, [30.0, 50.0, 5.0, 1.0])
     if "rope" in chosen:
         fields["rope"] = Rope(
-            base=draw(st.sampled_from([1e4, 5e5, 1e6])),
-            scale=draw(st.sampled_from([1.0, 4.0, 2.5])),
-            dim=draw(st.sampled_from([None, None, None, head_dim // 4 * 2])),
-            interleaved=draw(rarely(4)),
+            base=pick(draw, [1e4, 5e5, 1e6]),
+            scale=pick(draw, [1.0, 4.0, 2.5]),
+            dim=pick(draw, [None, None, None, head_dim // 4 * 2]),
+            interleaved=rarely(draw, 4),
         )
     if "fp8_cache" in chosen:
-        fields |= {"fp8_cache": True, "k_scale": draw(scales), "v_scale": draw(scales)}
+        fields |= {"fp8_cache": True, "k_scale": pick(draw, _SCALES), "v_scale": pick(draw, _SCALES)}
     if "fp8_out" in chosen:
-        fields |= {"fp8_out": True, "out_scale": draw(st.sampled_from([1.0, 0.7, 20.0, 500.0]))}
+        fields |= {"fp8_out": True, "out_scale": pick(draw, [1.0, 0.7, 20.0, 500.0])}
     return fields
 
 
-@st.composite
 def _memory(draw: st.DrawFn, contract: Contract, kind: str, equal_dims: bool) -> dict[str, Any]:
     """How pages and queries lie."""
     fields: dict[str, Any] = {
-        "page_order": draw(st.sampled_from(["consecutive", "shuffled", "shuffled", "reversed"])),
-        "page_gap": draw(st.sampled_from([0, 0, 0, 1, 2])),
-        "unused": draw(st.sampled_from(["zeros", "noise", "large", *["inf", "nan"] * contract.nan_slots])),
+        "page_order": pick(draw, ["consecutive", "shuffled", "shuffled", "reversed"]),
+        "page_gap": pick(draw, [0, 0, 0, 1, 2]),
+        "unused": pick(draw, ["zeros", "noise", "large", *["inf", "nan"] * contract.nan_slots]),
     }
     if contract.strided:
-        fields["q_layout"] = draw(st.sampled_from(["contiguous", "contiguous", "fused", "padded"]))
-    layers = draw(st.sampled_from([1, 1, 1, 1, 2, 3]))
-    layered = {"layers": layers, "layer": draw(st.integers(0, layers - 1))}
+        fields["q_layout"] = pick(draw, ["contiguous", "contiguous", "fused", "padded"])
+    layers = pick(draw, [1, 1, 1, 1, 2, 3])
+    layered = {"layers": layers, "layer": between(draw, 0, layers - 1)}
     if kind == "paged":
-        if contract.pointers and contract.hnd and equal_dims and draw(rarely(8)):
+        if contract.pointers and contract.hnd and equal_dims and rarely(draw, 8):
             return fields | layered | {"pointers": True, "layout": "HND"}
-        fields["layout"] = draw(st.sampled_from(_declared(contract, nhd="NHD", hnd="HND")))
-    fields["first_page"] = draw(st.sampled_from([0, 0, 1, 5]))
+        fields["layout"] = pick(draw, _declared(contract, nhd="NHD", hnd="HND"))
+    fields["first_page"] = pick(draw, [0, 0, 1, 5])
     if contract.strided:
-        fields |= layered | {"page_padding": draw(st.sampled_from([0, 0, 0, 0, 64]))}
+        fields |= layered | {"page_padding": pick(draw, [0, 0, 0, 0, 64])}
         if kind == "mla" or equal_dims:
-            fields["pools"] = draw(st.sampled_from([1, 1, 2] if kind == "mla" else [2, 1]))
+            fields["pools"] = pick(draw, [1, 1, 2] if kind == "mla" else [2, 1])
     return fields
 
 
@@ -114,35 +112,36 @@ def cases(
     contract, limits = contract or Contract(), limits or Limits()
     if not admits_cases(contract):
         raise ValueError(f"contract={contract} admits no case")
-    kind = draw(st.sampled_from(_kinds(contract)))
-    page_size = draw(st.sampled_from(_page_sizes(contract, limits.page_size)))
-    fields = draw(_heads(contract, kind))
+    kind = pick(draw, _kinds(contract))
+    page_size = pick(draw, _page_sizes(contract, limits.page_size))
+    fields = _heads(draw, contract, kind)
     qk_dim, v_dim, q_heads = fields["head_dim"], fields["v_head_dim"], fields["q_heads"]
+    part = pick(draw, _PARTS_OF_THE_LIMITS)
     requests = fit(
-        draw(request_lists(contract=contract, limits=limits, page_size=page_size)),
-        pairs=limits.flops / (2 * q_heads * (qk_dim + v_dim)),
-        keys=limits.elements // (fields["kv_heads"] * qk_dim),
-        queries=limits.elements // (q_heads * qk_dim),
+        draw_requests(draw, contract, limits, page_size),
+        pairs=limits.flops / part / (2 * q_heads * (qk_dim + v_dim)),
+        keys=limits.elements // part // (fields["kv_heads"] * qk_dim),
+        queries=max(4, limits.elements // 2 // part // (q_heads * qk_dim)),
     )
     # Each request takes a whole page, however short it is.
-    most = max(8, 4 * limits.elements // (page_size * fields["kv_heads"] * qk_dim))
+    most = max(8, 8 * limits.elements // part // (page_size * fields["kv_heads"] * qk_dim))
     requests = requests[:most]
     longest = max(request.keys for request in requests)
     if kind == "paged":
-        fields |= draw(_options(contract, options_at_once, qk_dim, longest))
-    fields |= draw(_memory(contract, kind, qk_dim == v_dim))
-    fields["values"] = draw(st.sampled_from(["normal", "normal", *get_args(Values)]))
-    if fields["values"] in ("needle", "census") and draw(st.booleans()):
-        fields["focus"] = draw(lengths(max_length=max(1, longest), page_size=page_size)) - 1
+        fields |= _options(draw, contract, options_at_once, qk_dim, longest)
+    fields |= _memory(draw, contract, kind, qk_dim == v_dim)
+    fields["values"] = pick(draw, ["normal", "normal", *get_args(Values)])
+    if fields["values"] in ("needle", "census") and rarely(draw, 2):
+        fields["focus"] = draw_length(draw, max(1, longest), page_size) - 1
     return Case(
         requests,
         kind=kind,
         page_size=page_size,
-        dtype=draw(st.sampled_from(list(contract.dtypes))),
-        causal=draw(st.sampled_from(_declared(contract, causal=True, non_causal=False))),
-        sm_scale=draw(st.sampled_from([None, None, None, 0.1, 0.25, 0.02])),
-        splits=draw(st.sampled_from([0, 0, 0, 0, 1, 2, 3, 7])),
-        checks=draw(st.sampled_from([(), (), *((name,) for name in OPTIONAL)])),
-        seed=draw(st.integers(0, 999)),
+        dtype=pick(draw, list(contract.dtypes)),
+        causal=pick(draw, _declared(contract, causal=True, non_causal=False)),
+        sm_scale=pick(draw, [None, None, None, 0.1, 0.25, 0.02]),
+        splits=pick(draw, [0, 0, 0, 0, 1, 2, 3, 7]),
+        checks=pick(draw, [(), (), *((name,) for name in OPTIONAL)]),
+        seed=between(draw, 0, 999),
         **fields,
     )

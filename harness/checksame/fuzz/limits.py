@@ -19,7 +19,7 @@ class Limits:
     requests: int = 300
     page_size: int = 256
     flops: float = 1.5e8  # of a case
-    elements: int = 2**20  # in its K, and in its q
+    elements: int = 2**20  # in its K; half as many in its q
 
     @classmethod
     def on(cls, device_type: str) -> "Limits":

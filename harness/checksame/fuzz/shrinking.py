@@ -44,7 +44,7 @@ class Shrinker:
     def __init__(self, runner: Runner, finding: Finding, contract: Contract, seconds: float) -> None:
         self.best = finding
         self._runner, self._contract = runner, contract
-        self._halfway = time.monotonic() + seconds / 3
+        self._drawing_ends = time.monotonic() + seconds / 3
         self._deadline = time.monotonic() + seconds
         self._tried: dict[Case, Finding | None] = {finding.case: finding}
 
@@ -56,7 +56,7 @@ class Shrinker:
         return finding is not None
 
     def drawn_enough(self) -> bool:
-        return len(self._tried) > _HYPOTHESIS_TRIES or time.monotonic() > self._halfway
+        return len(self._tried) > _HYPOTHESIS_TRIES or time.monotonic() > self._drawing_ends
 
     def _try(self, case: Case) -> Finding | None:
         if case not in self._tried:
@@ -73,10 +73,15 @@ class Shrinker:
         progress = True
         while progress:
             progress = False
-            for edits in (_fewer_requests, _fewer_heads, _shorter_requests, _plainer):
+            for edits in (_fewer_requests, _fewer_heads, _shorter_requests, _plainer, self._narrower):
                 while finding := self._first_failure(edits(self.best.case), visited):
                     self.best, progress = finding, True
                     visited.add(finding.case)
+
+    def _narrower(self, case: Case) -> Iterator[dict[str, Any]]:
+        for qk_dim, v_dim in sorted(self._contract.dim_pairs):
+            if (qk_dim, v_dim) < (case.qk_dim, case.v_dim):
+                yield {"kind": "paged", "head_dim": qk_dim, "v_head_dim": v_dim}
 
     def _first_failure(self, edits: Iterator[dict[str, Any]], visited: set[Case]) -> Finding | None:
         for edit in edits:
