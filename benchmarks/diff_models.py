@@ -1,4 +1,4 @@
-"""Tries the default rule of `checksame diff` on real models: eager against SDPA attention, with and without a fault.
+"""Tries the default rule of `checksame diff` on real models: eager against SDPA, then against a fault.
 
     python benchmarks/diff_models.py SCRATCH [--model NAME]... [--tokens N]
 
@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import checksame
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "openai-community/gpt2"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-DECODE_STEPS = 4
+DECODE_STEPS = 16
 FAULTY_LAYER = 3
 PRODUCTS = {torch.nn.functional.linear, torch.matmul, torch.addmm}
 
@@ -43,7 +43,7 @@ def record(model: Any, ids: torch.Tensor, folder: Path, faulty: bool) -> None:
         heads = args[0].unflatten(-1, (model.config.num_attention_heads, -1))
         if faulty and f".{FAULTY_LAYER}." in name:
             heads[0, -2:, 1] = heads[0, -2:, 2]  # one head of the last two tokens gets its neighbour's result
-        tensors[f"{name}.input"] = args[0].clone()
+        tensors[f"{name}.input"] = heads.clone()
 
     def keep_output(name: str, out: Any) -> None:
         tensors[name] = (out[0] if isinstance(out, tuple) else out).clone()

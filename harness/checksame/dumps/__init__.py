@@ -23,7 +23,7 @@ class NotSame(AssertionError):
 def diff(a: PathLike, b: PathLike, *, progress: Progress | None = None, **options: Any) -> DiffReport:
     """Compares two folders or two files. The options are the flags of `checksame diff`; see `Options`.
 
-    Raises ChecksameError for a bad option or path. Damaged files are in the report, whose verdict is then "error".
+    Raises ChecksameError for a bad option or path. A damaged file gives a report with the verdict "error".
     """
     return compare(a, b, Options(**options), progress)
 

@@ -1,5 +1,6 @@
 """Finds a dump's paged caches and their tables, and reports on the slots that no request holds."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from checksame.dumps.formats import DAMAGE, cause_of
 from checksame.dumps.options import Options, matches
 from checksame.dumps.tensors import PIECE, Lazy
 
-_CACHE_NAME = re.compile(r"cache|(?<![a-z])(?:kv_data|kv_pool|paged_kv|kv_buffer)(?![a-z])", re.IGNORECASE)
+_CACHE_NAME = re.compile(r"cache|(?<![a-z])(?:kv_data|kv_buffer|pool|paged|pages)(?![a-z])", re.IGNORECASE)
 _PLACEMENT = ("indptr", "indices", "last_page_len", "block_table")  # these may differ between right runs
 _QUERY_ROWS = re.compile(r"q|q_nope|q_pe|result(_0)?")
 Scope = Call | tuple[int | None, int | None, int | None]  # a logged call, or (step, layer, rank)
@@ -46,6 +47,7 @@ def put_in_token_order(dump: Dump, options: Options) -> None:
         e.value.strip("'") for e in dump.entries if isinstance(e.value, str) and "layout" in e.key.name
     }
     lengths: dict[Scope, np.ndarray] = {}
+    misfits: list[str] = []
     for entry in _caches(dump, options, given is not None):
         layout = _layout(entry, options, dump, "HND" if "HND" in layouts else "NHD")
         try:
@@ -62,17 +64,19 @@ def put_in_token_order(dump: Dump, options: Options) -> None:
             if given:
                 dump.problems.append(Problem(dump.side, entry.file, cause, entry.key))
             else:
-                entry.remark = f"compared slot by slot, since in {dump.label} {cause}"
+                misfits.append(f"{entry.key} in {dump.label} is compared slot by slot, since {cause}")
             continue
         entry.remark = f"live slots compared in logical token order ({layout})"
         if scope is not None:
             lengths[scope] = counts
+    dump.notes += misfits[:3]
     _replace_tables(dump, parts, lengths)
 
 
 def _caches(dump: Dump, options: Options, table_given: bool) -> list[Entry]:
     """A slice is about pages as they lie, so a sliced cache stays as it is."""
     tensors = [e for e in dump.entries if isinstance(e.value, Lazy) and len(e.value.shape) >= 3]
+    plain = ["kv", *([names.UNNAMED] if "cache" in os.path.basename(os.path.abspath(dump.root)) else [])]
     if options.caches:
         found = [e for e in tensors if any(matches(glob, e.key.name, e.file) for glob in options.caches)]
     else:
@@ -80,7 +84,7 @@ def _caches(dump: Dump, options: Options, table_given: bool) -> list[Entry]:
             e for e in tensors if _CACHE_NAME.search(e.key.name.removeprefix(e.call.name if e.call else ""))
         ]
         found = found or (
-            tensors if table_given else [e for e in tensors if names.last_word(e.key.name) == "kv"]
+            tensors if table_given else [e for e in tensors if names.last_word(e.key.name) in plain]
         )
     return [entry for entry in found if options.slices.get(entry.key.name, entry.file) is None]
 
@@ -90,6 +94,10 @@ def _layout(entry: Entry, options: Options, dump: Dump, dumped: str) -> str:
         return options.kv_layouts[-1 if dump.side == "b" else 0]
     call = entry.call
     arguments = {**(call.constructor.arguments if call.constructor else {}), **call.arguments} if call else {}
+    page_size = call.plan.arguments.get("page_size") if call and call.plan else None
+    shape = entry.value.shape if isinstance(entry.value, Lazy) else ()
+    if len(shape) > 3 and shape[-2] == page_size != shape[-3]:  # the constructor may not have been logged
+        return "HND"
     return str(arguments.get("kv_layout", dumped))
 
 
@@ -98,8 +106,9 @@ def _dumped_table(
 ) -> tuple[Scope | None, paging.Table | None]:
     """The nearest: that of the call or its plan; or of the layer, the step or the dump."""
     step, layer, _, rank, _ = entry.key
-    scopes: list[Any] = [(s, n, r) for s in (step, None) for n in (layer, None) for r in (rank, None)]
-    for scope in [entry.call, entry.call.plan] if entry.call else scopes:
+    nearest_first = [(s, n, r) for s in (step, None) for n in (layer, None) for r in (rank, None)]
+    scopes: list[Any] = [entry.call, entry.call.plan] if entry.call else nearest_first
+    for scope in scopes:
         if table := paging.Table.of({field: part.value for field, part in parts.get(scope, {}).items()}):
             return scope, table
     return None, None

@@ -3,13 +3,14 @@
 import os
 from collections import defaultdict
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
 from checksame.dumps import names
 from checksame.dumps.aligned import align
 from checksame.dumps.details import details_of
-from checksame.dumps.entries import Dump, Entry, Key, Problem
+from checksame.dumps.entries import Dump, Entry, Key, Problem, Side
 from checksame.dumps.formats import DAMAGE, cause_of
 from checksame.dumps.judge import Judge
 from checksame.dumps.options import Options, PathLike, matches
@@ -62,7 +63,7 @@ def _read(paths: list[PathLike], options: Options, progress: Progress | None) ->
         )
     dumps = [
         read_dump(root, side, options.patterns, progress, key and key._replace(name=names.UNNAMED))
-        for root, side in zip(roots, ("a", "b", "baseline"), strict=False)
+        for root, side in zip(roots, get_args(Side), strict=False)
     ]
     for entry in (entry for dump in dumps for entry in dump.entries if key and entry.bare):
         entry.key = entry.key._replace(name=key.name if key else entry.key.name)

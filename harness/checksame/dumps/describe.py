@@ -124,7 +124,8 @@ def _tensor(item: Comparison) -> Iterator[Line]:
             )
         )
     yield Line(f"  {_figures(found)}")
-    counts = f"{found.failing_rows:,} of {found.rows:,} rows; {found.differing:,} of {found.elements:,} elements differ"
+    counts = f"{found.failing_rows:,} of {found.rows:,} rows"
+    counts += f"; {found.differing:,} of {found.elements:,} elements differ"
     lacking = "; not finite: {:,} in A, {:,} in B".format(*found.non_finite) if any(found.non_finite) else ""
     yield Line(f"  mismatches: {found.mismatches:,} in {counts}{lacking}")
     yield from (Line(f"  pattern: {pattern}") for pattern in found.patterns)
@@ -174,7 +175,8 @@ def _other_tensors(report: DiffReport) -> Iterator[Line]:
     suspects = [item for item in report.comparisons[:end] if item.suspect]  # later ones follow from the fault
     for item in suspects[:_LISTED]:
         if item.allowance and item.error:
-            figures = f"{percent(item.error)}, near the limit of {percent(item.allowance.limit)}"
+            figures = f"{percent(item.error)}, against a limit of {percent(item.allowance.limit)}"
+            figures += ", but as the tail of many rows' drift" if item.error > item.allowance.limit else ""
             yield Line(f"suspect: {item.key}: a row is off by {figures}", "warning")
             yield from _tensor(item)
     if suspects[_LISTED:]:

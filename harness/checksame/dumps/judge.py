@@ -19,6 +19,7 @@ class Judge:
     def __init__(self, options: Options, baseline: dict[Key, Entry] | None = None) -> None:
         self._options, self._baseline = options, baseline
         self._drift: dict[Any, float] = defaultdict(float)  # of each step, or of each logged plan
+        self._earlier: dict[tuple, float] = defaultdict(float)  # of each tensor, through the steps
         self.without_baseline = 0
 
     def compare(self, pair: Pair) -> Comparison:
@@ -41,6 +42,9 @@ class Judge:
             self._judge(item, rows, found, drift)
         if self._baseline is None and item.status != "diverged":
             self._drift[_stage(pair)] = max(drift, found.error)
+            near_miss = item.suspect and item.allowance and found.error <= item.allowance.limit
+            if not near_miss:  # or a fault could creep up from step to step
+                self._earlier[pair.key[1:]] = max(self._earlier[pair.key[1:]], found.error)
         return item
 
     def _judge(self, item: Comparison, rows: Rows, found: Measure, drift: float) -> None:
@@ -50,8 +54,10 @@ class Judge:
             _diverged(item, "unequal", "integers differ")
             return
         item.tolerance = self._options.tolerance(item.key.name, item.pair.a.file)
-        if item.tolerance is None:
-            item.allowance = (rule.by_drift if self._baseline is None else rule.by_baseline)(precision, drift)
+        if item.tolerance is None and self._baseline is None:
+            item.allowance = rule.by_drift(precision, drift, self._earlier[item.key[1:]])
+        elif item.tolerance is None:
+            item.allowance = rule.by_baseline(precision, drift)
         item.status = "rounding" if found.error <= rule.rounding_of(precision) else "drifted"
         if found.first_unshared is not None:
             _diverged(item, "non-finite", "NaN or infinity that the other side lacks")
@@ -66,7 +72,7 @@ class Judge:
         self, item: Comparison, rows: Rows, found: Measure, precision: str, allowed: rule.Allowance
     ) -> None:
         error = found.error
-        if error > allowed.limit:
+        if error > allowed.limit and not rule.is_tail(rows, error, allowed):
             source = "the drift" if self._baseline is None else "the baseline's noise"
             figures = f"{percent(error)}; {source} so far was {percent(allowed.drift)}"
             _diverged(item, "jump", f"a row is off by {figures}, the limit {percent(allowed.limit)}")
@@ -81,7 +87,7 @@ class Judge:
         if (precision := rows.precision) is None:
             return None
         value = pair.a.value
-        python_float = isinstance(value, Lazy) and value.in_memory  # usually a tensor's .item()
+        python_float = isinstance(value, Lazy) and value.from_python  # usually a tensor's .item()
         for other in (
             pair.a.terms,
             pair.b.terms,
@@ -92,7 +98,7 @@ class Judge:
         return precision
 
     def _drift_before(self, pair: Pair) -> float:
-        """With a baseline: its distance from the nearer side, so that a fault in either cannot raise the floor."""
+        """A baseline is measured from the nearer side, so that a fault in either cannot raise the floor."""
         stage = _stage(pair)
         if self._baseline is not None:
             third = self._baseline.get(pair.key)

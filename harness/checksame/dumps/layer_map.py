@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 from checksame.dumps.judge import percent
 from checksame.dumps.results import DiffReport
@@ -65,7 +66,7 @@ def _folded(rows: list[tuple[int | None, str]]) -> list[tuple[str, str]]:
     span = -(-len(stepped) // _LINES) or 1
     cuts = sorted({*range(0, len(stepped), span), first, first + 1, len(stepped)})
     lines = []
-    for run in filter(None, (stepped[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False))):
+    for run in filter(None, (stepped[start:stop] for start, stop in pairwise(cuts))):
         width = max(len(marks) for _, marks in run)
         columns = zip(*(marks.ljust(width) for _, marks in run), strict=True)
         label = f"steps {run[0][0]}-{run[-1][0]}" if run[1:] else f"step {run[0][0]}"

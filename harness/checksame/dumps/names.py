@@ -25,14 +25,15 @@ _WORDS = {
 }
 _RUN_MARKS = re.compile(
     r"(?<![^\W\d_])pid[_\-=]?\d+"
-    r"|(?<!\d)20\d\d-?[01]\d-?[0-3]\d[_\-T ]?[0-2]\d[-:_.]?[0-5]\d[-:_.]?[0-5]\d(?:[_.]\d{3}(?:\d{3})?)?(?!\d)"
+    r"|(?<!\d)20\d\d-?[01]\d-?[0-3]\d[_\-T ]?[0-2]\d[-:_.]?[0-5]\d[-:_.]?[0-5]\d"
+    r"(?:[_.]\d{3}(?:\d{3})?)?(?!\d)"
     r"|(?<!\d)1[5-9]\d{8}(?:\.\d+|(?:\d{3}){0,3})(?!\d)",  # Unix time
     re.IGNORECASE,
 )
 _CUT = "\0"
 _GAP = re.compile(r"[_\-. /]*\0[_\-. /\0]*")
 
-_FIRST = r"input_?ids|positions?|position_ids|seq_lens|tokens|token_ids|embed\w*|wte|wpe|rotary_emb"
+_FIRST = r"input_?ids|positions?|seq_lens|tokens|token_ids|embed\w*|wte|wpe|rotary_emb"
 # The parts of a transformer layer as they run. A name's role is that of the last one it mentions.
 _ROLES = [
     re.compile(rf"(?<![a-z])(?:{words})(?![a-z])")
@@ -40,7 +41,8 @@ _ROLES = [
         r"input_layernorm|ln_?1|attn_norm|attention_norm|norm1",
         r"qkv|c_attn|q|query|k|key|v|value|kv|ckv|kpe|cache",
         r"scores?|probs?",
-        r"(?<!post_)(?<!post_self_)(?<!c_)(?:attn|attention)(?![_.](?:norm|q|k|v|qkv|query|key|value|scores?|probs?)(?![a-z]))|lse",
+        r"(?<!post_)(?<!post_self_)(?<!c_)(?:attn|attention)"
+        r"(?![_.](?:norm|q|k|v|qkv|query|key|value|scores?|probs?)(?![a-z]))|lse",
         r"o_proj|out_proj",
         r"post_attention_layernorm|post_attn|ln_?2|ffn_norm|norm2",
         r"gate|router|up_proj|fc1|c_fc",
@@ -48,6 +50,7 @@ _ROLES = [
         r"mlp|ffn|moe|down_proj|fc2",
     )
 ]
+_BLOCK_STARTS = {3: 1, 8: 6}  # the input of attention, or of the MLP, precedes its parts
 _INPUT = re.compile(r"(?<![a-z])(?:in|inp|inputs?|x|args?|kwargs?|before|pre)(?![a-z]|_layernorm|_proj)")
 _OUTPUT = re.compile(r"(?<![a-z])(?:o|out|outputs?|y|results?|after)(?![a-z]|_proj)")
 _LAST = re.compile(r"logits|lm_head|next_token|sampled|output_ids")
@@ -98,7 +101,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def key_by_pattern(path: str, patterns: list[re.Pattern[str]]) -> Key | None:
-    """Tries the file's own name first, then its whole path. Numbers that the pattern lacks come from the folders."""
+    """Tries the file's own name, then its whole path. What the pattern lacks comes from the folders."""
     folder, _, file = path.rpartition("/")
     for pattern in patterns:
         if match := pattern.fullmatch(file) or pattern.fullmatch(path):
@@ -130,9 +133,8 @@ def role(name: str) -> tuple[int, int]:
         return -1, 0
     if mentions:
         part = max(mentions)[1]
-        return (
-            1 if part == 3 and direction == 0 else part
-        ), direction  # attention's input precedes q, k and v
+        whole_block = direction == 0 and not re.search("proj|fc2", name)
+        return (_BLOCK_STARTS.get(part, part) if whole_block else part), direction
     return len(_ROLES), direction
 
 

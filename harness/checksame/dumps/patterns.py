@@ -1,7 +1,8 @@
-"""Recognises the shape of a difference: a factor, an offset, a shift, permuted heads, a transpose, a region."""
+"""Recognises the form of a difference: a factor, an offset, a shift, a permutation, a region."""
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def find(both: Aligned, rows: Rows, place: int, failing: np.ndarray | None) -> l
 def _block(both: Aligned, place: int) -> tuple[np.ndarray, np.ndarray, bool]:
     """Cuts down the leading axes around `place`, keeping all axes."""
     shape, index = list(both.a.shape), np.unravel_index(place, both.a.shape)
-    window = []
+    window: list[Any] = []
     for axis, at in enumerate(index):
         shape[axis] = min(
             shape[axis], max(_BLOCK // math.prod(shape[axis + 1 :]) // math.prod(shape[:axis]), 1)

@@ -4,6 +4,7 @@ This is the hot loop. It works on chunks that fit a core's cache, and keeps noth
 """
 
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -117,9 +118,8 @@ class Rows:
         """The same in fp32; None where the values need more care."""
         if not self._fits_fp32 or self.floor < _SMALLEST_FAST_NORM or len(raw_a) % self.width:
             return None
-        a, b = (
-            _to_fp32(*side).reshape(-1, self.width) for side in ((raw_a, self.a.dtype), (raw_b, self.b.dtype))
-        )
+        a = _to_fp32(raw_a, self.a.dtype, _BUFFERS.a).reshape(-1, self.width)
+        b = _to_fp32(raw_b, self.b.dtype, _BUFFERS.b).reshape(-1, self.width)
         squares = np.maximum(_row_squares(a), _row_squares(b))
         if not squares.max() < _MASK**2 * 0.99:
             return None
@@ -143,7 +143,7 @@ class Rows:
         return (np.pad(flat, (0, short)) if short else flat).reshape(-1, self.width)
 
     def _sample(self, tensor: Tensor) -> np.ndarray:
-        """Some rows from all over the tensor, [rows, width]. The golden ratio keeps them out of step with heads."""
+        """Rows from all over the tensor. The golden ratio keeps them out of step with the heads."""
         count = self.size // self.width
         wanted = min(_SAMPLED_ROWS, max(_CHUNK // self.width, 5))
         picks = (
@@ -169,10 +169,25 @@ class Rows:
         return min(float(np.sort(norms)[(len(norms) - 1) // 2]), 1e300) if len(norms) else 0.0
 
 
-def _to_fp32(raw: np.ndarray, dtype: str) -> np.ndarray:
-    """Always a fresh array."""
-    numbers = decode(raw, dtype)
-    return numbers.astype(np.float32) if numbers is raw else numbers
+class _Buffers(threading.local):
+    """Used again for every chunk: fresh arrays of this size cost more in page faults than the arithmetic."""
+
+    def __init__(self) -> None:
+        self.a, self.b = np.empty((2, _MAX_ROW), np.float32)
+
+
+_BUFFERS = _Buffers()
+
+
+def _to_fp32(raw: np.ndarray, dtype: str, buffer: np.ndarray) -> np.ndarray:
+    numbers = buffer[: len(raw)]
+    if dtype == "bfloat16":
+        bits = numbers.view(np.uint32)
+        bits[:] = raw
+        bits <<= 16
+    else:
+        numbers[:] = decode(raw, dtype)
+    return numbers
 
 
 def _row_squares(rows: np.ndarray) -> np.ndarray:

@@ -7,9 +7,12 @@ import numpy as np
 from checksame.dumps.dtypes import FLOATS, decode
 from checksame.dumps.rows import Rows
 
-JUMP = 4.0  # a row fails at this many times the drift so far
-SUSPECT = 0.625  # of the limit
-_CEILING = 0.75  # an unrelated or zeroed row has an error of 1 or more, and must fail however far the runs have drifted
+_OVER_ROUNDING, _OVER_DRIFT = 4, 5  # a row fails beyond both of these multiples
+SUSPECT = 0.6  # of the limit
+# An unrelated or zeroed row has an error of 1 or more, and must fail however far the runs have drifted.
+_CEILING = 0.75
+_OVER_EARLIER_STEPS = 1.5
+_TAIL_ROWS = (1000, 1 << 22)  # fewest to show a tail, most that are kept
 # 8 roundoffs in 16 bits. Wider types lose more to the order of their sums than to one rounding, and fp8
 # only stores what was computed more precisely.
 _NOISE = {"float64": 2.0**-40, "float32": 2.0**-15, "float16": 2.0**-8, "bfloat16": 2.0**-5}
@@ -31,16 +34,35 @@ def rounding_of(precision: str) -> float:
     return _NOISE.get(precision) or FLOATS[precision].roundoff
 
 
-def by_drift(precision: str, drift: float) -> Allowance:
+def by_drift(precision: str, drift: float, earlier: float) -> Allowance:
+    """`earlier` is the most that this same tensor drifted in the steps before: some heads amplify noise."""
     rounding = rounding_of(precision)
-    return Allowance(rounding, min(JUMP * max(rounding, drift), _CEILING), drift)
+    limit = max(_OVER_ROUNDING * rounding, _OVER_DRIFT * drift, _OVER_EARLIER_STEPS * earlier)
+    return Allowance(rounding, min(limit, _CEILING), drift)
 
 
 def by_baseline(precision: str, noise: float) -> Allowance:
     """The baseline has measured the noise, so only a single rounding needs allowing for."""
     rounding = rounding_of(precision)
     least = FLOATS[precision].roundoff if precision in ("float16", "bfloat16") else rounding
-    return Allowance(rounding, max(min(JUMP * max(least, noise), _CEILING), 1.25 * noise), noise)
+    limit = min(max(_OVER_ROUNDING * least, _OVER_DRIFT * noise), _CEILING)
+    return Allowance(rounding, max(limit, 1.25 * noise), noise)
+
+
+def is_tail(rows: Rows, error: float, allowed: Allowance) -> bool:
+    """Whether a row somewhat over the limit is only the far end of many rows' drift.
+
+    The typical row must not have jumped, and the errors must thin out steadily: a stray row stands apart
+    from the others, and a faulty head or block makes a plateau.
+    """
+    count = rows.size // rows.width
+    if error > min(2 * allowed.limit, _CEILING) or count < _TAIL_ROWS[0]:
+        return False
+    stride = -(-count // _TAIL_ROWS[1])
+    errors = np.concatenate([rows.errors(a, b)[::stride].copy() for _, a, b in rows.chunks()])
+    median, high = np.quantile(errors, [0.5, 0.99])
+    steady = 1.5 * high <= error <= min(5 * high, 32 * median)
+    return bool(steady and median <= max(allowed.rounding, allowed.drift))
 
 
 def has_spike(rows: Rows, start: int, precision: str, drift: float) -> bool:

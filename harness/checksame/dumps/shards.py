@@ -22,7 +22,7 @@ def gather_ranks(a: Dump, b: Dump, options: Options) -> None:
     """Rewrites both dumps' entries so that their ranks pair up."""
     worlds = [{entry.key.rank for entry in dump.entries} for dump in (a, b)]
     if all(len(world) <= 1 for world in worlds):
-        if worlds[0] != worlds[1] and (None in worlds[0] | worlds[1] or a.world_size != b.world_size):
+        if worlds[0] == worlds[1] or None in worlds[0] | worlds[1] or a.world_size != b.world_size:
             for entry in (*a.entries, *b.entries):
                 entry.key = entry.key._replace(rank=None)
         return
@@ -88,7 +88,7 @@ def _gathered(key: Key, sides: list[Group], given: int | str | None, resharded: 
 
 
 def _as_replicas(key: Key, a: Group, b: Group) -> list[Group]:
-    """Every rank meets the other side's first, so two runs whose replicas part in the same way still fail."""
+    """Every rank meets the other side's first, so two runs whose replicas part alike still fail."""
     first_a, first_b = next(iter(a.values())), next(iter(b.values()))
     if len(a) == len(b) == 1:
         key = first_a.key if first_a.key == first_b.key else key

@@ -42,11 +42,12 @@ class Lazy:
     shape: Shape
     dtype: str
     read: Callable[[], np.ndarray]
-    in_memory: bool = False  # made of Python numbers
+    from_python: bool = False  # made of plain numbers, whose type says nothing of their precision
+    pickled: bool = False  # its bytes were part of a pickle, and are in memory
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Lazy":
-        return cls(array.shape, array.dtype.name, lambda: array, in_memory=True)
+        return cls(array.shape, array.dtype.name, lambda: array, from_python=True)
 
     def load(self) -> Tensor:
         return Tensor(self.read(), self.dtype)

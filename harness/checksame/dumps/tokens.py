@@ -88,7 +88,7 @@ def _run(dump: Dump, positions: dict[int, list[int]]) -> _Run:
 
 
 def _is_decode(tokens: list[Token], waiting: list[tuple[int, int, int]]) -> bool:
-    """Positions 7, 8 are two requests' next tokens if a request waits at 8 and the row before stands alone."""
+    """Positions 7, 8 are two requests' next tokens if one waits at 8 and the 7 stands alone."""
     return bool(waiting) and tokens[-1][1] > 0 and (len(tokens) == 1 or tokens[-2][0] != tokens[-1][0])
 
 

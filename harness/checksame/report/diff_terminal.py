@@ -1,6 +1,7 @@
 """A diff on the terminal: its progress on stderr, and its report on stdout."""
 
 import sys
+import threading
 import time
 
 from rich.console import Console
@@ -28,20 +29,31 @@ def print_diff(report: DiffReport) -> None:
 
 
 class ProgressLine:
-    """Silent for a short run. It rewrites one line on a terminal, and adds a line now and then to a log."""
+    """Silent for a short run. It rewrites one line on a terminal, and adds a line now and then to a log.
+
+    A thread does the printing, so that the clock runs on through one huge tensor.
+    """
 
     def __init__(self, quiet_seconds: float = 2.0) -> None:
-        self._terminal = sys.stderr.isatty()
-        self._due = time.monotonic() + quiet_seconds
-        self._shown = False
+        self._state = ("listing files", 0, 0)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._show, args=(quiet_seconds,), daemon=True)
+        self._thread.start()
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if (now := time.monotonic()) < self._due:
-            return
-        self._due, self._shown = now + (0.2 if self._terminal else 5.0), True
-        text = f"{stage}: {done:,} of {total:,}"
-        print(f"\r{text}\x1b[K" if self._terminal else f"{text}\n", end="", file=sys.stderr, flush=True)
+        self._state = (stage, done, total)
 
     def close(self) -> None:
-        if self._shown and self._terminal:
+        self._closed.set()
+        self._thread.join()
+
+    def _show(self, wait: float) -> None:
+        started, terminal, shown = time.monotonic(), sys.stderr.isatty(), False
+        while not self._closed.wait(wait):
+            stage, done, total = self._state
+            count = f": {done:,} of {total:,}" if total else ""
+            text = f"{stage}{count} ({time.monotonic() - started:.0f} s)"
+            print(f"\r{text}\x1b[K" if terminal else f"{text}\n", end="", file=sys.stderr, flush=True)
+            wait, shown = 0.25 if terminal else 5.0, True
+        if shown and terminal:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -109,9 +109,11 @@ def diff(
                 kv_layout=kv_layout,
                 details=details,
             )
-        print_diff(report)
-        if json_path is not None:
-            write_json(json_path, report.verdict, diff_fields(report))
+        try:
+            print_diff(report)
+        finally:  # also when a pipe was closed early
+            if json_path is not None:
+                write_json(json_path, report.verdict, diff_fields(report))
     exit_with(report.verdict)
 
 

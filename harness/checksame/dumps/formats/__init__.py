@@ -1,12 +1,16 @@
 """Reads tensor files without torch and without running anything in them. Only headers are read at first."""
 
+import os
 import struct
 import zipfile
 import zlib
+from functools import lru_cache, reduce
+from operator import getitem
 from typing import Any, BinaryIO
 
 from checksame.dumps.formats import numpy_files, safetensors_files, torch_files
 from checksame.dumps.formats.storage import Archive, Unreadable, whole_file
+from checksame.dumps.tensors import Lazy
 
 __all__ = ["DAMAGE", "SUFFIXES", "Unreadable", "cause_of", "read_file"]
 
@@ -31,7 +35,30 @@ DAMAGE = (
 
 
 def read_file(path: str) -> Any:
-    """A tree of dicts and lists. Its leaves are Lazy tensors, numbers, text, None, or an Unreadable for one part."""
+    """A tree of dicts and lists. A leaf is a Lazy tensor, a number, text, None, or an Unreadable part."""
+    return _let_go(_parse(path), path, ())
+
+
+def _let_go(tree: Any, path: str, keys: tuple) -> Any:
+    """A NumPy array inside a pickle cannot be mapped. It is parsed again when needed, and not kept."""
+    if isinstance(tree, dict | list):
+        for key in tree.keys() if isinstance(tree, dict) else range(len(tree)):
+            tree[key] = _let_go(tree[key], path, (*keys, key))
+    elif isinstance(tree, Lazy) and tree.pickled:
+
+        def read() -> Any:
+            return reduce(getitem, keys, _parse_again(path, os.stat(path).st_ctime_ns)).read()
+
+        return Lazy(tree.shape, tree.dtype, read)
+    return tree
+
+
+@lru_cache(maxsize=3)  # one file of each side
+def _parse_again(path: str, _changed: int) -> Any:
+    return _parse(path)
+
+
+def _parse(path: str) -> Any:
     try:
         with open(path, "rb") as file:
             return _read_by_content(path, file)

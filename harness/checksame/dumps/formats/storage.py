@@ -18,6 +18,7 @@ MAX_DEPTH = 32
 MAX_ENTRIES = 100_000
 _MAX_AXES = 30
 _MAX_BROADCAST = 1 << 30  # elements of a view that is larger than its storage
+_KEPT_BYTES = 1024
 _MAP_FROM_BYTES = 1 << 20  # below this, reading is quicker than mapping
 
 
@@ -147,7 +148,11 @@ def view(
     if count > max(reach, _MAX_BROADCAST):
         raise Unreadable(f"a broadcast view of more than {_MAX_BROADCAST:,} elements, the limit")
     steps = tuple(stride * element.itemsize for stride in strides)
-    return Lazy(shape, dtype, lambda: np.ndarray(shape, element, source.fetch(start, size), 0, steps))
+
+    def read() -> np.ndarray:
+        return np.ndarray(shape, element, source.fetch(start, size), 0, steps)
+
+    return Lazy(shape, dtype, read, pickled=isinstance(source, InMemory) and size > _KEPT_BYTES)
 
 
 def _check_sizes(sizes: Sequence[int]) -> None:

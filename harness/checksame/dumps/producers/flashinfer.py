@@ -38,7 +38,7 @@ class _Folder:
 
 
 class Log:
-    """Gathers the calls' files as they are read, which is in order of time, and links each run to its plan."""
+    """Gathers the calls' files as they are read, in order of time, and links each run to its plan."""
 
     def __init__(self, dump: Dump) -> None:
         self._dump = dump
@@ -67,6 +67,8 @@ class Log:
         metadata = self._metadata(folder.match[1], key)
         known = next((found for end, found in _PARAMETERS.items() if call.function.endswith(end)), ())
         parameters = _parameters(str(metadata.get("function_signature"))) or known
+        if default := re.search(r"kv_layout[^,=]*= ?'(\w+)'", str(metadata.get("function_signature"))):
+            call.arguments["kv_layout"] = default[1]
         for name, value in metadata.get("input_metadata", {}).items():
             plain = value.get("value") if isinstance(value, dict) else value
             if isinstance(plain, str | int | float):

@@ -56,7 +56,7 @@ def add(dump: Dump, file: str, key: Key, tree: Any) -> bool:
 
 
 def _add_pass(dump: Dump, file: str, key: Key, tree: dict[str, Any]) -> None:
-    """The file is written when the top module returns, so it opens with what followed that in the pass before.
+    """The file is written as the top module returns, so it opens with the end of the pass before.
 
     The top module's inputs, such as the token ids, are added last although they came first.
     """
