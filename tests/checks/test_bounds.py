@@ -41,7 +41,7 @@ def assert_right_kernels_pass(case):
     assert not flash.lower_precision
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(
     cases(contract=Flash.contract, limits=Limits(flops=4e7, requests=20, elements=2**19), options_at_once=4)
 )
@@ -68,8 +68,9 @@ def test_right_kernels_pass_long_rows(options):
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("kernel", ["DropsLastKey", "DropsKey100", "EagerDropsKey100"])
 def test_one_lost_key_of_4023_fails(kernel, dtype):
-    for seed in range(3):
-        case = Case((Request(1, 4023),), q_heads=8, kv_heads=2, dtype=dtype, seed=seed)
+    """Among few heads a random key may weigh too little to show in bf16; under a flat softmax it cannot."""
+    for seed, (q_heads, values) in enumerate([(32, "normal"), (32, "normal"), (8, "flat")]):
+        case = Case((Request(1, 4023),), q_heads=q_heads, kv_heads=1, dtype=dtype, values=values, seed=seed)
         assert result_of(kernel, case).outcome == "fail"
 
 

@@ -71,7 +71,8 @@ def test_a_failure_that_does_not_come_again_is_kept():
         calls.append(batch.case)
         return kernel("plain")(batch) + (len(calls) == 3)
 
-    assert [finding.case for finding in fuzz([flaky], 10).findings] == [calls[2]]
+    summary = Campaign(Runner([flaky], "cpu"), Budget(10, shrink_seconds=0.5), 0, PLAIN, SMALL).run()
+    assert [finding.case for finding in summary.findings] == [calls[2]]
 
 
 def test_an_interrupt_keeps_the_finding():

@@ -133,11 +133,10 @@ def cases(
     fields["values"] = pick(draw, ["normal", "normal", *get_args(Values)])
     if fields["values"] in ("needle", "census") and rarely(draw, 2):
         fields["focus"] = draw_length(draw, max(1, longest), page_size) - 1
+    fields |= {"kind": kind, "dtype": pick(draw, list(contract.dtypes))}
     return Case(
         requests,
-        kind=kind,
         page_size=page_size,
-        dtype=pick(draw, list(contract.dtypes)),
         causal=pick(draw, _declared(contract, causal=True, non_causal=False)),
         sm_scale=pick(draw, [None, None, None, 0.1, 0.25, 0.02]),
         splits=pick(draw, [0, 0, 0, 0, 1, 2, 3, 7]),
