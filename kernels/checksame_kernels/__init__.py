@@ -10,8 +10,8 @@ from checksame_kernels.page_table import PageTable
 from checksame_kernels.paged import PagedAttention
 from checksame_kernels.pools import PointerPages
 from checksame_kernels.rope import Rope, apply_rope
+from checksame_kernels.settings import HEAD_DIMS
 from checksame_kernels.validation import validate
-from checksame_kernels.variants import HEAD_DIMS
 from checksame_kernels.wrapper import Capacity
 
 __all__ = [

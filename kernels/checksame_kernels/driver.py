@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,11 @@ from checksame_kernels.build import Specialisation
 from checksame_kernels.errors import LaunchError
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_OVERLAP_ATTRIBUTE = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: programmatic stream serialisation, allowed
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (("shape", c_uint * 7), ("stream", c_void_p), ("attributes", c_void_p), ("count", c_uint))
 
 
 @cache
@@ -54,9 +59,11 @@ class CudaKernel:
             call("cuModuleGetFunction", byref(self._function), module, kernel.name.encode())
             call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
 
-    def launch(self, blocks: int, params: ctypes.Structure) -> None:
-        stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+    def launch(self, blocks: int, params: ctypes.Structure, *, overlapping: bool = False) -> None:
+        """An `overlapping` kernel may start before the one before it ends, and waits for that by itself."""
+        stream = torch.cuda.current_stream(self._device).cuda_stream
         shape = (blocks, 1, 1, self._kernel.threads, 1, 1, self._kernel.shared_bytes)
+        config = _LaunchConfig(shape, stream, ctypes.addressof(_OVERLAP_ATTRIBUTE), overlapping)
         arguments = (c_void_p * 1)(ctypes.addressof(params))
         with on_device(self._device):
-            call("cuLaunchKernel", self._function, *shape, stream, arguments, None)
+            call("cuLaunchKernelEx", byref(config), self._function, arguments, None)

@@ -53,7 +53,7 @@ class EmulatedKernel:
         self._entry = ctypes.CDLL(str(library)).launch
         self._entry.restype = ctypes.c_char_p
 
-    def launch(self, blocks: int, params: ctypes.Structure) -> None:
+    def launch(self, blocks: int, params: ctypes.Structure, *, overlapping: bool = False) -> None:
         if (recording := _recording.get()) is not None:
             recording.append(partial(self.launch, blocks, copy.copy(params)))
             return

@@ -6,8 +6,7 @@ from torch import Tensor
 from checksame_kernels.arguments import HALF_DTYPES, check_choice, check_count, check_finite
 from checksame_kernels.page_table import PageTable
 from checksame_kernels.pools import MLA_LATENT_DIM, MLA_ROPE_DIM, mla_pools
-from checksame_kernels.settings import Settings
-from checksame_kernels.variants import Operands
+from checksame_kernels.settings import Operands, Settings
 from checksame_kernels.wrapper import Wrapper
 
 

@@ -14,9 +14,8 @@ from checksame_kernels.arguments import (
 from checksame_kernels.page_table import PageTable
 from checksame_kernels.pools import CacheShape, PointerPages, kv_pools
 from checksame_kernels.rope import Rope
-from checksame_kernels.settings import Settings
+from checksame_kernels.settings import HEAD_DIMS, Operands, Settings
 from checksame_kernels.validation import MAX_KEYS
-from checksame_kernels.variants import HEAD_DIMS, Operands
 from checksame_kernels.wrapper import Wrapper
 
 

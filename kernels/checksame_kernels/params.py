@@ -1,4 +1,4 @@
-"""The structs of csrc/common/params.h, field by field."""
+"""The structs of csrc/common/params.h and csrc/sm90/params.h, field by field."""
 
 from ctypes import Structure, c_double, c_float, c_int32, c_int64, c_uint32, c_uint64
 from typing import Any
@@ -44,6 +44,19 @@ class AttentionParams(Structure):
         *fields(Divisor, "kv_heads group"),
         *fields(c_int32, "causal window_left fp8_out"),
         *fields(c_float, "score_scale cap v_scale out_scale"),
+    )
+
+
+class TensorMap(Structure):
+    _fields_ = (("opaque", c_uint64 * 16),)
+
+
+class HopperParams(Structure):
+    _fields_ = (
+        *fields(TensorMap, "k v q q_pe"),
+        ("attention", AttentionParams),
+        *fields(c_int32, "log2_box_keys block_rows"),
+        ("padding", c_uint64 * 8),  # the device's struct is rounded up to the alignment of its maps
     )
 
 

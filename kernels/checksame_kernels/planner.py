@@ -1,4 +1,4 @@
-"""Calls csrc/common/planner.cpp, which cuts a batch into work items."""
+"""Calls csrc/common/planner.cpp, which cuts a batch into work items. Mirrors csrc/common/job.h."""
 
 import ctypes
 from ctypes import Structure, byref, c_double, c_int32, c_int64, c_uint64, c_void_p
@@ -24,9 +24,9 @@ class _Job(Structure):
     _fields_ = (
         *fields(c_uint64, "qo_indptr kv_indptr kv_lens"),
         *fields(c_int32, "requests group kv_heads causal window_left page_words"),
-        *fields(c_int32, "rows keys aligned workers splits batch_invariant"),
+        *fields(c_int32, "rows keys one_query workers order splits batch_invariant"),
         *fields(c_int64, "max_partial_rows max_words"),
-        *fields(c_double, "step step_memory item split merge_row"),
+        *fields(c_double, "step step_memory item split merge merge_tile_row merge_spread_row"),
     )
 
 
@@ -70,7 +70,8 @@ def _schedule(
         *(array.ctypes.data for array in (table.qo_indptr, table.kv_indptr, table.kv_lens)),
         *(requests, settings.group, settings.kv_heads, settings.causal, settings.window_left),
         table.pages.itemsize // 4,
-        *(variant.rows, variant.keys, False, variant.workers, splits or 0, settings.batch_invariant),
+        *(variant.rows, variant.keys, variant.one_query, variant.workers, variant.order),
+        *(splits or 0, settings.batch_invariant),
         room.workspace_bytes // partial_row_bytes(settings),
         room.words,
         *vars(variant.costs).values(),
@@ -87,7 +88,7 @@ def _schedule(
 
 def likely_words(requests: int, tokens: int, settings: Settings, variant: Variant) -> int:
     """Room for the items and counters of any plan whose splits the cost model chooses."""
-    tiles = requests + tokens * settings.group // variant.rows
+    tiles = (tokens if variant.one_query else requests) + tokens * settings.group // variant.rows
     spread = MAX_WAVES * variant.workers
     return 2 * HEADER_WORDS + ITEM_WORDS * max(tiles, spread) + spread
 

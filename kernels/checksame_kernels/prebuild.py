@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
@@ -17,7 +18,7 @@ from checksame_kernels.merging import merge_kernel
 from checksame_kernels.mla import mla_operands
 from checksame_kernels.rope import rope_kernel
 from checksame_kernels.routing import every_variant
-from checksame_kernels.variants import HEAD_DIMS, Operands
+from checksame_kernels.settings import HEAD_DIMS, Operands, Settings
 
 # Each head dim, dtype and compiled feature at least once.
 SAMPLE = (
@@ -38,8 +39,18 @@ def operands_of(extent: str) -> list[Operands]:
     return paged + [mla_operands(dtype) for dtype in HALF_DTYPES]
 
 
+def _plans(operands: Operands, extent: str) -> list[Settings]:
+    """Hopper has a build for pages that bulk copies cannot fetch, and one for a soft cap."""
+    plain = Settings(operands, 1, 1, 16, False, True, 1.0, operands.dtype, False, "auto")
+    caps = (0.0, 1.0) if extent == "all" else (0.0,)
+    return [replace(plain, page_size=size, logits_soft_cap=cap) for size in (16, 1) for cap in caps]
+
+
 def kernels_for(chip: Chip, extent: str) -> list[Specialisation]:
-    attention = [variant.kernel for each in operands_of(extent) for variant in every_variant(each, chip)]
+    variants = [
+        variant for each in operands_of(extent) for plan in _plans(each, extent) for variant in every_variant(plan, chip)
+    ]
+    attention = list(dict.fromkeys(kernel for variant in variants for kernel in variant.specialisations()))
     dtypes = HALF_DTYPES[:1] if extent == "sample" else HALF_DTYPES
     return attention + [
         make(dtype) for make in (append_kernel, rope_kernel, merge_kernel) for dtype in dtypes
@@ -51,7 +62,7 @@ def _chip(arch: str) -> Chip:
         return EMULATED
     if not (match := re.fullmatch(r"sm_(\d+)(\d)a?", arch)):
         raise argparse.ArgumentTypeError(f"expected {HOST} or a name such as sm_80, not {arch!r}")
-    return Chip.of((int(match[1]), int(match[2])), multiprocessors=1)
+    return Chip.of((int(match[1]), int(match[2])), multiprocessors=2)
 
 
 def _build(chip: Chip, kernel: Specialisation) -> str:
@@ -68,7 +79,7 @@ def main() -> None:
         "--extent",
         choices=("sample", "plain", "all"),
         default="sample",
-        help="plain: every dtype and head dim; all: with fp8 caches and fused RoPE too",
+        help="plain: every dtype and head dim; all: with fp8 caches, fused RoPE and soft caps too",
     )
     options = parser.parse_args()
     jobs = [(chip, kernel) for chip in options.arch for kernel in kernels_for(chip, options.extent)]

@@ -2,27 +2,35 @@
 
 from functools import lru_cache
 
+from checksame_kernels import sm80, sm90
 from checksame_kernels.arguments import check_choice
 from checksame_kernels.chips import Chip
 from checksame_kernels.settings import Settings
-from checksame_kernels.variants import NARROW_ROWS, WIDE_ROWS, Operands, Variant, sm80_variant
+from checksame_kernels.variants import Variant
+
+_MAX_TILES = 4  # a tile that a request would need more of is not worth an estimate, unless it is the widest
 
 
 def candidates(settings: Settings, chip: Chip, max_rows: int) -> list[Variant]:
     """`max_rows` is the most packed rows (queries x group) of any request."""
-    variants = _variants(settings, chip)
+    variants = every_variant(settings, chip)
     if settings.batch_invariant:
-        return variants[-1:]  # the tile decides the order of sums, so the batch must not decide the tile
-    return variants[:1] if max_rows <= NARROW_ROWS else variants
+        # The tile decides the order of sums, so the batch must not decide the tile.
+        return variants[:1] if settings.operands.mla and settings.group <= variants[0].rows else variants[-1:]
+    if max_rows <= variants[0].rows:
+        return variants[:1]
+    return [each for each in variants[:-1] if max_rows <= _MAX_TILES * each.rows] + variants[-1:]
 
 
 @lru_cache(maxsize=256)
-def _variants(settings: Settings, chip: Chip) -> list[Variant]:
+def every_variant(settings: Settings, chip: Chip) -> list[Variant]:
     """From narrow to wide."""
-    check_choice("kernel", settings.kernel, ("auto", "sm80"))
-    return every_variant(settings.operands, chip)
-
-
-def every_variant(operands: Operands, chip: Chip) -> list[Variant]:
-    tiles = (sm80_variant(operands, rows, chip) for rows in (NARROW_ROWS, WIDE_ROWS))
-    return [variant for variant in tiles if variant]
+    check_choice("kernel", settings.kernel, ("auto", "sm80", "sm90"))
+    obstacle = sm90.obstacle(settings, chip)
+    if settings.kernel == "sm90" and obstacle:
+        raise ValueError(f'kernel is "sm90", but {obstacle}')
+    hopper = [] if obstacle or settings.kernel == "sm80" else sm90.variants_for(settings, chip)
+    if hopper and (settings.kernel == "sm90" or settings.operands.mla):
+        return hopper
+    tiles = (sm80.variant_for(settings.operands, rows, chip) for rows in (sm80.NARROW_ROWS, sm80.WIDE_ROWS))
+    return [variant for variant in tiles if variant] + hopper

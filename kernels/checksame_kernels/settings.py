@@ -8,7 +8,28 @@ import torch
 from checksame_kernels.arguments import FP8
 from checksame_kernels.params import AttentionParams, Divisor, Paging
 from checksame_kernels.rope import Rope
-from checksame_kernels.variants import Operands
+
+HEAD_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256), (192, 128))  # (QK, V)
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What an attention kernel is compiled for."""
+
+    dtype: torch.dtype
+    qk_dim: int
+    v_dim: int
+    mla: bool = False
+    fp8_cache: bool = False
+    fused_rope: bool = False
+
+    @property
+    def key_elements(self) -> int:
+        return self.qk_dim + (0 if self.mla else self.v_dim)
+
+    @property
+    def key_bytes(self) -> int:
+        return self.key_elements * (1 if self.fp8_cache else 2)
 
 
 @dataclass(frozen=True)

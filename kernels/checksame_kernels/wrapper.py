@@ -15,14 +15,14 @@ from checksame_kernels.arguments import (
 )
 from checksame_kernels.chips import chip_of, resolve
 from checksame_kernels.errors import CapacityError, PlanError
-from checksame_kernels.launch import Kernel, is_capturing, load
+from checksame_kernels.launch import Kernel, is_capturing
 from checksame_kernels.page_table import PageTable
 from checksame_kernels.params import AttentionParams, Rows
 from checksame_kernels.planner import Room, Schedule
 from checksame_kernels.pools import Pools
 from checksame_kernels.settings import Settings
 from checksame_kernels.validation import HostTable, to_host
-from checksame_kernels.variants import Variant
+from checksame_kernels.variants import Run, Variant
 
 WORKSPACE_BYTES = 64 << 20  # the most that the cost model spends on splits
 
@@ -45,7 +45,7 @@ class Plan:
     table: HostTable
     settings: Settings
     schedule: Schedule
-    kernel: Kernel
+    kernels: list[Kernel]
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class _Captured:
     variant: Variant
     tokens: int
     pool_pages: int
+    workspace_bytes: int  # 0 where a graph leaves out the merge
 
 
 class Wrapper:
@@ -107,20 +108,18 @@ class Wrapper:
             variants = [self._captured.variant]
         else:
             variants = routing.candidates(settings, self._chip, table.max_queries * settings.group)
-        room = Room(
-            len(self._words) if self._captured else 2**31 - 1,
-            WORKSPACE_BYTES if self._may_grow_workspace else len(self._workspace),
-        )
+        room = self._room()
         schedule = planner.best_schedule(table, settings, variants, splits, room)
-        kernel = load(schedule.variant.kernel, self.device)
+        kernels = schedule.variant.load(self.device)
         self._reserve(schedule, settings)
         # From pageable memory the driver stages the words before it returns, so they may then be freed.
         self._words[: len(schedule.words)].copy_(torch.from_numpy(schedule.words), non_blocking=True)
-        self._plan = Plan(table, settings, schedule, kernel)
+        self._plan = Plan(table, settings, schedule, kernels)
 
-    @property
-    def _may_grow_workspace(self) -> bool:
-        return self._owns_workspace and not self._captured
+    def _room(self) -> Room:
+        if self._captured:
+            return Room(len(self._words), self._captured.workspace_bytes)
+        return Room(2**31 - 1, WORKSPACE_BYTES if self._owns_workspace else len(self._workspace))
 
     def _reserve(self, schedule: Schedule, settings: Settings) -> None:
         variant = schedule.variant
@@ -130,10 +129,8 @@ class Wrapper:
                 f"the plan takes {4 * words} bytes, and a captured graph holds its buffer at "
                 f"{4 * len(self._words)}: capture with a wrapper of larger capacity"
             )
-        if workspace_bytes > len(self._workspace) and not self._may_grow_workspace:
-            raise CapacityError(
-                f"these splits need a workspace of {workspace_bytes} bytes; it has {len(self._workspace)}"
-            )
+        if (self._captured or not self._owns_workspace) and workspace_bytes > (limit := self._room().workspace_bytes):
+            raise CapacityError(f"these splits need a workspace of {workspace_bytes} bytes; it has {limit}")
         if self._captured:
             return
 
@@ -182,16 +179,18 @@ class Wrapper:
         params.k, params.v = pools.k, pools.v
         params.plan, params.partials = self._words.data_ptr(), self._workspace.data_ptr()
 
-        blocks = plan.schedule.items * settings.kv_heads
-        if is_capturing(self.device):
-            earlier = self._captured or _Captured(settings, variant, tokens, pools.pages)
-            sizes = min(tokens, earlier.tokens), min(pools.pages, earlier.pool_pages)
-            self._captured = _Captured(settings, variant, *sizes)
-            if self.capacity or not blocks:
-                blocks = max(blocks, variant.workers)  # later plans may hold more work
-        if blocks:
-            plan.kernel.launch(blocks, params)
+        tickets, has_splits = plan.schedule.items * settings.kv_heads, plan.schedule.workspace_bytes > 0
+        if is_capturing(self.device):  # later plans may hold more work, and with a capacity may split it
+            tickets, has_splits = max(tickets, variant.workers), has_splits or self.capacity is not None
+            self._note_capture(plan, tokens, pools.pages, len(self._workspace) * has_splits)
+        if tickets:
+            variant.launch(plan.kernels, Run(params, settings, tokens, pools.pages, tickets, has_splits))
         return out, lse
+
+    def _note_capture(self, plan: Plan, *sizes: int) -> None:
+        if earlier := self._captured:
+            sizes = tuple(map(min, sizes, (earlier.tokens, earlier.pool_pages, earlier.workspace_bytes)))
+        self._captured = _Captured(plan.settings, plan.schedule.variant, *sizes)
 
     def _output(self, name: str, given: Tensor | None, axes: dict[str, int], dtype: torch.dtype) -> Tensor:
         if given is None:

@@ -36,9 +36,14 @@ DEVICE float natural_lse(float peak, float sum) { return (peak + log2f(sum)) * k
 // What takes weighted values to the output. A row that saw no key gives 0.
 DEVICE float normaliser(const AttentionParams& p, float sum) { return sum == 0.f ? 0.f : p.v_scale / sum; }
 
+// A sink is one more logit, with no value.
+DEVICE void add_sink(const AttentionParams& p, const RowPlace& place, Partial& total) {
+  if (p.sinks) combine(total, {Partial{p.sinks[place.head] * kLog2E, 1.f}});
+}
+
 DEVICE void store_output(const AttentionParams& p, const Work& work, int row, int channel, Partial total) {
   const RowPlace place(p, work, row);
-  if (p.sinks) combine(total, {Partial{p.sinks[place.head] * kLog2E, 1.f}});
+  add_sink(p, place, total);
   if (channel == 0) *reinterpret_cast<float*>(place.in(p.lse)) = natural_lse(total.peak, total.sum);
 
   const float factor = normaliser(p, total.sum);

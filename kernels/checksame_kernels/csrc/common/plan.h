@@ -19,7 +19,7 @@ struct alignas(16) WorkItem {
   int32_t first_row, rows;
   int32_t key_begin, key_end;
   int32_t page_offset;  // of the request's first page, in words
-  int32_t kv_len;
+  int32_t next;         // where the planner deals out the work: this worker's next item, or -1
   int32_t split, splits;   // this is part `split` of `splits`
   int32_t first_partial;   // the tile's first row of partial results, before scaling by KV heads
   int32_t counter_offset;  // of the tile's arrival counters, one for each KV head; zero between launches

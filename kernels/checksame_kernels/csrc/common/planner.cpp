@@ -1,4 +1,4 @@
-// Cuts a batch into work items, on the host. Mirrored in planner.py.
+// Cuts a batch into work items, on the host.
 //
 // Long tiles are split where a cost model says that it pays. A tile's splits depend only on its length and on
 // one limit for the whole batch, so twin requests are split alike and give the same bits.
@@ -10,33 +10,7 @@
 #include <queue>
 #include <vector>
 
-#include "common/plan.h"
-
-// Nanoseconds. A step is one tile of rows against `keys` keys.
-struct Costs {
-  double step;         // for a block that has the memory system to itself
-  double step_memory;  // the device memory's time for a step's bytes
-  double item;         // to start and finish a work item
-  double split;        // to publish a partial result
-  double merge_row;    // to merge one row of one split
-};
-
-struct Job {
-  const int32_t *qo_indptr, *kv_indptr, *kv_lens;
-  int32_t requests, group, kv_heads, causal, window_left, page_words;
-  int32_t rows, keys;  // the kernel's tile
-  int32_t aligned;     // key ranges must begin at a multiple of `keys`
-  int32_t workers;     // blocks that run at once
-  int32_t splits;      // forced for every tile; 0 leaves it to the cost model
-  int32_t batch_invariant;
-  int64_t max_partial_rows, max_words;  // the cost model splits no further than these allow
-  Costs costs;
-};
-
-struct Summary {
-  int64_t items, partial_rows, pages_offset, words;
-  double nanoseconds;
-};
+#include "common/ordering.h"
 
 namespace {
 
@@ -44,11 +18,9 @@ constexpr int kHeaderWords = sizeof(PlanHeader) / 4, kItemWords = sizeof(WorkIte
 constexpr int kMaxSplits = 128;
 constexpr int kInvariantKeys = 2048, kInvariantSplits = 16, kInvariantQueries = 4;
 
-int ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 struct Tile {
   WorkItem whole;
-  int steps, queries;
+  int steps, queries, request;
   int splits = 1;
 };
 
@@ -57,19 +29,18 @@ std::vector<Tile> cut_tiles(const Job& job) {
   std::vector<Tile> tiles;
   for (int request = 0; request < job.requests; ++request) {
     const int queries = job.qo_indptr[request + 1] - job.qo_indptr[request], kv_len = job.kv_lens[request];
-    for (int row = 0; row < queries * job.group; row += job.rows) {
+    for (int row = 0; row < queries * job.group; row += tiles.back().whole.rows) {
       WorkItem item = {};
       item.first_token = job.qo_indptr[request];
       item.diagonal = kv_len - queries;
       item.first_row = row;
-      item.rows = std::min(job.rows, queries * job.group - row);
+      item.rows = std::min(job.rows, job.one_query ? job.group - row % job.group : queries * job.group - row);
       const int first = item.diagonal + row / job.group, last = item.diagonal + (row + item.rows - 1) / job.group;
       item.key_end = job.causal ? std::max(last + 1, 0) : kv_len;
       item.key_begin = job.window_left < 0 ? 0 : std::clamp(first - job.window_left, 0, item.key_end);
-      if (job.aligned) item.key_begin -= item.key_begin % job.keys;
       item.page_offset = job.kv_indptr[request] * job.page_words;
-      item.kv_len = kv_len;
-      tiles.push_back({item, ceil_div(item.key_end - item.key_begin, job.keys), queries});
+      item.next = -1;
+      tiles.push_back({item, ceil_div(item.key_end - item.key_begin, job.keys), queries, request});
     }
   }
   std::stable_sort(tiles.begin(), tiles.end(), [](const Tile& a, const Tile& b) { return a.steps > b.steps; });
@@ -96,19 +67,34 @@ Summary measure(const Job& job, const std::vector<Tile>& tiles) {
   return summary;
 }
 
+// The share of steps that read device memory: a request's later tiles find its keys in L2.
+double uncached_share(const Job& job, const std::vector<Tile>& tiles) {
+  double all = 1, distinct = 1;
+  std::vector<bool> seen(job.requests);
+  for (const Tile& tile : tiles) {
+    all += tile.steps;
+    if (!seen[tile.request]) distinct += tile.steps;
+    seen[tile.request] = true;
+  }
+  return distinct / all;
+}
+
 // Deals the items out to the workers as the device would, then lets those still running share the memory.
 double estimate(const Job& job, const std::vector<Tile>& tiles) {
   const Costs& costs = job.costs;
   const int team = std::gcd(job.kv_heads, job.workers);  // heads that move in step are simulated once
-  const double busy_step = std::max(costs.step, job.workers * costs.step_memory);
+  const double step_memory = costs.step_memory * uncached_share(job, tiles);
+  const double busy_step = std::max(costs.step, job.workers * step_memory);
   std::vector<double> lengths;  // in steps
-  double merge = 0;
+  int64_t most_rows = 0, all_rows = 0;
   for (const Tile& tile : tiles) {
     const double overhead = (costs.item + (tile.splits > 1 ? costs.split : 0)) / busy_step;
     for (int split = 0; split < tile.splits; ++split) {
       lengths.push_back(first_step(tile, split + 1) - first_step(tile, split) + overhead);
     }
-    if (tile.splits > 1) merge = std::max(merge, costs.split + costs.merge_row * tile.splits * tile.whole.rows);
+    const int64_t partial_rows = tile.splits > 1 ? tile.splits * tile.whole.rows : 0;
+    most_rows = std::max(most_rows, partial_rows);
+    all_rows += partial_rows * job.kv_heads;
   }
   std::sort(lengths.begin(), lengths.end(), std::greater<>());
 
@@ -120,9 +106,9 @@ double estimate(const Job& job, const std::vector<Tile>& tiles) {
       ends.push(end);
     }
   }
-  double time = merge;
+  double time = all_rows ? costs.merge + most_rows * costs.merge_tile_row + all_rows * costs.merge_spread_row : 0;
   for (double reached = 0; !ends.empty(); reached = ends.top(), ends.pop()) {
-    time += (ends.top() - reached) * std::max(costs.step, ends.size() * team * costs.step_memory);
+    time += (ends.top() - reached) * std::max(costs.step, ends.size() * team * step_memory);
   }
   return time;
 }
@@ -193,10 +179,7 @@ void write_plan(const Job& job, const std::vector<Tile>& tiles, const Summary& s
     partial += tile.splits * item.rows;
     counter += job.kv_heads;
   }
-  const auto steps = [&](const WorkItem& item) { return ceil_div(item.key_end - item.key_begin, job.keys); };
-  if (header.split_items) {
-    std::stable_sort(items.begin(), items.end(), [&](auto& a, auto& b) { return steps(a) > steps(b); });
-  }
+  put_in_order(job, items);
   memset(words, 0, 4 * summary.pages_offset);
   memcpy(words, &header, sizeof(header));
   std::copy_n(reinterpret_cast<const char*>(items.data()), items.size() * sizeof(WorkItem),

@@ -37,8 +37,8 @@ struct Accumulator {
   }
 };
 
-DEVICE int lane_row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
-DEVICE int lane_column() { return threadIdx.x % 4 * 2; }
+DEVICE int lane_row(int half) { return thread_index() % 32 / 4 + 8 * half; }
+DEVICE int lane_column() { return thread_index() % 4 * 2; }
 
 // Over the four lanes that share a row.
 DEVICE float row_max(float x) {

@@ -10,13 +10,16 @@ struct Work : WorkItem {
 
 DEVICE PlanHeader& plan_header(const AttentionParams& p) { return *reinterpret_cast<PlanHeader*>(p.plan); }
 
+DEVICE const WorkItem* plan_items(const AttentionParams& p) {
+  return reinterpret_cast<const WorkItem*>(&plan_header(p) + 1);
+}
+
 DEVICE int ticket_count(const AttentionParams& p) { return plan_header(p).items * p.kv_heads.value; }
 
 // Consecutive tickets are the heads of one item, so that blocks which run together read the same pages.
 DEVICE Work work_for(const AttentionParams& p, int ticket) {
   const int index = quotient(ticket, p.kv_heads);
-  const WorkItem* items = reinterpret_cast<const WorkItem*>(&plan_header(p) + 1);
-  return {items[index], ticket - index * static_cast<int>(p.kv_heads.value)};
+  return {plan_items(p)[index], ticket - index * static_cast<int>(p.kv_heads.value)};
 }
 
 struct RowPlace {

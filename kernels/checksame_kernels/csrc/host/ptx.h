@@ -5,6 +5,8 @@
 template <class T>
 T& dynamic_shared() { return *reinterpret_cast<T*>(host::shared_memory); }
 
+inline unsigned thread_index() { return threadIdx.x; }
+
 // The target turns to NaN at once and the data lands only at the wait, so a missing wait or barrier shows.
 inline void copy_async(void* shared, const void* source, bool live) {
   host::check_shared_chunk(shared);

@@ -22,6 +22,13 @@ DEVICE T& dynamic_shared() {
   return *reinterpret_cast<T*>(shared_bytes);
 }
 
+// threadIdx.x, read afresh: what depends on it is not hoisted out of loops, where it would hold registers.
+DEVICE unsigned thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Copies 16 bytes, or writes zeros without reading `source`.

@@ -1,6 +1,6 @@
 // The attention kernel's shape, fixed by the build (see variants.py), and its shared memory.
 #pragma once
-#include "common/numeric.cuh"
+#include "common/tile.cuh"
 
 constexpr int kQkDim = QK_DIM, kVDim = V_DIM;
 constexpr bool kMla = MLA, kFp8Cache = FP8_CACHE, kFusedRope = FUSED_ROPE;
@@ -23,16 +23,6 @@ struct WarpPlace {
     key = part * kWarpKeys;
     channel = warp / (kRowWarps * kKeyWarps) * kWarpChannels;
   }
-};
-
-// 16-bit elements in chunks of 16 bytes. Chunks are swizzled by row, so a column of 8 spans all banks.
-template <int Height, int Width>
-struct alignas(128) Tile {
-  static_assert(Width % 64 == 0);
-  uint16_t elements[Height * Width];
-
-  DEVICE_MEMBER uint16_t* chunk(int row, int index) { return elements + row * Width + (index ^ (row & 7)) * 8; }
-  DEVICE_MEMBER uint16_t& at(int row, int channel) { return chunk(row, channel / 8)[channel % 8]; }
 };
 
 template <int Height, int Width>

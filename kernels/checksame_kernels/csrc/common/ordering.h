@@ -1,0 +1,80 @@
+// The order in which work items run. It changes no result, only the time.
+#pragma once
+#include <algorithm>
+#include <functional>
+#include <queue>
+#include <unordered_map>
+#include <vector>
+
+#include "common/job.h"
+#include "common/plan.h"
+
+using Items = std::vector<WorkItem>;
+
+inline int steps_of(const Job& job, const WorkItem& item) { return ceil_div(item.key_end - item.key_begin, job.keys); }
+
+inline double time_of(const Job& job, const WorkItem& item) { return job.costs.item + steps_of(job, item) * job.costs.step; }
+
+// Each item goes to the worker that is free first.
+inline void deal(const Job& job, Items& items) {
+  using Worker = std::pair<double, int>;  // when it is free, and its last item
+  std::priority_queue<Worker, std::vector<Worker>, std::greater<>> workers;
+  for (int index = 0; index < static_cast<int>(items.size()); ++index) {
+    double start = 0;
+    if (index >= job.workers) {
+      start = workers.top().first;
+      items[workers.top().second].next = index;
+      workers.pop();
+    }
+    workers.push({start + time_of(job, items[index]), index});
+  }
+}
+
+// Runs a few requests at a time, so that their keys stay in L2. A group holds work for several waves, which
+// leaves the last one enough short items to end level.
+inline void group_by_request(const Job& job, Items& items) {
+  constexpr int kWaves = 6;
+  std::unordered_map<int, int> items_of, group_of;  // by a request's first token
+  for (const WorkItem& item : items) ++items_of[item.first_token];
+  const int64_t groups = std::max<int64_t>(1, items.size() * job.kv_heads / (kWaves * job.workers));
+  int64_t placed = 0;
+  for (const WorkItem& item : items) {
+    if (group_of.emplace(item.first_token, placed * groups / items.size()).second) placed += items_of[item.first_token];
+  }
+  std::vector<Items> grouped(groups);
+  for (const WorkItem& item : items) grouped[group_of[item.first_token]].push_back(item);
+  items.clear();
+  for (const Items& group : grouped) items.insert(items.end(), group.begin(), group.end());
+}
+
+// Spreads the items of few rows, which wait on memory, among the full ones, which wait on the tensor cores. Both
+// lists advance together, but an item is moved up by as much as it would otherwise run past the end.
+inline void blend(const Job& job, Items& items) {
+  Items lists[2];
+  double totals[2] = {};
+  for (const WorkItem& item : items) {
+    const bool decodes = item.first_row == 0 && item.rows < job.rows / 2;
+    lists[decodes].push_back(item);
+    totals[decodes] += time_of(job, item);
+  }
+  group_by_request(job, lists[0]);
+  const double duration = (totals[0] + totals[1]) * job.kv_heads / job.workers;
+  std::vector<std::pair<double, WorkItem>> starts;
+  for (int list = 0; list < 2; ++list) {
+    const double window = lists[list].empty() ? 0 : std::max(duration - time_of(job, lists[list].back()), 0.0);
+    double done = 0;
+    for (const WorkItem& item : lists[list]) {
+      starts.push_back({std::min(window * done / totals[list], duration - time_of(job, item)), item});
+      done += time_of(job, item);
+    }
+  }
+  std::stable_sort(starts.begin(), starts.end(), [](auto& a, auto& b) { return a.first < b.first; });
+  std::transform(starts.begin(), starts.end(), items.begin(), [](auto& start) { return start.second; });
+}
+
+inline void put_in_order(const Job& job, Items& items) {
+  const auto longer = [&](const WorkItem& a, const WorkItem& b) { return steps_of(job, a) > steps_of(job, b); };
+  if (!std::is_sorted(items.begin(), items.end(), longer)) std::stable_sort(items.begin(), items.end(), longer);
+  if (job.order == kDealt) deal(job, items);
+  if (job.order == kBlended) blend(job, items);
+}

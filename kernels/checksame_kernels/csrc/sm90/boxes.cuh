@@ -1,0 +1,24 @@
+// Bulk copies of keys that never touch a slot outside the work item, which may hold NaN.
+//
+// A pool's tensor map has two axes with the slot's stride: `row`, as long as a box, and `shift`. A box that starts
+// off row 0 overhangs that axis, and the copy engine writes zeros for the overhang; `shift` moves the rest back
+// onto the wanted slots. A box can overhang at either end, but not at both.
+#pragma once
+#include "common/work.cuh"
+#include "sm90/ptx.cuh"
+
+// The key in the first step's first column: on a box's boundary, unless the whole item lies within one box.
+DEVICE int first_column_key(const WorkItem& item, int log2_box_keys) {
+  const int first_box = item.key_begin >> log2_box_keys;
+  return first_box == (item.key_end - 1) >> log2_box_keys ? item.key_begin : first_box << log2_box_keys;
+}
+
+// The box that holds the keys from `key` on.
+DEVICE Box key_box(const HopperParams& h, const Work& work, int key) {
+  const AttentionParams& p = h.attention;
+  const int size = 1 << h.log2_box_keys;
+  if (key >= work.key_end) return {size, 0, 0, 0};
+  const int nth = quotient(key, p.paging.page_size), slot = key - nth * p.paging.page_size.value;
+  const int row = key < work.key_begin ? key - work.key_begin : max(key + size - work.key_end, 0);
+  return {row, slot + size - row, work.kv_head, __ldg(p.plan + work.page_offset + nth)};
+}

@@ -1,0 +1,160 @@
+// Prefill's shared memory, and the warpgroup that draws the work and loads it.
+#pragma once
+#include "sm90/boxes.cuh"
+#include "sm90/wgmma.cuh"
+
+constexpr int kQkDim = QK_DIM, kVDim = V_DIM, kRows = 128, kKeys = KEYS, kStages = STAGES;
+constexpr bool kBulkCopies = BULK_COPIES;  // else a copy_async for each chunk, which serves any page size
+constexpr int kConsumerWarps = 8, kLoaderBarrier = 1;
+constexpr int kTaskSlots = 4;  // an item is stored only after the next has begun, while a third is being loaded
+
+struct Task {
+  Work work;
+  int first_key, steps;  // no steps: no more work. An item without keys gets one step of zeros.
+};
+
+template <int Dim>
+struct KeyRing {
+  Panels<kKeys, Dim> stages[kStages];
+};
+
+struct RingBarriers {
+  Barrier landed[kStages], released[kStages];
+};
+
+struct SharedMemory {
+  Panels<kRows, kQkDim> q;
+  KeyRing<kQkDim> k;
+  KeyRing<kVDim> v;
+  Task tasks[kTaskSlots];
+  Barrier q_landed, q_released;  // q_landed also announces the task
+  RingBarriers k_barriers, v_barriers;
+};
+static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
+
+using Ring = RingPlace<kStages>;
+
+// Eight neighbouring threads copy one panel's row at a time.
+template <int Height, int Width>
+DEVICE void copy_row(Panels<Height, Width>& target, int row, const char* source, bool live) {
+  const int chunk = threadIdx.x % 8;
+#pragma unroll
+  for (int panel = 0; panel < Width / 64; ++panel) {
+    copy_async(target.panels[panel].chunk(row, chunk), source + 128 * panel + 16 * chunk, live);
+  }
+}
+
+// A step's keys by bulk copies. Each thread takes at most one box of one panel.
+class BoxCopier {
+  int panel, row;
+  Box box;
+
+ public:
+  static constexpr int kArrivals = kWarpgroup / 32;
+
+  // Neighbouring copies go to different warps, since a warp issues its lanes' copies one by one.
+  DEVICE_MEMBER BoxCopier(const HopperParams& h, const Work& work, int first_key) {
+    const int offset = (threadIdx.x % 32 * 4 + threadIdx.x / 32) << h.log2_box_keys;
+    panel = offset / kKeys, row = offset % kKeys;
+    box = key_box(h, work, first_key + row);
+  }
+
+  template <int Dim>
+  DEVICE_MEMBER void copy(const HopperParams& h, const TensorMap& map, const Pool&, Panels<kKeys, Dim>& stage,
+                          Barrier& landed) const {
+    const bool has_box = panel < Dim / 64;
+    const int boxes = __popc(__ballot_sync(~0u, has_box));
+    if (threadIdx.x % 32 == 0) landed.arrive_expecting(boxes * 128 << h.log2_box_keys);
+    if (has_box) copy_box(stage.panels[panel].elements + 64 * row, map, 64 * panel, box, landed);
+    __syncwarp();
+  }
+};
+
+// A step's keys chunk by chunk. The eight threads that share rows look up one each, and pass its address round.
+class ChunkCopier {
+  static constexpr int kTurns = kKeys / 16;
+  int64_t page = 0;
+  int slot = 0, head;
+  bool live;
+
+ public:
+  static constexpr int kArrivals = kWarpgroup;
+
+  DEVICE_MEMBER ChunkCopier(const HopperParams& h, const Work& work, int first_key) : head(work.kv_head) {
+    const int key = first_key + threadIdx.x / 8 + threadIdx.x % kTurns * 16;
+    const Divisor& page_size = h.attention.paging.page_size;
+    live = key < work.key_end;
+    if (!live) return;
+    const int nth = quotient(key, page_size);
+    page = page_entry(h.attention, work, nth), slot = key - nth * page_size.value;
+  }
+
+  template <int Dim>
+  DEVICE_MEMBER void copy(const HopperParams&, const TensorMap&, const Pool& pool, Panels<kKeys, Dim>& stage,
+                          Barrier& landed) const {
+    const int64_t own = live ? reinterpret_cast<int64_t>(slot_address(pool, page, slot, head)) : 0;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int64_t address = __shfl_sync(~0u, own, turn, 8);
+      copy_row(stage, threadIdx.x / 8 + 16 * turn, reinterpret_cast<const char*>(address), address != 0);
+    }
+    landed.arrive_after_copies();
+  }
+};
+
+#if BULK_COPIES
+using KeyCopier = BoxCopier;
+#else
+using KeyCopier = ChunkCopier;
+#endif
+
+DEVICE Task task_for(const HopperParams& h, int ticket, int tickets) {
+  Task task = {work_for(h.attention, ticket < tickets ? ticket : 0)};
+  task.first_key = kBulkCopies ? first_column_key(task.work, h.log2_box_keys) : task.work.key_begin;
+  task.steps = ticket < tickets ? max(ceil_div(task.work.key_end - task.first_key, kKeys), 1) : 0;
+  return task;
+}
+
+DEVICE void load_queries(const AttentionParams& p, SharedMemory& shared, const Task& task, int turn) {
+  shared.q_released.wait(turn % 2 ^ 1);
+  if (task.steps) {
+#pragma unroll 2
+    for (int row = threadIdx.x / 8; row < kRows; row += kWarpgroup / 8) {
+      const bool live = row < task.work.rows;
+      copy_row(shared.q, row, RowPlace(p, task.work, live ? row : 0).in(p.q), live);
+    }
+  }
+  shared.q_landed.arrive_after_copies();
+  shared.q_landed.arrive_if(threadIdx.x == 0);  // releases the task, which this thread wrote
+}
+
+// A block's first ticket is its index. Each item then draws one more, so the counter ends where it wraps to zero.
+DEVICE void run_loader(const HopperParams& h, SharedMemory& shared) {
+  const AttentionParams& p = h.attention;
+  const int tickets = ticket_count(p);
+  int ticket = blockIdx.x;
+  Ring ring;
+  for (int turn = 0;; ++turn) {
+    Task& task = shared.tasks[turn % kTaskSlots];
+    if (threadIdx.x == 0) task = task_for(h, ticket, tickets);
+    sync_named(kLoaderBarrier, kWarpgroup);
+    KeyCopier copier(h, task.work, task.steps ? task.first_key : task.work.key_end);
+    load_queries(p, shared, task, turn);
+    if (!task.steps) break;
+
+    for (int step = 0; step < task.steps; ++step, ring.advance()) {
+      // Drawn late, for balance, but before it is needed.
+      if (threadIdx.x == 0 && step == max(task.steps - 2, 0)) {
+        ticket = gridDim.x + atomicInc(&plan_header(p).ticket, tickets - 1);
+      }
+      shared.k_barriers.released[ring.stage].wait(ring.parity ^ 1);
+      copier.copy(h, h.k, p.k, shared.k.stages[ring.stage], shared.k_barriers.landed[ring.stage]);
+      const KeyCopier next(h, task.work, task.first_key + (step + 1) * kKeys);
+      shared.v_barriers.released[ring.stage].wait(ring.parity ^ 1);
+      copier.copy(h, h.v, p.v, shared.v.stages[ring.stage], shared.v_barriers.landed[ring.stage]);
+      copier = next;
+    }
+  }
+  commit_copies();
+  wait_copies<0>();
+}

@@ -1,0 +1,71 @@
+"""The tiles of csrc/sm80/attention.cu, which serves every feature on every chip."""
+
+from dataclasses import dataclass
+
+from checksame_kernels.arguments import ELEMENT_NAMES
+from checksame_kernels.build import Specialisation
+from checksame_kernels.chips import Chip
+from checksame_kernels.settings import Operands
+from checksame_kernels.variants import MEMORY_RATE, Costs, Variant
+
+NARROW_ROWS, WIDE_ROWS = 16, 64
+
+# For each multiprocessor and nanosecond.
+_LOAD_RATE = 55.0  # the bytes that it can pull when it has the memory to itself
+_MMA_RATE = 2400.0  # floating-point operations
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    keys: int
+    key_warps: int
+    channel_warps: int
+    stages: int
+    resident: int  # blocks on a multiprocessor
+
+    def shared_bytes(self, operands: Operands) -> int:
+        """The size of SharedMemory in csrc/sm80/tiles.cuh, where a static_assert holds this to it."""
+        widened = 2 * operands.key_elements if operands.fp8_cache else 0
+        loop = 2 * self.rows * operands.qk_dim + self.keys * (self.stages * operands.key_bytes + widened)
+        return max(loop, 4 * self.key_warps * self.rows * (operands.v_dim + 8) + 128)
+
+
+def variant_for(operands: Operands, rows: int, chip: Chip) -> Variant | None:
+    """The deepest pipeline that fits the chip, with two blocks to a multiprocessor if there is room."""
+    narrow = rows == NARROW_ROWS
+    shapes = [(64, 4, 1), (32, 2, 1)] if narrow else [(64, 1, 1), (32, 1, 1)]  # keys, their warps, channels'
+    if operands.mla:
+        shapes = [(32, 2 if narrow else 1, 2)]
+    for resident, stages in ((2, 3), (2, 2), (1, 3), (1, 2)):
+        for shape in shapes:
+            tile = Tile(rows, *shape, stages, resident)
+            if tile.shared_bytes(operands) <= chip.shared_for_each(resident):
+                return variant_of(tile, operands, chip)
+    return None
+
+
+def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
+    defines = {
+        "ELEMENT": ELEMENT_NAMES[operands.dtype],
+        "QK_DIM": operands.qk_dim,
+        "V_DIM": operands.v_dim,
+        "MLA": int(operands.mla),
+        "FP8_CACHE": int(operands.fp8_cache),
+        "FUSED_ROPE": int(operands.fused_rope),
+        **{name.upper(): value for name, value in vars(tile).items()},
+    }
+    threads = 2 * tile.rows * tile.key_warps * tile.channel_warps
+    kernel = Specialisation("sm80/attention.cu", threads, tile.shared_bytes(operands), tuple(defines.items()))
+
+    step_bytes = tile.keys * operands.key_bytes
+    step_flops = 2 * tile.rows * tile.keys * (operands.qk_dim * tile.channel_warps + operands.v_dim)
+    costs = Costs(
+        step=max(step_bytes / _LOAD_RATE, step_flops * tile.resident / _MMA_RATE),
+        step_memory=step_bytes / (MEMORY_RATE * chip.multiprocessors),
+        item=2000.0,
+        split=700.0,
+        merge=700.0,
+        merge_tile_row=4 * operands.v_dim / 30.0,
+    )
+    return Variant(kernel, tile.rows, tile.keys, tile.resident * chip.multiprocessors, costs)

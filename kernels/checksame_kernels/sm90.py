@@ -1,0 +1,152 @@
+"""The Hopper kernels of csrc/sm90: which problems they serve, their tiles, and their launch."""
+
+import math
+from dataclasses import dataclass
+
+from checksame_kernels import tensor_maps
+from checksame_kernels.arguments import ELEMENT_NAMES, FP8
+from checksame_kernels.build import Specialisation
+from checksame_kernels.chips import HOPPER, Chip
+from checksame_kernels.launch import Kernel
+from checksame_kernels.params import HopperParams
+from checksame_kernels.settings import Operands, Settings
+from checksame_kernels.variants import MEMORY_RATE, Costs, Order, Run, Variant
+
+_THREADS = 384
+_SHARED_BYTES = 227 * 1024
+_MIN_BOX_KEYS = 8  # a bulk copy must cover whole periods of the swizzle
+_MLA_ROWS, _MLA_KEYS, _PREFILL_ROWS = 64, 64, 128
+_MERGE_SLICES = 16
+_WGMMA_RATE = 5400.0  # floating-point operations for each multiprocessor and nanosecond, with the softmax
+_L2_RATE = 2500.0  # bytes a nanosecond
+TUNE: dict[str, int] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperVariant(Variant):
+    merge: Specialisation
+    box_keys: int  # 0: no bulk copies
+    cluster: int = 1
+
+    def specialisations(self) -> list[Specialisation]:
+        return [self.kernel, self.merge]
+
+    def launch(self, kernels: list[Kernel], run: Run) -> None:
+        attention, merge = kernels
+        attention.launch(min(run.tickets, self.workers) * self.cluster, self._params(run))
+        if run.has_splits:
+            blocks = min(run.tickets * _MERGE_SLICES, 5 * self.workers * self.cluster)
+            merge.launch(blocks, run.params, overlapping=TUNE.get("PDL", 1) == 1)
+
+    def _params(self, run: Run) -> HopperParams:
+        plain, settings, operands = run.params, run.settings, run.settings.operands
+        params = HopperParams(attention=plain, block_rows=self.rows // self.cluster)
+        if not self.box_keys:
+            return params
+        dims = (operands.qk_dim, operands.v_dim)
+        if operands.mla:
+            dims = (operands.v_dim, operands.qk_dim - operands.v_dim)
+            params.q, params.q_pe = (
+                tensor_maps.of_queries(rows, run.tokens, settings.q_heads, dim, _MLA_ROWS)
+                for rows, dim in zip((plain.q, plain.q_pe), dims, strict=True)
+            )
+        params.k, params.v = (
+            tensor_maps.of_pool(pool, run.pool_pages, settings.page_size, settings.kv_heads, dim, self.box_keys)
+            for pool, dim in zip((plain.k, plain.v), dims, strict=True)
+        )
+        params.log2_box_keys = self.box_keys.bit_length() - 1
+        return params
+
+
+def obstacle(settings: Settings, chip: Chip) -> str | None:
+    """Why the Hopper kernels cannot serve a plan, or None."""
+    operands = settings.operands
+    obstacles = {
+        "need a GPU of compute capability 9.0": chip.arch != HOPPER,
+        "do not read an fp8 cache": operands.fp8_cache,
+        "do not write fp8": settings.out_dtype == FP8,
+        "do not fuse RoPE": operands.fused_rope,
+        "need a positive sm_scale": not settings.sm_scale > 1e-30,
+        f"need MLA pages of a multiple of {_MIN_BOX_KEYS}": operands.mla and settings.page_size % _MIN_BOX_KEYS,
+    }
+    return next((f"the sm90 kernels {reason}" for reason, applies in obstacles.items() if applies), None)
+
+
+def variants_for(settings: Settings, chip: Chip) -> list[Variant]:
+    """From narrow to wide."""
+    if settings.operands.mla:
+        return [_mla(settings, chip, cluster) for cluster in TUNE.get("CLUSTERS", (1, 2))]
+    return [_prefill(settings, chip)]
+
+
+def _mla(settings: Settings, chip: Chip, cluster: int) -> Variant:
+    operands, heads = settings.operands, settings.q_heads
+    # One bulk copy fetches a block's queries, so its rows are whole queries, or heads of a single one.
+    block_rows = _MLA_ROWS // heads * heads or _MLA_ROWS
+    return HopperVariant(
+        kernel=_specialise("sm90/mla.cu", operands, CLUSTER=cluster, PREFETCH_STEPS=2, HOLD=2),
+        merge=_merge_kernel(operands),
+        rows=cluster * block_rows,
+        keys=_MLA_KEYS,
+        workers=chip.multiprocessors // cluster,
+        costs=_costs(operands, chip, _MLA_ROWS, _MLA_KEYS, item=2000.0, slowdown=0.9 if cluster > 1 else 0.95),
+        order=Order.DEALT,
+        one_query=heads > _MLA_ROWS,
+        box_keys=math.gcd(settings.page_size, _MLA_KEYS),
+        cluster=cluster,
+    )
+
+
+def _prefill(settings: Settings, chip: Chip) -> Variant:
+    operands = settings.operands
+    keys = 128 if operands.v_dim <= 128 else 64  # as many scores as fit in registers beside the output
+    box_keys = math.gcd(settings.page_size, keys)
+    if box_keys < _MIN_BOX_KEYS or settings.by_address or not TUNE.get("BULK_COPIES", 1):
+        box_keys = 0
+    stages = (_SHARED_BYTES - 1024 - 2 * _PREFILL_ROWS * operands.qk_dim) // (keys * operands.key_bytes)
+    kernel = _specialise(
+        "sm90/prefill.cu",
+        operands,
+        QK_DIM=operands.qk_dim,
+        V_DIM=operands.v_dim,
+        KEYS=keys,
+        STAGES=min(stages, 4),
+        BULK_COPIES=int(box_keys > 0),
+        SOFT_CAP=int(settings.logits_soft_cap > 0),
+        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128),
+        RESCALE_EARLY=0,
+        LATE_WAIT=1,
+    )
+    return HopperVariant(
+        kernel=kernel,
+        merge=_merge_kernel(operands),
+        rows=_PREFILL_ROWS,
+        keys=keys,
+        workers=chip.multiprocessors,
+        costs=_costs(operands, chip, _PREFILL_ROWS, keys, item=1000.0),
+        order=Order(TUNE.get("ORDER", Order.BLENDED)),
+        box_keys=box_keys,
+    )
+
+
+def _specialise(source: str, operands: Operands, **defines: int) -> Specialisation:
+    defines = {name: TUNE.get(name, value) for name, value in defines.items()}
+    element = ("ELEMENT", ELEMENT_NAMES[operands.dtype])
+    return Specialisation(source, _THREADS, _SHARED_BYTES, (element, *defines.items()))
+
+
+def _merge_kernel(operands: Operands) -> Specialisation:
+    defines = {"ELEMENT": ELEMENT_NAMES[operands.dtype], "V_DIM": operands.v_dim, "SLICES": _MERGE_SLICES}
+    threads = 192 if operands.v_dim == 192 else 128  # whole rows, at four channels a thread
+    return Specialisation("sm90/merge_splits.cu", threads, defines=tuple(defines.items()))
+
+
+def _costs(operands: Operands, chip: Chip, rows: int, keys: int, item: float, slowdown: float = 1.0) -> Costs:
+    return Costs(
+        step=slowdown * 2 * rows * keys * (operands.qk_dim + operands.v_dim) / _WGMMA_RATE,
+        step_memory=keys * operands.key_bytes / (MEMORY_RATE * chip.multiprocessors),
+        item=item,
+        split=500.0,
+        merge=2500.0,
+        merge_spread_row=2 * 4 * operands.v_dim / _L2_RATE,
+    )
