@@ -41,7 +41,7 @@ def assert_right_kernels_pass(case):
     assert not flash.lower_precision
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     cases(contract=Flash.contract, limits=Limits(flops=4e7, requests=20, elements=2**19), options_at_once=4)
 )

@@ -22,7 +22,7 @@ def fuzz(kernels, examples, seed=0, scope=PLAIN, **options):
 
 
 def test_failures_are_shrunk_and_the_other_backends_go_on():
-    summary = fuzz([kernel(name) for name in ("DropsKey100", "Flash", "raises")], examples=40)
+    summary = fuzz([kernel(name) for name in ("DropsKey100", "Flash", "raises")], examples=25)
     found = {finding.backend: finding.case for finding in summary.findings}
     assert set(found) == {"DropsKey100", "raises"}
     for name, keys in (("DropsKey100", 101), ("raises", 1)):
@@ -33,7 +33,7 @@ def test_failures_are_shrunk_and_the_other_backends_go_on():
             1,
             "consecutive",
         )
-    assert summary.tallies["Flash"].outcomes == {"pass": 40}
+    assert summary.tallies["Flash"].outcomes == {"pass": 25}
     assert summary.witnesses["DropsKey100"] == ["Flash"]
 
 

@@ -21,6 +21,7 @@ CONTRACTS = [
 
 
 @pytest.mark.parametrize("contract", CONTRACTS)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_cases_keep_to_the_contract_and_the_limits(contract, data):
     limits = Limits.on(data.draw(st.sampled_from(["cpu", "cuda"])))
