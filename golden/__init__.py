@@ -1,0 +1,1 @@
+"""Recorded outputs of real peers: one safetensors file for each backend."""
