@@ -48,7 +48,10 @@ def _plans(operands: Operands, extent: str) -> list[Settings]:
 
 def kernels_for(chip: Chip, extent: str) -> list[Specialisation]:
     variants = [
-        variant for each in operands_of(extent) for plan in _plans(each, extent) for variant in every_variant(plan, chip)
+        variant
+        for each in operands_of(extent)
+        for plan in _plans(each, extent)
+        for variant in every_variant(plan, chip)
     ]
     attention = list(dict.fromkeys(kernel for variant in variants for kernel in variant.specialisations()))
     dtypes = HALF_DTYPES[:1] if extent == "sample" else HALF_DTYPES

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from checksame_kernels import tensor_maps
+from checksame_kernels import driver, tensor_maps
 from checksame_kernels.arguments import ELEMENT_NAMES, FP8
 from checksame_kernels.build import Specialisation
 from checksame_kernels.chips import HOPPER, Chip
@@ -19,7 +19,7 @@ _MLA_ROWS, _MLA_KEYS, _PREFILL_ROWS = 64, 64, 128
 _MERGE_SLICES = 16
 _WGMMA_RATE = 5400.0  # floating-point operations for each multiprocessor and nanosecond, with the softmax
 _L2_RATE = 2500.0  # bytes a nanosecond
-TUNE: dict[str, int] = {}
+TUNE: dict = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,9 @@ class HopperVariant(Variant):
 
     def launch(self, kernels: list[Kernel], run: Run) -> None:
         attention, merge = kernels
-        attention.launch(min(run.tickets, self.workers) * self.cluster, self._params(run))
+        with driver.on_device(run.device):
+            params = self._params(run)
+        attention.launch(min(run.tickets, self.workers) * self.cluster, params)
         if run.has_splits:
             blocks = min(run.tickets * _MERGE_SLICES, 5 * self.workers * self.cluster)
             merge.launch(blocks, run.params, overlapping=TUNE.get("PDL", 1) == 1)
@@ -51,7 +53,9 @@ class HopperVariant(Variant):
                 for rows, dim in zip((plain.q, plain.q_pe), dims, strict=True)
             )
         params.k, params.v = (
-            tensor_maps.of_pool(pool, run.pool_pages, settings.page_size, settings.kv_heads, dim, self.box_keys)
+            tensor_maps.of_pool(
+                pool, run.pool_pages, settings.page_size, settings.kv_heads, dim, self.box_keys
+            )
             for pool, dim in zip((plain.k, plain.v), dims, strict=True)
         )
         params.log2_box_keys = self.box_keys.bit_length() - 1
@@ -67,7 +71,8 @@ def obstacle(settings: Settings, chip: Chip) -> str | None:
         "do not write fp8": settings.out_dtype == FP8,
         "do not fuse RoPE": operands.fused_rope,
         "need a positive sm_scale": not settings.sm_scale > 1e-30,
-        f"need MLA pages of a multiple of {_MIN_BOX_KEYS}": operands.mla and settings.page_size % _MIN_BOX_KEYS,
+        f"need MLA pages of a multiple of {_MIN_BOX_KEYS}": operands.mla
+        and settings.page_size % _MIN_BOX_KEYS,
     }
     return next((f"the sm90 kernels {reason}" for reason, applies in obstacles.items() if applies), None)
 
@@ -89,7 +94,9 @@ def _mla(settings: Settings, chip: Chip, cluster: int) -> Variant:
         rows=cluster * block_rows,
         keys=_MLA_KEYS,
         workers=chip.multiprocessors // cluster,
-        costs=_costs(operands, chip, _MLA_ROWS, _MLA_KEYS, item=2000.0, slowdown=0.9 if cluster > 1 else 0.95),
+        costs=_costs(
+            operands, chip, _MLA_ROWS, _MLA_KEYS, item=2000.0, slowdown=0.9 if cluster > 1 else 0.95
+        ),
         order=Order.DEALT,
         one_query=heads > _MLA_ROWS,
         box_keys=math.gcd(settings.page_size, _MLA_KEYS),
@@ -136,9 +143,13 @@ def _specialise(source: str, operands: Operands, **defines: int) -> Specialisati
 
 
 def _merge_kernel(operands: Operands) -> Specialisation:
-    defines = {"ELEMENT": ELEMENT_NAMES[operands.dtype], "V_DIM": operands.v_dim, "SLICES": _MERGE_SLICES}
+    defines = (
+        ("ELEMENT", ELEMENT_NAMES[operands.dtype]),
+        ("V_DIM", operands.v_dim),
+        ("SLICES", _MERGE_SLICES),
+    )
     threads = 192 if operands.v_dim == 192 else 128  # whole rows, at four channels a thread
-    return Specialisation("sm90/merge_splits.cu", threads, defines=tuple(defines.items()))
+    return Specialisation("sm90/merge_splits.cu", threads, defines=defines)
 
 
 def _costs(operands: Operands, chip: Chip, rows: int, keys: int, item: float, slowdown: float = 1.0) -> Costs:

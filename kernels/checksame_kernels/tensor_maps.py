@@ -27,7 +27,10 @@ def of_pool(pool: Pool, pages: int, page_size: int, heads: int, dim: int, box_ke
 
 def of_queries(q: Rows, tokens: int, heads: int, dim: int, box_rows: int) -> TensorMap:
     """The axes are channel, head and token. A box holds as many whole queries as fit, or a part of one."""
-    axes = ((heads, q.head_stride, min(heads, box_rows)), (max(tokens, 1), q.token_stride, box_rows // heads or 1))
+    axes = (
+        (heads, q.head_stride, min(heads, box_rows)),
+        (max(tokens, 1), q.token_stride, box_rows // heads or 1),
+    )
     return _encode(q.data if tokens else _NOWHERE, dim, axes)
 
 

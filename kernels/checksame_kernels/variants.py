@@ -38,6 +38,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class Run:
+    device: torch.device
     params: AttentionParams
     settings: Settings
     tokens: int  # rows of q

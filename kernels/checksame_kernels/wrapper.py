@@ -129,7 +129,9 @@ class Wrapper:
                 f"the plan takes {4 * words} bytes, and a captured graph holds its buffer at "
                 f"{4 * len(self._words)}: capture with a wrapper of larger capacity"
             )
-        if (self._captured or not self._owns_workspace) and workspace_bytes > (limit := self._room().workspace_bytes):
+        if (self._captured or not self._owns_workspace) and workspace_bytes > (
+            limit := self._room().workspace_bytes
+        ):
             raise CapacityError(f"these splits need a workspace of {workspace_bytes} bytes; it has {limit}")
         if self._captured:
             return
@@ -184,7 +186,9 @@ class Wrapper:
             tickets, has_splits = max(tickets, variant.workers), has_splits or self.capacity is not None
             self._note_capture(plan, tokens, pools.pages, len(self._workspace) * has_splits)
         if tickets:
-            variant.launch(plan.kernels, Run(params, settings, tokens, pools.pages, tickets, has_splits))
+            variant.launch(
+                plan.kernels, Run(self.device, params, settings, tokens, pools.pages, tickets, has_splits)
+            )
         return out, lse
 
     def _note_capture(self, plan: Plan, *sizes: int) -> None:

@@ -109,9 +109,10 @@ using KeyCopier = ChunkCopier;
 #endif
 
 DEVICE Task task_for(const HopperParams& h, int ticket, int tickets) {
-  Task task = {work_for(h.attention, ticket < tickets ? ticket : 0)};
+  if (ticket >= tickets) return {};
+  Task task = {work_for(h.attention, ticket)};
   task.first_key = kBulkCopies ? first_column_key(task.work, h.log2_box_keys) : task.work.key_begin;
-  task.steps = ticket < tickets ? max(ceil_div(task.work.key_end - task.first_key, kKeys), 1) : 0;
+  task.steps = max(ceil_div(task.work.key_end - task.first_key, kKeys), 1);
   return task;
 }
 
@@ -138,7 +139,7 @@ DEVICE void run_loader(const HopperParams& h, SharedMemory& shared) {
     Task& task = shared.tasks[turn % kTaskSlots];
     if (threadIdx.x == 0) task = task_for(h, ticket, tickets);
     sync_named(kLoaderBarrier, kWarpgroup);
-    KeyCopier copier(h, task.work, task.steps ? task.first_key : task.work.key_end);
+    KeyCopier copier(h, task.work, task.first_key);
     load_queries(p, shared, task, turn);
     if (!task.steps) break;
 

@@ -1,0 +1,135 @@
+"""The attention kernels against the float64 reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+import checksame_kernels as ck
+from checksame import strategies
+from checksame.backends.adapters.own_kernels import OwnKernels
+from checksame.checks import Runner
+from checksame.fuzz.limits import Scope
+from checksame.problem import Batch, Case, Request, Rope
+
+
+def case(name, *requests, **fields):
+    defaults = {"page_order": "shuffled", "unused": "nan", "dtype": "bf16"}
+    if fields.get("kind") != "mla":
+        defaults |= {"q_heads": 4, "kv_heads": 2}
+    return Case(tuple(Request(*lengths) for lengths in requests), name=name, **{**defaults, **fields})
+
+
+DECODE = ((1, 200), (0, 5), (2, 0), (3, 129), (1, 64))
+PREFILL = ((70, 140), (33, 33), (1, 65), (40, 7), (2, 0))
+CASES = [
+    case("decode", *DECODE),
+    case("decode-split", *DECODE, splits=3, page_size=1, layout="HND", pools=1),
+    case("decode-many-splits", (1, 2500), splits=40, kv_heads=1),
+    case("prefill-group-7", *PREFILL, q_heads=7, kv_heads=1, page_size=3, q_layout="fused"),
+    case("prefill-split", *PREFILL, splits=2, page_padding=16, q_layout="padded", values="sharp"),
+    case("window", (40, 300), (1, 99), (2, 44), window_left=3, page_size=128),
+    case("window-ahead", (70, 300), window_left=37, causal=False, splits=2, page_size=24),
+    case("soft-cap-and-sinks", *PREFILL, logits_soft_cap=3.0, sinks=True, splits=2),
+    case("fp8-out", *DECODE, fp8_out=True, out_scale=300.0),
+    case("pointers", *PREFILL, pointers=True, layout="HND", layers=3, layer=1),
+    case("dim-64", *PREFILL, head_dim=64, dtype="fp16", values="shifted"),
+    case("dim-192", *PREFILL, head_dim=192),
+    case("dim-256", *PREFILL, head_dim=256),
+    case("dim-192-128", *PREFILL, head_dim=192, v_head_dim=128),
+    case(
+        "fp8-cache-and-rope",
+        *DECODE,
+        head_dim=64,
+        fp8_cache=True,
+        k_scale=0.3,
+        v_scale=0.7,
+        rope=Rope(dim=48),
+    ),
+    case("mla-5-heads", *DECODE, kind="mla", q_heads=5, splits=2, page_size=8),
+    case("mla-96-heads", (2, 70), (1, 0), kind="mla", q_heads=96, page_size=7, pools=2),
+    case("mla-128-heads", (2, 130), (1, 64), kind="mla", q_heads=128, page_size=64, splits=2),
+]
+
+
+def assert_passes(runner, checked):
+    for result in runner.run(checked).results.values():
+        assert result.outcome == "pass", result.finding.message if result.finding else result.reason
+
+
+def run_once(kernels, checked, device):
+    batch = Batch(checked, device)
+    kernels.plan(batch)
+    return kernels.run(batch)
+
+
+@pytest.mark.parametrize("checked", CASES, ids=lambda each: each.name)
+def test_output_and_lse_are_within_the_bounds(device, checked):
+    backends = ["checksame", "checksame-sm80"] if device.type == "cuda" else ["checksame"]
+    assert_passes(Runner(backends, str(device)), checked)
+
+
+# Specialisations that the cases above have built already.
+DRAWN = Scope(dtypes=["bf16"], head_dims=[(128, 128)], options=["window", "soft_cap", "sinks", "fp8_out"])
+
+
+@settings(max_examples=60)
+@given(
+    drawn=strategies.cases(
+        contract=DRAWN.narrow(OwnKernels.declare()), limits=strategies.Limits(keys=600, flops=2e7)
+    )
+)
+def test_drawn_layouts_are_within_the_bounds(drawn):
+    assert_passes(Runner(["checksame"]), replace(drawn, checks=()))
+
+
+@pytest.mark.parametrize("kind", ["paged", "mla"])
+def test_twins_on_other_pages_get_the_same_bits_where_the_planner_splits(device, kind):
+    twins = case("twins", *[(1, 3000, 0)] * 3, kind=kind, q_heads=16, kv_heads=1)
+    kernels = OwnKernels(device)
+    out, lse = run_once(kernels, twins, device)
+    assert not torch.equal(lse, run_once(kernels, replace(twins, splits=1), device)[1]), "nothing was split"
+    assert (out == out[0]).all()
+    assert (lse == lse[0]).all()
+
+
+@pytest.mark.parametrize("kind", ["paged", "mla"])
+def test_batch_invariant_bits_do_not_depend_on_batch_mates(device, kind):
+    alone = case("alone", (1, 2300), kind=kind, q_heads=16, kv_heads=1)
+    batched = replace(alone, requests=(*alone.requests, Request(40, 50), *[Request(1, 300)] * 4))
+    kernels = OwnKernels(device, batch_invariant=True)
+    for single, whole in zip(*(run_once(kernels, each, device) for each in (alone, batched)), strict=True):
+        assert torch.equal(single, whole[:1])
+
+
+def test_a_negative_scale_equals_negated_queries(device, table_of):
+    q, cache = (
+        torch.randn(40, 2, 128).bfloat16().to(device),
+        torch.randn(5, 2, 16, 1, 128).bfloat16().to(device),
+    )
+    attention = ck.PagedAttention(device)
+
+    def output(queries, scale):
+        shape = {"q_heads": 2, "kv_heads": 1, "qk_dim": 128, "dtype": q.dtype}
+        attention.plan(table_of((40, 70)), **shape, sm_scale=scale)
+        return attention.run(queries, cache)[0]
+
+    torch.testing.assert_close(output(q, -0.1), output(-q, 0.1), atol=2**-7, rtol=2**-7)
+
+
+def test_pages_past_two_to_the_32_bytes(device, table_of):
+    q, cache = (
+        torch.randn(1, 1, 128).bfloat16().to(device),
+        torch.randn(2, 2, 16, 1, 128).bfloat16().to(device),
+    )
+    far = 2**32 // cache[0].nbytes + 1
+    pool = torch.empty(far + 2, *cache.shape[1:], dtype=q.dtype, device=device)  # only two pages are touched
+    pool[far:] = cache
+    attention, outputs = ck.PagedAttention(device), []
+    for first_page, pages in ((0, cache), (far, pool)):
+        attention.plan(
+            table_of((1, 20), first_page=first_page), q_heads=1, kv_heads=1, qk_dim=128, dtype=q.dtype
+        )
+        outputs.append(attention.run(q, pages)[0])
+    assert torch.equal(*outputs)

@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import checksame_kernels as ck
+from checksame_kernels.params import Divisor
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+TABLE = ck.PageTable(ints(0, 2, 2, 3), ints(0, 2, 2, 3), ints(5, 1, 4, -99), ints(4, 0, 1), 4)
+
+
+def test_the_spellings_of_a_table():
+    assert TABLE.kv_lens().tolist() == [8, 0, 1]
+    assert TABLE.block_table(fill=-1).tolist() == [[5, 1], [-1, -1], [4, -1]]
+    assert [each.tolist() for each in TABLE.positions()] == [[0, 0, 2], [6, 7, 0]]
+    pages = [torch.empty(64) for _ in range(6)]
+    pointers = TABLE.to_pointers(pages)
+    assert pointers.kv_indices.tolist() == [pages[index].data_ptr() for index in (5, 1, 4)]
+    assert pointers.from_pointers(pages).kv_indices.tolist() == [5, 1, 4]
+    ck.validate(pointers, appending=True)
+    ck.validate(TABLE, pool_pages=6, appending=True, kv_lens=[8, 0, 1])
+
+
+@given(st.lists(st.integers(0, 70), max_size=6), st.integers(1, 33))
+def test_a_block_table_round_trips(lengths, page_size):
+    blocks = torch.arange(len(lengths) * 70).reshape(-1, 70)
+    table = ck.PageTable.from_block_table(blocks, lengths, [0] * len(lengths), page_size)
+    ck.validate(table, kv_lens=lengths)
+    for row, back, length in zip(blocks.tolist(), table.block_table(fill=-1).tolist(), lengths, strict=True):
+        assert [page for page in back if page >= 0] == row[: -(-length // page_size)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"kv_last_page_len": ints(0, 0, 1)}, {}, "request 0 has a last page length of 0"),
+        ({"kv_last_page_len": ints(4, 0, 5)}, {}, "request 2 has a last page length of 5"),
+        ({}, {"pool_pages": 5}, r"request 0: kv_indices\[0\] = 5 is outside the pool of 5"),
+        ({"kv_indices": ints(5, 1, -1)}, {}, r"request 2: kv_indices\[2\] = -1"),
+        ({"kv_indices": ints(5, 1)}, {}, "request 2 ends at kv_indptr 3"),
+        ({}, {"kv_lens": [9, 0, 1]}, "request 0 has a length of 9, but its 2 pages"),
+        ({"qo_indptr": ints(0, 2, 1, 3)}, {}, "request 1 has a qo_indptr that falls"),
+        ({"kv_indptr": ints(1, 2, 2, 3)}, {}, "kv_indptr begins at 1"),
+        ({"kv_indptr": ints(0, 2)}, {}, "need 4 entries"),
+        ({"kv_last_page_len": ints(4, 0, 1).half()}, {}, "kv_last_page_len has the dtype torch.float16"),
+        ({"kv_indices": ints(5, 1, 4).long()}, {}, "page indices must have the dtype int32"),
+        ({"page_size": 2**30}, {}, "request 0 has 1073741828 keys"),
+        ({"qo_indptr": ints(0, 2, 3, 4)}, {"appending": True}, "request 1 appends 1 tokens to a length of 0"),
+        (
+            {"kv_indices": ints(5, 1, 1), "kv_last_page_len": ints(4, 0, 3)},
+            {"appending": True},
+            "request 0 .* and request 2 .* both append to slot 2 of page 1",
+        ),
+    ],
+)
+def test_validate_names_the_request_and_the_fault(changes, options, message):
+    with pytest.raises(ck.PageTableError, match=message):
+        ck.validate(replace(TABLE, **changes), **options)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [(torch.tensor([2049.0]).half(), "must be integers"), ([9], "take 3 pages"), ([-1], "kv_lens -1")],
+)
+def test_bad_lengths_for_a_block_table(lengths, message):
+    with pytest.raises(ck.PageTableError, match=message):
+        ck.PageTable.from_block_table(ints(0, 1)[None], lengths, [1], 4)
+
+
+@given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1) | st.integers(1, 300))
+def test_division_by_multiplication_is_exact(n, by):
+    divisor = Divisor.of(by)
+    for number in (n, n // by * by, max(n // by * by - 1, 0), 2**31 - 1):
+        assert ((number * divisor.multiplier >> 32) + number) % 2**32 >> divisor.shift == number // by

@@ -1,0 +1,89 @@
+"""Append, RoPE and merge."""
+
+import math
+
+import pytest
+import torch
+
+import checksame_kernels as ck
+
+FP8 = torch.float8_e4m3fn
+
+
+def normal(*shape, dtype=torch.bfloat16, device="cpu"):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_append_writes_each_requests_last_slots_and_no_others(device, table_of, layout):
+    _, k, v = normal(7, 3, 2, 64, device=device).unbind(1)
+    pool = torch.full((5, 2, 4, 2, 64), 9, dtype=k.dtype, device=device)
+    expected = pool.clone()
+    for token, slot in enumerate([3, 4, 5, 12, 13, 14, 15]):
+        expected[slot // 4, :, slot % 4] = torch.stack([k[token], v[token]])
+    table = table_of((3, 6), (0, 2), (4, 4), page_size=4)
+    ck.append_kv(k, v, table, pool if layout == "NHD" else pool.transpose(2, 3), layout=layout)
+    assert torch.equal(pool, expected)
+
+
+def test_append_to_pointer_pages_leaves_other_layers(device, table_of):
+    k, v = normal(2, 5, 2, 64, device=device)
+    pages = [torch.zeros(3, 2, 2, 4, 64, dtype=k.dtype, device=device) for _ in range(2)]
+    ck.append_kv(k, v, table_of((5, 5), page_size=4).to_pointers(pages), ck.PointerPages(pages[0], 1))
+    stored = torch.cat(pages, dim=3).transpose(2, 3)  # [layers, 2, slots, heads, dim]
+    assert torch.equal(stored[1, :, :5], torch.stack([k, v]))
+    assert not stored[::2].any()
+    assert not stored[1, :, 5:].any()
+
+
+def test_append_mla_to_views_of_one_pool(device, table_of):
+    rows, pool = normal(3, 576, device=device), torch.zeros(2, 4, 576, dtype=torch.bfloat16, device=device)
+    ck.append_mla(*rows.split([512, 64], -1), table_of((3, 6), page_size=4), *pool.split([512, 64], -1))
+    assert torch.equal(pool.flatten(0, 1), torch.nn.functional.pad(rows, (0, 0, 3, 2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_append_rounds_every_value_to_fp8_as_torch_does(device, table_of, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype).reshape(4, 1, -1)
+    pool = torch.zeros(1, 2, 4, 1, 2**14, device=device).to(FP8)
+    rows = values.to(device)
+    ck.append_kv(rows, rows, table_of((4, 4), page_size=4), pool, v_scale=0.3)
+    for stored, scale in zip(pool[0].cpu(), (1.0, 0.3), strict=True):
+        expected = (values.float() / torch.tensor([scale])).clamp(-448, 448).to(FP8)
+        torch.testing.assert_close(stored.float(), expected.float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rope", [ck.Rope(), ck.Rope(base=5e5, scale=4.0, dim=48, interleaved=True)])
+def test_rope_turns_pairs_in_place_at_long_positions(device, rope):
+    fused = normal(4, 9, 128, device=device)
+    positions = torch.tensor([0, 1, 4097, 1_000_003], dtype=torch.int32, device=device)
+    dim = rope.dim or 128
+    order = torch.arange(dim).reshape(-1, 2) if rope.interleaved else torch.arange(dim).reshape(2, -1).T
+    frequencies = rope.base ** (-torch.arange(0, dim, 2, device=device).double() / dim) / rope.scale
+    expected = fused.double()
+    pairs = torch.view_as_complex(expected[:, :7, order].contiguous())
+    expected[:, :7, order] = torch.view_as_real(
+        pairs * torch.exp(1j * positions[:, None, None] * frequencies)
+    )
+
+    ck.apply_rope(fused[:, :5], fused[:, 5:7], positions, rope)
+    torch.testing.assert_close(fused.double(), expected, rtol=2**-8, atol=1e-6)
+
+
+def test_merging_an_unequal_split_equals_one_pass(device):
+    scores, v = 5 * normal(3, 2, 40, dtype=torch.float64), normal(40, 200, dtype=torch.float64)
+    parts = [(scores[..., keys], v[keys]) for keys in (slice(3), slice(0), slice(3, 40))]
+    outs = torch.stack([s.softmax(-1) @ values for s, values in parts])
+    outs[1] = math.nan
+    lses = torch.stack([s.logsumexp(-1) for s, _ in parts])
+    out, lse = ck.merge(outs.to(device, torch.float32), lses.to(device, torch.float32))
+    torch.testing.assert_close(out.cpu(), (scores.softmax(-1) @ v).float())
+    torch.testing.assert_close(lse.cpu(), scores.logsumexp(-1).float())
+
+
+def test_merging_empty_parts_gives_an_empty_row(device):
+    out, lse = ck.merge(
+        torch.ones(2, 1, 1, 8, device=device), torch.full((2, 1, 1), -math.inf, device=device)
+    )
+    assert not out.any()
+    assert lse.item() == -math.inf
