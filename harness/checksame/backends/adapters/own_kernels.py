@@ -9,7 +9,7 @@ from torch import Tensor
 import checksame_kernels as ck
 from checksame.backends.adapters.common import ANY_LENGTHS, on_host, require_gpu, version_of
 from checksame.backends.protocol import Contract, Unavailable
-from checksame.problem import Batch
+from checksame.problem import Batch, Case
 
 
 class OwnKernels:
@@ -25,16 +25,18 @@ class OwnKernels:
 
     @staticmethod
     def declare(kernel: str = "auto", batch_invariant: bool = False, emulated: bool = False) -> Contract:
+        general = kernel != "sm90"
         return Contract(
             head_dims=ck.HEAD_DIMS,
+            declines=None if general else _hopper_limit,
             **ANY_LENGTHS,
             mla=True,
             window=True,
             soft_cap=True,
             sinks=True,
-            rope=True,
-            fp8_cache=True,
-            fp8_out=True,
+            rope=general,
+            fp8_cache=general,
+            fp8_out=general,
             hnd=True,
             pointers=True,
             same_bits=("rerun", "pages", "twins", "batch")
@@ -75,6 +77,10 @@ class OwnKernels:
             ck.append_mla(batch.ckv_new, batch.k_pe_new, page_table(batch), batch.ckv, batch.k_pe)
         else:
             ck.append_kv(batch.k_new, batch.v_new, page_table(batch), **_cache(batch))
+
+
+def _hopper_limit(case: Case) -> str | None:
+    return "MLA needs pages of a multiple of 8" if case.kind == "mla" and case.page_size % 8 else None
 
 
 def page_table(batch: Batch) -> ck.PageTable:
