@@ -35,6 +35,7 @@ def test_drift_passes_and_a_jump_fails(layers):
     assert [item.status for item in report.comparisons] == ["identical", "rounding", *["drifted"] * 3]
     assert [item.key.layer for item in report.suspects] == [4]
     assert checksame.diff(clean, layers([0, 0.01, 0.01, 0.3, 0.3])).first_divergence.layer == 3
+    assert checksame.assert_same(clean, layers([0.028, 0.17, 0, 0, 0])).suspects[0].key.layer == 1
     assert checksame.diff(clean, layers([0.2] * 5)).first_divergence.layer == 0
     assert checksame.diff(clean, layers([0.1, 0.3, 0.6, 5, 5])).first_divergence.layer == 3
 
@@ -105,6 +106,8 @@ def test_nan_and_infinity(dump, compare, randn):
     a[1, 2] = torch.nan
     report = checksame.assert_same(dump({"x.pt": a}), dump({"x.pt": a}))
     assert "NaN first appears in both A and B at x, element [1, 2]" in str(report)
+    later = checksame.diff(dump({"x.pt": a, "y.pt": a[0]}), dump({"x.pt": a, "y.pt": a[1]}))
+    assert "on one side only first appears at y" in str(later)
     for value in (torch.nan, torch.inf):
         b = a.clone()
         b[3, 4] = value

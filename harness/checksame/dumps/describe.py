@@ -83,16 +83,24 @@ def _findings(report: DiffReport) -> Iterator[Line]:
         yield Line(
             f"  file: {files[0]}" if files[0] == files[1] else "  files: {} and {}".format(*files), "aside"
         )
-    if nan := report.first_nan:
-        sides = "both A and B" if all(nan.nans) else "A" if nan.nans[0] else "B"
-        counts = "{:,} in A, {:,} in B".format(*nan.nans)
-        yield Line(
-            f"NaN first appears in {sides} at {nan.key}, element {nan.first_nan} ({counts})", "warning"
-        )
+    yield from _first_nans(report)
     if fork := report.fork:
         ids = f": {fork.details.a} in A, {fork.details.b} in B" if fork.details else ""
         yield Line(f"token ids fork at {fork.key}{ids}; what follows is set aside", "warning")
     yield from _unused_slots(report)
+
+
+def _first_nans(report: DiffReport) -> Iterator[Line]:
+    """NaN that both sides share, as in padding, must not hide the first that they do not."""
+    if not (first := report.first_nan):
+        return
+    sides = "both A and B" if all(first.nans) else "A" if first.nans[0] else "B"
+    counts = "{:,} in A, {:,} in B".format(*first.nans)
+    where = f"{first.key}, element {first.first_nan}"
+    yield Line(f"NaN first appears in {sides} at {where} ({counts})", "warning")
+    new = next((item for item in report.comparisons if item.reason == "non-finite"), None)
+    if new and new is not first:
+        yield Line(f"NaN or infinity on one side only first appears at {new.key}", "warning")
 
 
 def _inputs(first: Divergence) -> str:

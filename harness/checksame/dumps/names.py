@@ -155,7 +155,7 @@ def has_digit(name: str) -> bool:
 
 def is_input(name: str) -> bool:
     """Whether a tensor of this name goes into attention, or into whatever it is named after."""
-    part, direction = role(name)
+    part, direction = role(re.sub(r"\bx\b", "", name))  # x sorts first, but is too vague to make a claim on
     return direction == 0 or (part == 1 and direction == 1 and "proj" not in name)
 
 

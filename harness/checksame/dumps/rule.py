@@ -11,6 +11,7 @@ _OVER_ROUNDING, _OVER_DRIFT = 4, 5  # a row fails beyond both of these multiples
 SUSPECT = 0.6  # of the limit
 # An unrelated or zeroed row has an error of 1 or more, and must fail however far the runs have drifted.
 _CEILING = 0.75
+_OVER_EARLY_DRIFT = 8  # small drift grows in leaps: a gated MLP can multiply it by 6
 _OVER_EARLIER_STEPS = 1.5
 _TAIL_ROWS = (1000, 1 << 22)  # fewest to show a tail, most that are kept
 # 8 roundoffs in 16 bits. Wider types lose more to the order of their sums than to one rounding, and fp8
@@ -38,6 +39,7 @@ def by_drift(precision: str, drift: float, earlier: float) -> Allowance:
     """`earlier` is the most that this same tensor drifted in the steps before: some heads amplify noise."""
     rounding = rounding_of(precision)
     limit = max(_OVER_ROUNDING * rounding, _OVER_DRIFT * drift, _OVER_EARLIER_STEPS * earlier)
+    limit = max(limit, _OVER_EARLY_DRIFT * min(rounding, drift))
     return Allowance(rounding, min(limit, _CEILING), drift)
 
 

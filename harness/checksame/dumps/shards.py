@@ -107,7 +107,7 @@ def _as_replicas(key: Key, a: Group, b: Group) -> list[Group]:
 
 
 def _declared(group: Group) -> int | str | None:
-    """What SGLang's `dims` says: "t h[tp] d" is sharded on axis 1, and "t h[tp:partial]" is a term of a sum."""
+    """SGLang's `dims`: "t h[tp] d" is sharded on axis 1, and "t h[tp:partial]" is a term of a sum."""
     entry = next(iter(group.values()))
     if not entry.dims or not isinstance(entry.value, Lazy):
         return None
