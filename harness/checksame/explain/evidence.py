@@ -1,0 +1,50 @@
+"""What an explanation starts from, and what it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from checksame.problem import Tokens
+from checksame.reference import Options, Rounding
+
+UNEXPLAINED = "unexplained"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: str  # a short key that findings are grouped by
+    summary: str  # what the kernel did, as a verb phrase: "leaves out the newest key"
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Paging:
+    """As much as is known of where the keys lie."""
+
+    page_size: int
+    pages: Sequence[Sequence[int]] | None = None  # each request's page ids
+    k_pool: Tensor | None = None  # [pages, page_size, kv_heads, dim]; needs `pages`
+    v_pool: Tensor | None = None
+    first_page: int = 0  # the id of the pools' first page
+
+    def place(self, request: int, key: int) -> str:
+        page, slot = divmod(key, self.page_size)
+        name = f"page {self.pages[request][page]}" if self.pages else f"the request's page {page}"
+        return f"{name}, slot {slot}"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One attention call and its result. The first five fields are the arguments of `reference.attend`."""
+
+    tokens: Tokens
+    qo_lens: Sequence[int]
+    kv_lens: Sequence[int]
+    options: Options
+    rounding: Rounding | None  # None: the worst case for the dtype of q, which suits real activations
+    out: Tensor  # [queries, q_heads, v_dim]
+    lse: Tensor | None = None  # [queries, q_heads], base e
+    paging: Paging | None = None
+    out_scale: float | None = None  # of an fp8 output
+    judge_empty_rows: bool = False  # whether rows that see no key must be 0

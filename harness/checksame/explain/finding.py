@@ -1,0 +1,125 @@
+"""Explains a backend's wrong result on a case, running it again where that tells more."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from checksame.backends import Unavailable, Unsupported
+from checksame.backends.kernel import Backend, KernelError, Output
+from checksame.explain.census import read_census, take_census
+from checksame.explain.controls import Controls
+from checksame.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
+from checksame.explain.lse import explain_lse
+from checksame.explain.masks import KEY_CAUSES
+from checksame.explain.search import search
+from checksame.explain.suspect import Suspect, output_shares, rounding_of, truth_of
+from checksame.problem import Batch, Case, Tokens
+from checksame.reference import Options, Rounding
+
+_Found = TypeVar("_Found")
+_OPEN = (UNEXPLAINED, "nan", "zeros", "empty-rows", "misplaced-output")  # these name a symptom, not its cause
+
+
+@torch.no_grad()
+def explain(
+    case: Case,
+    backend: Backend,
+    output: Output | None = None,
+    tokens: Tokens | None = None,
+    seconds: float = 5.0,
+) -> Explanation | None:
+    """None if the output and the LSE are within their bounds. Replaces the backend's plan.
+
+    `seconds` limits the key census, whose cost grows with the square of the length.
+    """
+    tokens = tokens or Tokens.generate(case, backend.device)
+    output = output or _tried(lambda: _run(backend, Batch(case, tokens=tokens)))
+    if output is None:
+        return None
+    evidence = _evidence(case, backend, output, tokens)
+    truth = truth_of(evidence)
+    largest = output_shares(evidence, truth, evidence.out)
+    if not (largest > 1).any():
+        return explain_lse(evidence, truth)
+    suspect = Suspect(evidence, truth, largest)
+    found = search(suspect)
+    if found.cause == UNEXPLAINED:
+        suspect, found = _with_16_bit_scores(evidence) or (suspect, found)
+    if found.cause not in (*_OPEN, *KEY_CAUSES):
+        return found
+
+    controls = Controls(case, backend, suspect)
+    if found.cause in _OPEN and (shown := _tried(controls.unwritten) or _tried(controls.unused_slots)):
+        return shown
+    census = _tried(lambda: take_census(case, backend, suspect, time.monotonic() + seconds))
+    if census and (counted := read_census(census, suspect)):
+        if found.cause not in KEY_CAUSES:
+            return counted
+        return replace(counted, summary=found.summary, lines=(*counted.lines[:-1], *found.lines))
+    if found.cause in _OPEN and (shown := _tried(controls.circumstances)):
+        return replace(shown, lines=(*found.lines, *shown.lines))
+    if census:
+        return replace(
+            found, lines=(*found.lines, "in a key census, with q = 0, every row saw the right keys")
+        )
+    return found
+
+
+def _with_16_bit_scores(evidence: Evidence) -> tuple[Suspect, Explanation] | None:
+    """A kernel may have a fault, and be less precise than it declares as well."""
+    evidence = replace(evidence, rounding=replace(rounding_of(evidence), precision="low"))
+    truth = truth_of(evidence)
+    largest = output_shares(evidence, truth, evidence.out)
+    if not (largest > 1).any():
+        return None
+    suspect = Suspect(evidence, truth, largest)
+    found = search(suspect)
+    if found.cause == UNEXPLAINED:
+        return None
+    return suspect, replace(found, lines=(*found.lines, "the bound is here the one for 16-bit scores"))
+
+
+def _tried(experiment: Callable[[], _Found]) -> _Found | None:
+    """An experiment that the kernel declines, or fails in, shows nothing."""
+    try:
+        return experiment()
+    except (KernelError, Unsupported, Unavailable):
+        return None
+
+
+def _run(backend: Backend, batch: Batch) -> Output:
+    backend.plan(batch)
+    return backend.run(batch)
+
+
+def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> Evidence:
+    contract = backend.contract
+    rounding = Rounding(
+        tokens.q.dtype,
+        contract.precision,
+        random_v=tokens.random_v,
+        quantised=case.fp8_cache,
+        equal_scores=case.values == "census" and not case.sinks,
+    )
+    nats = math.log(2) if contract.lse_base == "2" else 1.0
+    return Evidence(
+        *(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding),
+        out=output.out.clone(),  # a kernel may give the same buffer again
+        lse=None if output.lse is None else output.lse.double() * nats,
+        paging=_paging(Batch(case, tokens=tokens)),
+        out_scale=case.out_scale if case.fp8_out else None,
+        judge_empty_rows=contract.empty_out == 0,
+    )
+
+
+def _paging(batch: Batch) -> Paging:
+    host, first = batch.host, batch.case.first_page
+    pages = [host.kv_indices[a:b].tolist() for a, b in zip(host.kv_indptr, host.kv_indptr[1:], strict=False)]
+    k, v = (half[first:] for half in batch.cache.halves_by_slot())
+    if batch.case.kind == "mla":
+        k, v = torch.cat([k, v], dim=-1)[:, :, None], k[:, :, None]
+    return Paging(batch.page_size, pages, k, v, first)

@@ -1,0 +1,21 @@
+"""Sets of rows and keys, in few words."""
+
+from collections.abc import Iterable
+
+_LISTED = 4
+
+
+def spans(numbers: Iterable[int], through: str = "-") -> str:
+    """Of ascending numbers: "0-3, 7"."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown = [str(first) if first == last else f"{first}{through}{last}" for first, last in runs[:_LISTED]]
+    return ", ".join(shown) + (f" and {len(runs) - _LISTED} more ranges" if len(runs) > _LISTED else "")
+
+
+def named(noun: str, numbers: list[int], through: str = "-") -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {spans(numbers, through)}" if numbers else f"no {noun}"
