@@ -38,8 +38,12 @@ def edited(edit, **declared):
 
 def test_a_right_kernel_passes_every_check_and_results_can_cross_processes():
     ran = Runner([kernel("Flash"), kernel("plain")], "cpu").run(CASE, differences=True)
-    assert list(ran.results["Flash"].measures) == ["output", "lse", "plan-reuse", "append"]
-    assert ran.results["plain"].skipped == {"lse": "returns no LSE", "append": "has no append"}
+    assert list(ran.results["Flash"].measures) == ["output", "lse", "inputs", "plan-reuse", "append"]
+    assert ran.results["plain"].skipped == {
+        "lse": "returns no LSE",
+        "guards": "takes no out=",
+        "append": "has no append",
+    }
     assert len(ran.with_outcome("pass")) == 2
     assert ran.differences == {("Flash", "plain"): 0}
     assert pickle.loads(pickle.dumps(ran)) == ran

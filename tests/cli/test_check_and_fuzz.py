@@ -30,7 +30,7 @@ def test_flow_1_passes_with_its_append_its_second_run_and_the_pairs(run):
     result, report = run("check", "prefill-parity", "-b", FLASH, "-b", "torch")
     assert (result.exit_code, report["schema"], report["verdict"], report["findings"]) == (0, 1, "pass", [])
     (case,) = report["cases"]
-    assert list(case["results"][0]["checks"]) == ["output", "lse", "plan-reuse", "append"]
+    assert list(case["results"][0]["checks"]) == ["output", "lse", "inputs", "plan-reuse", "append"]
     assert 0 < case["differences"][0]["largest"] < 0.01
     assert f"{case['differences'][0]['largest']:.2e}" in result.output
     assert "not checked: torch: append" in result.output

@@ -11,9 +11,13 @@ import torch
 from torch import Tensor
 
 from checksame.backends.loading import summarise
-from checksame.backends.protocol import Contract, Unavailable, Unsupported
+from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
 from checksame.errors import ChecksameError
 from checksame.problem import Batch
+from checksame.problem.memory import is_out_of_memory, no_copy_of_the_pool
+
+_STEPS = ("plan", "run", "append", "capture", "step_metadata", "step_rope")
+_GUARD_ROWS = 4
 
 
 class KernelError(Exception):
@@ -24,6 +28,7 @@ class KernelError(Exception):
 class Output:
     out: Tensor
     lse: Tensor | None
+    guards: Tensor | None = None  # [2, elements]: before and after the buffer `out`; NaN unless written to
 
 
 def accepted_keywords(call: Callable[..., Any]) -> frozenset[str]:
@@ -37,21 +42,24 @@ def accepted_keywords(call: Callable[..., Any]) -> frozenset[str]:
 class Backend:
     def __init__(self, name: str, kernel: Any, device: torch.device) -> None:
         """`kernel` is a function, or an object with `run`."""
-        self.name, self.device = name, device
+        self.name, self.kernel, self.device = name, kernel, device
         self.contract: Contract = getattr(kernel, "contract", None) or Contract()
         if not isinstance(self.contract, Contract):
             raise ChecksameError(f"the contract of {name} is no Contract; use @checksame.backend(...)")
         self.version = str(getattr(kernel, "version", ""))
-        self._calls = {
-            step: getattr(kernel, step) for step in ("plan", "run", "append") if hasattr(kernel, step)
-        }
+        self._calls = {step: getattr(kernel, step) for step in _STEPS if hasattr(kernel, step)}
         self._calls.setdefault("run", kernel)
         if not callable(self._calls["run"]):
             raise ChecksameError(f"{name} is neither a function nor a class with a run method")
         self._keywords = {step: accepted_keywords(call) for step, call in self._calls.items()}
+        # Told when a call into the kernel begins, and with None when it ends.
+        self.on_call: Callable[[str | None], None] = lambda step: None
 
     def has(self, step: str) -> bool:
         return step in self._calls
+
+    def accepts(self, keyword: str) -> bool:
+        return any(keyword in keywords for keywords in self._keywords.values())
 
     @cached_property
     def workspace(self) -> Tensor:
@@ -66,35 +74,70 @@ class Backend:
             raise Unsupported("has no append")
         self._call("append", batch)
 
+    def call(self, step: str, batch: Batch) -> Any:
+        """One of the optional steps."""
+        if not self.has(step):
+            raise Unsupported(f"has no {step}")
+        return self._call(step, batch)
+
     def run(self, batch: Batch) -> Output:
-        buffers = {}
-        if "out" in self._keywords["run"]:  # NaN shows what the kernel leaves unwritten
-            buffers["out"] = torch.full(batch.out_shape, math.nan, device=batch.device).to(batch.out_dtype)
-        result = self._call("run", batch, **buffers)
-        out, lse = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-        out = _tensor("output", buffers.get("out") if out is None else out, batch.out_shape, batch)
-        return Output(out, None if lse is None else _tensor("LSE", lse, batch.out_shape[:2], batch))
+        if "out" not in self._keywords["run"]:
+            return _output(self._call("run", batch), batch)
+        out, guards = _guarded_output(batch)
+        return _output(self._call("run", batch, out=out), batch, out, guards)
+
+    def capture(self, batch: Batch, capacity: Capacity) -> Callable[[Batch], Output]:
+        """Gives the graph's replay."""
+        if not self.has("capture"):
+            raise Unsupported("has no capture")
+        replay = self._call("capture", batch, capacity)
+        if not callable(replay):
+            raise KernelError(f"capture returned {type(replay).__name__}, not a function that replays")
+        return lambda later: _output(self._watched("replay", later, lambda: replay(later)), later)
 
     def launch(self, batch: Batch, out: Tensor) -> Any:
         """The bare run, for timing and graph capture: it fills nothing, checks nothing and does not wait."""
         return self._invoke("run", batch, **({"out": out} if "out" in self._keywords["run"] else {}))
 
-    def _invoke(self, step: str, batch: Batch, **buffers: Tensor) -> Any:
+    def _invoke(self, step: str, *arguments: Any, **buffers: Tensor) -> Any:
         if "workspace" in self._keywords[step]:
             buffers["workspace"] = self.workspace
-        return self._calls[step](batch, **buffers)
+        return self._calls[step](*arguments, **buffers)
 
-    def _call(self, step: str, batch: Batch, **buffers: Tensor) -> Any:
+    def _call(self, step: str, batch: Batch, *more: Any, **buffers: Tensor) -> Any:
+        return self._watched(step, batch, lambda: self._invoke(step, batch, *more, **buffers))
+
+    def _watched(self, step: str, batch: Batch, call: Callable[[], Any]) -> Any:
+        self.on_call(step)
         try:
-            with torch.no_grad():
-                result = self._invoke(step, batch, **buffers)
+            with torch.no_grad(), no_copy_of_the_pool(batch.case, self.device):
+                result = call()
             if step != "plan" and self.device.type == "cuda":  # so that a fault is laid at this kernel's door
                 torch.cuda.synchronize(self.device)
         except (Unsupported, Unavailable):
             raise
         except (Exception, SystemExit) as error:
+            if is_out_of_memory(error):
+                raise Unsupported("ran out of memory") from None
             raise KernelError(f"{step} raised {summarise(error)}") from error
+        finally:
+            self.on_call(None)
         return result
+
+
+def _guarded_output(batch: Batch) -> tuple[Tensor, Tensor]:
+    """NaN shows what the kernel leaves unwritten, and what it writes beside the buffer."""
+    size = math.prod(batch.out_shape)
+    guard = -(-_GUARD_ROWS * batch.q_heads * batch.v_dim // 256) * 256  # keeps an allocation's alignment
+    whole = torch.full((size + 2 * guard,), math.nan, dtype=batch.dtype, device=batch.device)
+    whole = whole.to(batch.out_dtype)
+    return whole[guard:-guard].view(batch.out_shape), whole.as_strided((2, guard), (guard + size, 1))
+
+
+def _output(result: Any, batch: Batch, given: Tensor | None = None, guards: Tensor | None = None) -> Output:
+    out, lse = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+    out = _tensor("output", given if out is None else out, batch.out_shape, batch)
+    return Output(out, None if lse is None else _tensor("LSE", lse, batch.out_shape[:2], batch), guards)
 
 
 def _tensor(what: str, value: Any, shape: tuple[int, ...], batch: Batch) -> Tensor:

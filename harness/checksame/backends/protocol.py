@@ -9,6 +9,11 @@ A kernel is a function `f(batch)`, or a class:
         def plan(self, batch): ...        # optional; may use shapes, options and the page table; no values
         def run(self, batch): ...         # out, or (out, lse); may accept out= and workspace=
         def append(self, batch): ...      # optional; stores k_new and v_new in the cache; needs no plan
+        def capture(self, batch, capacity): ...  # optional; returns replay(batch), which answers like run
+
+`capture` sizes static buffers by `capacity`, plans the batch and captures a graph. Its `replay` plans again,
+refills the buffers and replays, without capturing again. Later batches have other lengths and another size,
+but the same settings, cache memory and sinks. Plain plans and runs may come between replays.
 
 One instance serves case after case, and one plan may serve several runs. `out` is [queries, q_heads, v_dim]
 in `batch.out_dtype`, and `lse` is [queries, q_heads]. Any call may raise Unsupported.
@@ -34,6 +39,15 @@ class Unsupported(Exception):
 
 class Unavailable(Exception):
     """The backend cannot run here at all. The message says why."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The largest batch that a captured graph must serve."""
+
+    requests: int
+    tokens: int
+    pages: int  # entries of kv_indices
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,7 @@ class Contract:
     # Where the bits of a request's output stay the same.
     same_bits: Collection[Literal["rerun", "pages", "twins", "batch"]] = ()
     workspace_bytes: int = 2**27  # of the uint8 tensor for a `plan` or `run` that accepts workspace=
+    zeroed_workspace: bool = False  # it needs that tensor to start as zeros, and keeps it fit for itself
     emulated: bool = False  # GPU code on a CPU, and labelled so in reports
 
     def __post_init__(self) -> None:
@@ -103,6 +118,8 @@ class Contract:
 
     def refusal(self, case: Case) -> str | None:
         """Why the case lies outside the contract, or None."""
+        if case.steps:
+            return next(filter(None, map(self.refusal, case.calls)), None)
         if missing := sorted(name for name in case.features if not getattr(self, name)):
             return f"does not declare {', '.join(missing)}"
         if case.dtype not in self.dtypes:

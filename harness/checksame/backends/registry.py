@@ -58,14 +58,16 @@ def load_all(table: Mapping[str, BuiltIn], device: torch.device) -> Roster:
     return roster
 
 
-def resolve(specs: Sequence[Any], device: torch.device) -> Roster:
+def resolve(specs: Sequence[Any], device: torch.device, also: Sequence[str] = ()) -> Roster:
     """Each spec is a name, `module:name`, `file.py:name`, or the function, class or object itself.
 
-    Without specs: every default backend. One that is asked for and cannot run is an error.
+    Without specs: every default backend, and those named in `also`.
+    One that is asked for and cannot run is an error.
     """
     table = registered()
     if not specs:
-        return load_all({name: entry for name, entry in table.items() if entry.default}, device)
+        extra = {name for word in also for name in _family(word, table)}
+        return load_all({name: e for name, e in table.items() if e.default or name in extra}, device)
     backends: dict[str, Backend] = {}
     unavailable: dict[str, str] = {}
     for spec in dict.fromkeys(specs):

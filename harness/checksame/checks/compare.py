@@ -42,13 +42,19 @@ def judge(
     problem: Problem, precision: Precision, what: str, compare: Callable[[Truth], Comparison]
 ) -> Measure:
     """An excess that 16-bit scores would explain is lower precision, and not yet a fault."""
-    comparison = compare(problem.truth(precision))
+    return judge_at(problem.case, precision, what, lambda level: compare(problem.truth(level)))
+
+
+def judge_at(
+    case: Case, precision: Precision, what: str, compare: Callable[[Precision], Comparison]
+) -> Measure:
+    comparison = compare(precision)
     share, error = comparison.largest()
     if share <= 1:
         return Measure(share=share, error=error)
-    measure = Measure(_explain(problem.case, what, comparison), share, error)
+    measure = Measure(_explain(case, what, comparison), share, error)
     if precision == "fp32" and math.isfinite(share):
-        wider, _ = compare(problem.truth("low")).largest()
+        wider, _ = compare("low").largest()
         if wider <= 1:
             return replace(measure, share=wider, lower_precision=True)
     return measure

@@ -1,15 +1,15 @@
 """Listed faults: a finding that matches one has the outcome "known", not "fail"."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from checksame.checks.results import Finding
 from checksame.errors import ChecksameError
-from checksame.problem.case import FEATURES
-from checksame.problem.case_file import read_toml
+from checksame.problem.case import FEATURES, Case, CaseError
+from checksame.problem.case_file import read_toml, settings_from_table
 from checksame.problem.named import CASES
 from checksame.problem.spelling import suggestion
 
@@ -24,15 +24,32 @@ class KnownFault:
     features: tuple[str, ...] = ()  # the case has all of these
     checks: tuple[str, ...] = ()  # one of these failed; any, if empty
     message: str = ""  # a part of the finding's message
+    causes: tuple[str, ...] = ()  # the explanation has one of these keys; any, if empty
+    cured_by: tuple[tuple[str, Any], ...] = ()  # with these fields changed, the case must pass
+    source: str = ""  # the file that lists it
 
-    def matches(self, finding: Finding, version: str) -> bool:
+    def concerns(self, backend: str, version: str) -> bool:
+        named = any(fnmatchcase(backend, pattern) for pattern in self.backends)
+        return named and fnmatchcase(version, self.version)
+
+    def covers(self, finding: Finding, version: str) -> bool:
+        """As far as can be told without an explanation."""
         return (
-            any(fnmatchcase(finding.backend, pattern) for pattern in self.backends)
-            and fnmatchcase(version, self.version)
-            and finding.case.features.issuperset(self.features)
-            and (not self.checks or finding.check in self.checks)
+            self.concerns(finding.backend, version)
+            and finding.subject.features.issuperset(self.features)
+            and (not self.checks or finding.check in self.checks or finding.kind in self.checks)
             and self.message in finding.message
         )
+
+    def matches(self, finding: Finding, version: str) -> bool:
+        return self.covers(finding, version) and (not self.causes or finding.cause in self.causes)
+
+    def cure(self, case: Case) -> Case | None:
+        """None if no cure is listed, or it makes no sense for this case."""
+        try:
+            return replace(case, **dict(self.cured_by)) if self.cured_by else None
+        except CaseError:
+            return None
 
 
 def load_faults(paths: Sequence[Path] = (BUILT_IN_FAULTS,)) -> list[KnownFault]:
@@ -47,12 +64,15 @@ def load_faults(paths: Sequence[Path] = (BUILT_IN_FAULTS,)) -> list[KnownFault]:
 
 
 def _fault(path: Path, entry: dict[str, Any]) -> KnownFault:
-    keys = [item.name for item in fields(KnownFault)]
+    keys = [item.name for item in fields(KnownFault) if item.name != "source"]
     values: dict[str, Any] = {}
     for key, value in entry.items():
         if key not in keys:
             raise ChecksameError(f"{path}: a fault has no key {key!r}{suggestion(key, keys)}")
-        several = key in ("backends", "features", "checks")
+        if key == "cured_by":
+            values[key] = _cure(path, value)
+            continue
+        several = key in ("backends", "features", "checks", "causes")
         words = value if several and isinstance(value, list) else [value]
         if not all(isinstance(word, str) for word in words):
             raise ChecksameError(f"{path}: a fault's {key} must be text, not {value!r}")
@@ -62,4 +82,13 @@ def _fault(path: Path, entry: dict[str, Any]) -> KnownFault:
     for name in values.get("features", ()):
         if name not in FEATURES:
             raise ChecksameError(f"{path}: there is no feature {name!r}{suggestion(name, FEATURES)}")
-    return KnownFault(**values)
+    return KnownFault(**values, source=str(path))
+
+
+def _cure(path: Path, table: Any) -> tuple[tuple[str, Any], ...]:
+    if not isinstance(table, dict):
+        raise ChecksameError(f"{path}: cured_by must be a table, such as {{ causal = true }}, not {table!r}")
+    try:
+        return tuple(settings_from_table(table).items())
+    except CaseError as error:
+        raise ChecksameError(f"{path}, cured_by: {error}") from error

@@ -1,7 +1,7 @@
 """What running a case gives. Plain values without tensors, so that they can cross between processes."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from checksame.backends import Contract
 from checksame.problem import Case
@@ -14,6 +14,7 @@ class BackendInfo:
     name: str
     version: str
     contract: Contract
+    abilities: frozenset[str] = frozenset()  # of "plan", "append", "capture", "out" and "workspace"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Measure:
     share: float | None = None  # the largest error as a share of its bound
     error: float | None = None  # the largest absolute error
     lower_precision: bool = False  # past the declared bound; `share` is of the one for 16-bit scores
+    notes: tuple[str, ...] = ()  # what the check did, or could not do here
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,18 @@ class Finding:
     message: str
     case: Case
     known: str = ""  # the title of the listed fault that it matches
+    variant: Case | None = None  # the call, derived from `case`, whose result was itself wrong
+    symptom: str = ""  # the check that this result failed, if it is not `check`
+    cause: str = ""  # the explanation's key; empty until it has been looked for
+
+    @property
+    def subject(self) -> Case:
+        return self.variant or self.case
+
+    @property
+    def kind(self) -> str:
+        """The same for all ways to one wrong result."""
+        return self.symptom or self.check
 
 
 @dataclass
@@ -45,6 +59,7 @@ class Result:
     measures: dict[str, Measure] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # the checks that did not apply, and why
     finding: Finding | None = None
+    unconfirmed: bool = False  # just past the bound, and within it on every set of fresh values
 
     @property
     def share(self) -> float | None:
@@ -62,6 +77,7 @@ class CaseResult:
     case: Case
     results: dict[str, Result]  # by backend
     differences: dict[tuple[str, str], float]  # the largest between the outputs of two backends
+    witnessed: Any = None  # what the run's `witness` returned
 
     def with_outcome(self, outcome: Outcome) -> list[Result]:
         return [result for result in self.results.values() if result.outcome == outcome]

@@ -1,27 +1,36 @@
 """Runs cases on backends. Cases go in and plain results come out; no tensor crosses this boundary."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
-from torch import Tensor
 
-from checksame.backends.kernel import Backend
+from checksame.backends.kernel import Backend, Output
 from checksame.backends.registry import choose_device, resolve
 from checksame.checks.attempt import attempt
 from checksame.checks.known import KnownFault, load_faults
-from checksame.checks.results import BackendInfo, CaseResult, Result
+from checksame.checks.results import BackendInfo, CaseResult, Finding, Result
 from checksame.checks.table import checks_of
-from checksame.checks.trial import Problem
+from checksame.checks.trial import Problem, Trial
+from checksame.explain import explain
 from checksame.problem import Case
-from checksame.problem.size import require_room
+from checksame.problem.memory import has_vast_pool, is_out_of_memory
+from checksame.problem.size import memory_free, memory_needed, require_room
+
+_T = TypeVar("_T")
+# Sees a case's tensors where they live, and gives something plain.
+Witness = Callable[[Problem, dict[str, Output]], Any]
+_MOST_CACHED_BYTES = 4 << 30  # that the GPU's allocator may keep between cases
 
 
 class Runner:
-    """`backends` are names, `file.py:function` and the like, or functions and classes; none means all."""
+    """`backends` are names, `file.py:function` and the like, or functions and classes.
+
+    None means the default ones, and those in `also`. They run in this process; see IsolatedRunner.
+    """
 
     def __init__(
         self,
@@ -30,61 +39,165 @@ class Runner:
         *,
         strict: bool = False,
         known: Sequence[KnownFault] | None = None,
+        also: Sequence[str] = (),
     ) -> None:
         self.device = choose_device(device)
         self.strict = strict
         self.known = load_faults() if known is None else known
-        roster = resolve(backends, self.device)
-        self._backends = roster.backends
-        self.backends = [BackendInfo(b.name, b.version, b.contract) for b in roster.backends]
+        roster = resolve(backends, self.device, also)
+        self._backends = {backend.name: backend for backend in roster.backends}
+        self.backends = [_info(backend) for backend in roster.backends]
         self.unavailable = roster.unavailable
         self.device_name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        self.free_bytes = memory_free(self.device)
         self.broken = ""  # why no more cases can run: after an illegal access, CUDA refuses the whole process
+        self.timeout = math.inf  # for one call of a kernel; only a worker process can keep it
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends any worker process."""
+
+    def backend(self, name: str) -> Backend:
+        return self._backends[name]
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """`function(runner, *arguments)` in the process where the backends live."""
+        return function(self, *arguments)
 
     def admit(self, case: Case) -> None:
         """Raises ChecksameError if the case cannot be run here."""
         checks_of(case)
         require_room(case, self.device)
 
-    def run(self, case: Case, only: Collection[str] | None = None, differences: bool = False) -> CaseResult:
-        problem: Problem | None = None
+    def run(
+        self,
+        case: Case,
+        only: Collection[str] | None = None,
+        differences: bool = False,
+        *,
+        explain: bool = True,
+        witness: Witness | None = None,
+    ) -> CaseResult:
         results: dict[str, Result] = {}
-        outputs: dict[str, Tensor] = {}
-        for backend in self._backends:
-            if only is not None and backend.name not in only:
-                continue
+        chosen = [b for name, b in self._backends.items() if only is None or name in only]
+        try:
+            ran = self._run(case, chosen, results, differences, explain, witness)
+        except Exception as error:  # others may be using the GPU too
+            if witness or not is_out_of_memory(error):
+                raise
+            short = {b.name: Result(b.name, "unsupported", "ran out of memory") for b in chosen}
+            ran = CaseResult(case, short | results, {})
+        cached = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
+        if cached > _MOST_CACHED_BYTES and not self.broken:
+            torch.cuda.empty_cache()
+        return ran
+
+    def _run(
+        self,
+        case: Case,
+        chosen: list[Backend],
+        results: dict[str, Result],
+        differences: bool,
+        explaining: bool,
+        witness: Witness | None,
+    ) -> CaseResult:
+        problem = Problem(case, self.device) if witness else None
+        outputs: dict[str, Output] = {}
+        for backend in chosen:
             if self.broken:
                 results[backend.name] = Result(backend.name, "unavailable", self.broken)
-            elif refusal := backend.contract.refusal(case):
+            elif refusal := backend.contract.refusal(case) or self._shortage(case):
                 results[backend.name] = Result(backend.name, "unsupported", refusal)
             else:
                 problem = problem or Problem(case, self.device)
                 result, trial = attempt(problem, backend, self.strict)
-                results[backend.name] = self._after_failure(result, backend) if result.finding else result
-                if differences and trial and not self.broken:
-                    outputs[backend.name] = trial.output.out
-        return CaseResult(case, results, {} if self.broken or not problem else _differences(problem, outputs))
+                if trial and (differences or witness):
+                    outputs[backend.name] = trial.output
+                if result.finding:
+                    result = self._after_failure(result, trial, explaining, self.known)
+                results[backend.name] = result
+                del trial
+        if self.broken or not problem:
+            return CaseResult(case, results, {})
+        pairs = _differences(problem, outputs) if differences else {}
+        return CaseResult(case, results, pairs, witness(problem, outputs) if witness else None)
 
-    def _after_failure(self, result: Result, backend: Backend) -> Result:
+    def _shortage(self, case: Case) -> str | None:
+        scarce = has_vast_pool(case) and memory_needed(case) > memory_free(self.device)
+        return "ran out of memory" if scarce else None
+
+    def _after_failure(
+        self, result: Result, trial: Trial | None, explaining: bool, faults: Sequence[KnownFault]
+    ) -> Result:
+        finding, backend = result.finding, self._backends[result.backend]
+        assert finding
+        if self._lost_the_gpu(backend):
+            return result
+        listed = [fault for fault in faults if fault.covers(finding, backend.version)]
+        if explaining or any(fault.causes for fault in listed):
+            result.finding = finding = _explained(finding, backend, trial)
+            if self._lost_the_gpu(backend):
+                return result
+        for fault in listed:
+            if fault.matches(finding, backend.version):
+                others = [other for other in faults if other is not fault]
+                hidden = self._beneath(fault, finding, explaining, others)
+                known = replace(result, outcome="known", finding=replace(finding, known=fault.title))
+                return hidden or known
+        return result
+
+    def _beneath(
+        self, fault: KnownFault, finding: Finding, explaining: bool, others: Sequence[KnownFault]
+    ) -> Result | None:
+        """The failure that remains once the listed fault's trigger is taken away, if one does."""
+        backend, cured = self._backends[finding.backend], fault.cure(finding.subject)
+        if cured is None or backend.contract.refusal(cured):
+            return None
+        result, trial = attempt(Problem(cured, self.device), backend, self.strict)
+        if result.finding:
+            result = self._after_failure(result, trial, explaining, others)
+        return result if result.outcome == "fail" else None
+
+    def _lost_the_gpu(self, backend: Backend) -> bool:
         if self.device.type == "cuda":
             try:
                 torch.ones(1, device=self.device).item()
             except RuntimeError:
                 self.broken = f"{backend.name} left the GPU unusable for this process"
-                return result
-        for fault in self.known:
-            if result.finding and fault.matches(result.finding, backend.version):
-                return replace(result, outcome="known", finding=replace(result.finding, known=fault.title))
-        return result
+        return bool(self.broken)
 
 
-def _differences(problem: Problem, outputs: dict[str, Tensor]) -> dict[tuple[str, str], float]:
+def _info(backend: Backend) -> BackendInfo:
+    abilities = [step for step in ("plan", "append", "capture") if backend.has(step)]
+    abilities += [keyword for keyword in ("out", "workspace") if backend.accepts(keyword)]
+    return BackendInfo(backend.name, backend.version, backend.contract, frozenset(abilities))
+
+
+def _explained(finding: Finding, backend: Backend, trial: Trial | None) -> Finding:
+    """Only a wrong output or LSE has an explanation beyond its check's message."""
+    explanation = None
+    if finding.kind in ("output", "lse"):
+        first_run = trial and trial.problem.case == finding.case and not finding.symptom
+        output = trial.output if trial and first_run else None
+        explanation = explain(replace(finding.subject, checks=()), backend, output)
+    if explanation is None:
+        return replace(finding, cause=finding.check)
+    return replace(finding, message="\n".join([finding.message, *explanation.lines]), cause=explanation.cause)
+
+
+def _differences(problem: Problem, outputs: dict[str, Output]) -> dict[tuple[str, str], float]:
     """Over the rows that see a key; backends may differ on the others."""
     if len(outputs) < 2:
         return {}
     empty = torch.from_numpy(problem.truth("fp32").empty_rows).to(problem.device)
     pairs = list(combinations(outputs, 2))
     largest = [
-        (outputs[a].float() - outputs[b].float()).abs_().index_fill_(0, empty, 0).max() for a, b in pairs
+        (outputs[a].out.float() - outputs[b].out.float()).abs_().index_fill_(0, empty, 0).max()
+        for a, b in pairs
     ]
     return dict(zip(pairs, torch.stack(largest).nan_to_num(math.inf, math.inf).tolist(), strict=True))

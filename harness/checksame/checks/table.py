@@ -2,7 +2,25 @@
 
 from collections.abc import Callable
 
-from checksame.checks import append, lse, output, plan_reuse
+from checksame.checks import (
+    alone,
+    append,
+    census,
+    chunks,
+    guards,
+    inputs,
+    lse,
+    merge,
+    output,
+    plan_reuse,
+    poison,
+    relocate,
+    rerun,
+    stream,
+    twins,
+    workspace,
+)
+from checksame.checks.flows import FLOW_CHECKS
 from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
 from checksame.errors import ChecksameError
@@ -13,11 +31,24 @@ from checksame.problem.spelling import suggestion
 CHECKS: dict[str, Callable[[Trial], Measure]] = {
     "output": output.check,
     "lse": lse.check,
+    "guards": guards.check,
+    "inputs": inputs.check,
+    "rerun": rerun.check,
+    "stream": stream.check,
     "plan-reuse": plan_reuse.check,
+    "workspace": workspace.check,
+    "poison": poison.check,
+    "relocate": relocate.check,
+    "census": census.check,
+    "twins": twins.check,
+    "alone": alone.check,
+    "chunks": chunks.check,
+    "merge": merge.check,
     "append": append.check,
+    **FLOW_CHECKS,
 }
-ALWAYS = ("output", "lse")
-OPTIONAL = tuple(name for name in CHECKS if name not in ALWAYS)
+ALWAYS = ("output", "lse", "guards", "inputs")
+OPTIONAL = tuple(name for name in CHECKS if name not in (*ALWAYS, *FLOW_CHECKS))
 
 
 def checks_of(case: Case) -> list[str]:
@@ -26,4 +57,5 @@ def checks_of(case: Case) -> list[str]:
             raise ChecksameError(
                 f"case {case.name} asks for no such check: {name!r}{suggestion(name, CHECKS)}"
             )
-    return [name for name in CHECKS if name in ALWAYS or name in case.checks]
+    wanted = (*ALWAYS, *case.checks, *["serving"] * bool(case.serving))
+    return [name for name in CHECKS if name in wanted]

@@ -1,6 +1,9 @@
 """What checks work with: a case with its truth, and one backend's attempt at it."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -29,18 +32,41 @@ class Problem:
     def batch(self, appended: bool = True) -> Batch:
         return Batch(self.case, tokens=self.tokens, appended=appended)
 
+    def edited(self, **changes: Any) -> "Problem":
+        """Another call, with values and a truth of its own."""
+        return Problem(replace(self.case, checks=(), **changes), self.device)
+
+    def rearranged(self, **changes: Any) -> "Problem":
+        """The same call in other memory. `changes` must leave every value as it is."""
+        other = Problem(replace(self.case, checks=(), **changes), self.device, self.tokens)
+        other._truths = self._truths
+        return other
+
     @cached_property
     def with_other_queries(self) -> "Problem":
         return Problem(self.case, self.device, self.tokens.with_other_queries(self.case))
 
 
 class Trial:
-    """The backend has planned and run `batch`, and gave `output`."""
+    """The backend has planned and run `batch`, or `call` has, and gave `output`."""
 
-    def __init__(self, problem: Problem, backend: Backend) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        backend: Backend,
+        batch: Batch | None = None,
+        call: Callable[[Batch], Output] | None = None,
+    ) -> None:
         self.problem, self.backend, self.contract = problem, backend, backend.contract
-        self.batch = problem.batch()
-        backend.plan(self.batch)
-        output = backend.run(self.batch)
+        self.batch = batch or problem.batch()
+        self.inputs = self.batch.inputs()
+        self.inputs_before = {name: tensor.clone() for name, tensor in self.inputs.items()}
+        if call is None:
+            backend.plan(self.batch)
+        output = (call or backend.run)(self.batch)
         # A kernel may give the same buffer again in a later check.
-        self.output = Output(output.out.clone(), None if output.lse is None else output.lse.clone())
+        lse = None if output.lse is None else output.lse.clone()
+        self.output = replace(output, out=output.out.clone(), lse=lse)
+        # The derived call that a check is judging, and by which check: for the finding, should it fail.
+        self.variant: Case | None = None
+        self.symptom = ""

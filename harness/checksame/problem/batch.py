@@ -8,7 +8,7 @@ from torch import Tensor
 
 from checksame.problem.cache import Cache, fill_unused
 from checksame.problem.case import MLA_LATENT_DIM, Case
-from checksame.problem.placement import place
+from checksame.problem.placement import Placement, place
 from checksame.problem.tensors import DTYPES, FP8, bits, offsets, upload
 from checksame.problem.values import Tokens
 
@@ -20,7 +20,8 @@ class Batch:
 
     A batch owns its memory, so a kernel that writes to its inputs cannot change what the reference reads.
     With `appended=False` the cache still lacks each request's last `queries` tokens (`k_new`, `v_new`),
-    though the page table already counts them.
+    though the page table already counts them. A step of a server brings its own `host` table and the
+    `cache` that outlives it, and nothing is stored.
     """
 
     def __init__(
@@ -30,6 +31,8 @@ class Batch:
         *,
         tokens: Tokens | None = None,
         appended: bool = True,
+        host: Placement | None = None,
+        cache: Cache | None = None,
     ) -> None:
         self._tokens = tokens = tokens or Tokens.generate(case, device)
         self.case, self.device = case, tokens.q.device
@@ -44,27 +47,40 @@ class Batch:
         self.max_qo_len, self.max_kv_len = max(case.qo_lens), max(case.kv_lens)
         self.sinks = None if tokens.sinks is None else tokens.sinks.clone()
 
-        self.host = host = place(case)  # the same table as numpy arrays; read only
+        self.host = host = host or place(case)  # the same table as numpy arrays; read only
         table = [host.qo_indptr, host.kv_indptr, host.kv_indices, host.kv_last_page_len, host.kv_lens]
         more = [host.block_table, offsets(host.kv_lens), host.batch_indices, host.positions]
         moved = upload([*table, *more, host.key_page, host.key_slot], np.int32, self.device)
         self.qo_indptr, self.kv_indptr, self.kv_indices, self.kv_last_page_len, self.kv_lens = moved[:5]
         self.block_table, self.cu_seqlens_k, self.batch_indices, self.positions = moved[5:9]
         self._page, self._slot = moved[9:]
+        self._table = moved[0].as_strided((moved[9].storage_offset(),), (1,))  # all of the above, end to end
 
-        self.cache = Cache(case, host.pool_pages, self.kv_dtype, self.device)
-        self._store(appended)
+        self.cache = cache or Cache(case, host.pool_pages, self.kv_dtype, self.device)
+        if cache is None:
+            self.store(None if appended else np.setdiff1d(np.arange(case.total_keys), host.new_keys()))
         # Pointer pages: separate allocations of [layers, 2, kv_heads, page_size, dim], by page index.
         self.pages = [page.clone() for page in self.cache.pools[0]] if case.pointers else []
         self._lay_out_queries(tokens.q)
 
-    def _store(self, appended: bool) -> None:
+    def store(self, keys: np.ndarray | None = None, cache: Cache | None = None) -> None:
+        """Writes these of all keys, or all, to their slots in a cache; by default the batch's own."""
         rows = [self._page, self._slot, bits(self._tokens.k), bits(self._tokens.v)]
-        if not appended:
-            old = np.setdiff1d(np.arange(self.case.total_keys), self.host.new_keys())
-            index = torch.from_numpy(old).to(self.device)
+        if keys is not None:
+            index = torch.from_numpy(keys).to(self.device)
             rows = [tensor[index] for tensor in rows]
-        self.cache.write(*rows)
+        (cache or self.cache).write(*rows)
+
+    def inputs(self) -> dict[str, Tensor]:
+        """All memory that a run is given to read, by name."""
+        names = ("K", "V") if self.case.kind == "paged" else ("ckv", "k_pe")
+        pools = [memory[self.case.first_page :] for memory in self.cache_memory()]
+        found = {f"the {name} cache": pool for name, pool in zip(names, pools, strict=False)}
+        found = found if len(pools) == 2 else {"the cache": pools[0]}
+        found |= {"q": self.q} if self.case.kind == "paged" else {"q_nope": self.q_nope, "q_pe": self.q_pe}
+        found["the page table"] = self._table
+        others = {"sinks": self.sinks, "the K and V beside q": self._beside_q}
+        return found | {name: tensor for name, tensor in others.items() if tensor is not None}
 
     def _lay_out_queries(self, q: Tensor) -> None:
         rows, heads, dim = q.shape

@@ -12,6 +12,7 @@ from checksame.problem.hashing import hash_places, normals
 from checksame.problem.tensors import FP8, FP8_MAX, bits, narrow_to
 
 _PERIOD = 65521  # of the noise: a prime, so that it lines up with no page
+_FILLED_BELOW = 2**21  # elements
 
 
 def fill_unused(flat: Tensor, unused: Unused) -> Tensor:
@@ -50,8 +51,16 @@ def page_shapes(case: Case) -> list[tuple[int, ...]]:
     return [(*slots, case.qk_dim), (*slots, case.v_dim)]
 
 
+def page_elements(case: Case) -> int:
+    """The stride from page to page in the first pool."""
+    return case.layers * math.prod(page_shapes(case)[0]) + case.page_padding
+
+
 class Cache:
-    """Pools of [pages, layers, *page shape], every slot from `first_page` on filled as unused."""
+    """Pools of [pages, layers, *page shape], filled as unused.
+
+    Far below a high `first_page` only the lowest pages are filled: padding and wrapped offsets land there.
+    """
 
     def __init__(self, case: Case, pages: int, dtype: torch.dtype, device: torch.device) -> None:
         self.case = case
@@ -61,6 +70,8 @@ class Cache:
             size = case.layers * math.prod(shape)
             memory = torch.empty(pages, size + case.page_padding, dtype=dtype, device=device)
             fill_unused(memory[case.first_page :].view(-1), case.unused)
+            if case.first_page:
+                fill_unused(memory[: case.first_page].view(-1)[:_FILLED_BELOW], case.unused)
             self.memory.append(memory)
             self.pools.append(memory[:, :size].view(pages, case.layers, *shape))
 

@@ -1,6 +1,7 @@
 """A Case: everything that decides one attention call, as a small frozen value."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, get_args
@@ -10,10 +11,12 @@ from checksame.errors import ChecksameError
 Kind = Literal["paged", "mla"]
 DType = Literal["fp16", "bf16"]
 Layout = Literal["NHD", "HND"]
-PageOrder = Literal["consecutive", "reversed", "shuffled"]
+PageOrder = Literal["consecutive", "reversed", "shuffled", "swapped"]
 QueryLayout = Literal["contiguous", "fused", "padded"]
 Unused = Literal["zeros", "noise", "large", "inf", "nan"]
-Values = Literal["normal", "sharp", "flat", "offset", "outliers", "shifted", "needle", "census"]
+Values = Literal[
+    "normal", "sharp", "flat", "offset", "outliers", "shifted", "needle", "census", "tally", "level"
+]
 
 MLA_LATENT_DIM = 512
 MLA_ROPE_DIM = 64
@@ -42,6 +45,7 @@ _LEAST = {
     "window_left": -1,
     "focus": -INT32_MAX,
 }
+_ROUTED = ("checksame", "triton", "flashinfer", "flashinfer-decode", "flashinfer-fa2", "flashmla")
 _NOT_IN_MLA = {*OPTIONS, "hnd", "pointers"}
 
 
@@ -71,6 +75,24 @@ class Request:
         _require(self.prefix <= self.keys, f"a prefix of {self.prefix} is longer than its {self.keys} keys")
 
 
+def _numbered(requests: Iterable[Request]) -> tuple[Request, ...]:
+    return tuple(r if r.id >= 0 else replace(r, id=place) for place, r in enumerate(requests))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a server. A request keeps its pages from step to step, by its id."""
+
+    requests: tuple[Request, ...]
+    graph: bool = False  # the first such step is captured; it and the others are replays
+    free: tuple[int, ...] = ()  # ids of the requests whose pages go back to the pool before this step
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "requests", _numbered(self.requests))
+        object.__setattr__(self, "free", tuple(self.free))
+        _require(any(r.queries for r in self.requests), "a step needs a request with a query")
+
+
 @dataclass(frozen=True)
 class Rope:
     """Fused RoPE: pair i of the first `dim` channels turns by position / scale * base^(-2i/dim)."""
@@ -82,10 +104,27 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Serving:
+    """The case is a server's first step, and decode steps follow. See docs/flows.md."""
+
+    decode_steps: int = 3
+    bias: bool = False  # of the QKV projection
+    rope: Rope | None = None  # in place, before the append
+    off: tuple[str, ...] = ()  # backends that `routed` must do without
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "off", tuple(self.off))
+        steps = self.decode_steps
+        _require(0 <= steps <= 4096, f"decode_steps must be 0 to 4096, not {steps}")
+        for name in self.off:
+            _require(name in _ROUTED, f"off may name {', '.join(_ROUTED)}; not {name!r}")
+
+
+@dataclass(frozen=True)
 class Case:
     """See docs/cases.md for each field. A 0 in `kv_heads`, `head_dim` or `pools` takes the kind's default."""
 
-    requests: tuple[Request, ...]
+    requests: tuple[Request, ...] = ()  # with `steps`, those of the last one
     name: str = ""
     kind: Kind = "paged"
     q_heads: int = 8
@@ -123,18 +162,23 @@ class Case:
     values: Values = "normal"
     focus: int = -1  # the needle's key, or the census's first; negative counts from each request's end
     seed: int = 0
-    checks: tuple[str, ...] = ()  # beside output and LSE
+    checks: tuple[str, ...] = ()  # beside those that always run
+    steps: tuple[Step, ...] = ()  # a sequence of calls on one pool
+    serving: Serving | None = None
+    also_on: tuple[str, ...] = ()  # backends that run the case beside the default ones
 
     def __post_init__(self) -> None:
         mla = self.kind == "mla"
         head_dim = self.head_dim or (MLA_LATENT_DIM + MLA_ROPE_DIM if mla else 128)
         settled = {
-            "requests": tuple(r if r.id >= 0 else replace(r, id=i) for i, r in enumerate(self.requests)),
+            "requests": self.steps[-1].requests if self.steps else _numbered(self.requests),
+            "steps": tuple(self.steps),
             "kv_heads": self.kv_heads or (1 if mla else self.q_heads),
             "head_dim": head_dim,
             "v_head_dim": 0 if self.v_head_dim == (MLA_LATENT_DIM if mla else head_dim) else self.v_head_dim,
             "pools": self.pools or (1 if mla or self.pointers else 2),
             "checks": tuple(self.checks),
+            "also_on": tuple(self.also_on),
         }
         for name, value in settled.items():
             object.__setattr__(self, name, value)
@@ -174,10 +218,18 @@ class Case:
         if self.pointers:
             punica = (self.layout, self.pools, self.page_padding, self.first_page) == ("HND", 1, 0, 0)
             _require(punica, 'pointers need layout "HND", one pool, and no page_padding or first_page')
-        if self.rope:
-            dim = self.qk_dim if self.rope.dim is None else self.rope.dim
+        if self.steps:
+            _require(not self.pointers, "steps cannot have pointer pages")
+            _require(not self.values_follow_length, f"in steps, {self.values} values need a focus from 0 up")
+        if self.serving:
+            _require(not self.steps, "a case has either serving or steps, not both")
+            _require(not (self.rope and self.serving.rope), "RoPE is either fused or in place, not both")
+            projected = self.serving.rope or self.serving.bias
+            _require(self.kind == "paged" or not projected, "an MLA step has no bias and no RoPE")
+        if rope := self.rope or (self.serving and self.serving.rope):
+            dim = self.qk_dim if rope.dim is None else rope.dim
             _require(0 < dim <= self.qk_dim and dim % 2 == 0, f"rope dim {dim} must be even and fit the head")
-            positive = 0 < self.rope.base < math.inf and 0 < self.rope.scale < math.inf
+            positive = 0 < rope.base < math.inf and 0 < rope.scale < math.inf
             _require(positive, "rope base and scale must be positive and finite")
 
     @property
@@ -199,6 +251,16 @@ class Case:
             return self.sm_scale
         return (192 if self.kind == "mla" else self.head_dim) ** -0.5
 
+    @property
+    def values_follow_length(self) -> bool:
+        """A key's values depend on how many keys follow it."""
+        return self.focus < 0 and self.values in ("needle", "census", "tally", "level")
+
+    @cached_property
+    def calls(self) -> tuple["Case", ...]:
+        """Each step as a case of its own. Empty without steps."""
+        return tuple(replace(self, requests=step.requests, steps=()) for step in self.steps)
+
     @cached_property
     def qo_lens(self) -> tuple[int, ...]:
         return tuple(r.queries for r in self.requests)
@@ -218,6 +280,8 @@ class Case:
     @cached_property
     def features(self) -> frozenset[str]:
         """What a backend must have to serve the case. Each name is a field of `Contract`."""
+        if self.steps:
+            return frozenset().union(*(call.features for call in self.calls))
         views = self.q_layout != "contiguous" or self.page_padding > 0
         if not self.pointers:
             views |= self.layers > 1 or (self.kind == "paged" and self.pools == 1)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from checksame.errors import ChecksameError
-from checksame.problem.case import Case, CaseError, Request, Rope
+from checksame.problem.case import Case, CaseError, Request, Rope, Serving, Step
 from checksame.problem.spelling import suggestion
 
 FORMAT = 1
@@ -66,18 +66,57 @@ def _located(where: str, table: Mapping[str, Any]) -> Case:
 
 def from_table(table: Mapping[str, Any]) -> Case:
     """The inverse of `to_table`, forgiving in letter case and spelling."""
+    settings = settings_from_table(table)
+    if not settings.keys() & {"requests", "steps"}:
+        raise CaseError("a case needs the key 'requests'")
+    return Case(**settings)
+
+
+def settings_from_table(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Some fields of a case, each checked on its own."""
     table = _plain_keys(table)
     if "requests" in table:
         table["requests"] = _requests(table["requests"])
+    if "steps" in table:
+        if "requests" in table:
+            raise CaseError("a case has either requests or steps, not both")
+        table["steps"] = _steps(table["steps"])
     if "rope" in table:
-        rope = table["rope"]
-        if not isinstance(rope, bool | dict):
-            raise CaseError(f"rope must be true, false or a table, not {rope!r}")
-        table["rope"] = None if rope is False else _build(Rope, {} if rope is True else _plain_keys(rope))
-    if "checks" in table:
-        names = table["checks"] if isinstance(table["checks"], list) else [table["checks"]]
-        table["checks"] = tuple(_typed("checks", name, str).lower().replace("_", "-") for name in names)
-    return _build(Case, table)
+        table["rope"] = _optional(Rope, table["rope"])
+    if "serving" in table:
+        table["serving"] = _optional(Serving, table["serving"])
+    table |= {key: _names(key, table[key]) for key in ("checks", "also_on") if key in table}
+    return _fields(Case, table)
+
+
+def _optional(record: Any, value: Any) -> Any:
+    """`true` stands for the record's defaults."""
+    if not isinstance(value, bool | dict):
+        raise CaseError(f"{record.__name__.lower()} must be true, false or a table, not {value!r}")
+    table = _plain_keys(value) if isinstance(value, dict) else {}
+    if "rope" in table:
+        table["rope"] = _optional(Rope, table["rope"])
+    if "off" in table:
+        table["off"] = _names("off", table["off"])
+    return None if value is False else _build(record, table)
+
+
+def _names(key: str, value: Any) -> tuple[str, ...]:
+    names = value if isinstance(value, list) else [value]
+    return tuple(_typed(key, name, str).lower().replace("_", "-") for name in names)
+
+
+def _steps(entries: Any) -> tuple[Step, ...]:
+    if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
+        raise CaseError("steps must be a list of tables, such as [{ requests = [[1, 100]], graph = true }]")
+    steps = []
+    for entry in map(_plain_keys, entries):
+        if "requests" in entry:
+            entry["requests"] = _requests(entry["requests"])
+        free = entry.get("free", [])
+        entry["free"] = [_typed("free", id_, int) for id_ in (free if isinstance(free, list) else [free])]
+        steps.append(_build(Step, entry))
+    return tuple(steps)
 
 
 def _requests(entries: Any) -> tuple[Request, ...]:
@@ -107,10 +146,14 @@ def _plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-_HINTS = {record: get_type_hints(record) for record in (Case, Request, Rope)}
+_HINTS = {record: get_type_hints(record) for record in (Case, Request, Rope, Serving, Step)}
 
 
 def _build(record: Any, table: Mapping[str, Any]) -> Any:
+    return record(**_fields(record, table))
+
+
+def _fields(record: Any, table: Mapping[str, Any]) -> dict[str, Any]:
     hints, what = _HINTS[record], record.__name__.lower()
     for key in table:
         if key not in hints:
@@ -118,7 +161,7 @@ def _build(record: Any, table: Mapping[str, Any]) -> Any:
     for item in fields(record):
         if item.default is MISSING and item.name not in table:
             raise CaseError(f"a {what} needs the key {item.name!r}")
-    return record(**{key: _typed(key, value, hints[key]) for key, value in table.items()})
+    return {key: _typed(key, value, hints[key]) for key, value in table.items()}
 
 
 def _typed(key: str, value: Any, hint: Any) -> Any:
@@ -143,12 +186,21 @@ def to_table(case: Case) -> dict[str, Any]:
     table = {name: getattr(case, name) for name in always} | _changed(case)
     if case.pools == (1 if case.kind == "mla" or case.pointers else 2):
         del table["pools"]
-    requests = [_changed(request) for request in table.pop("requests")]
-    for place, request in enumerate(requests):
-        if request["id"] == place:
-            del request["id"]
-    order = [item.name for item in fields(Case) if item.name in table]
-    return {name: table[name] for name in order} | {"requests": requests}
+    del table["requests"]
+    table.pop("steps", None)
+    table = {item.name: table[item.name] for item in fields(Case) if item.name in table}
+    if case.steps:
+        steps = [_changed(step) | {"requests": _request_tables(step.requests)} for step in case.steps]
+        return table | {"steps": steps}
+    return table | {"requests": _request_tables(case.requests)}
+
+
+def _request_tables(requests: tuple[Request, ...]) -> list[dict[str, Any]]:
+    tables = [_changed(request) for request in requests]
+    for place, table in enumerate(tables):
+        if table["id"] == place:
+            del table["id"]
+    return tables
 
 
 def _changed(record: Any) -> dict[str, Any]:
@@ -162,14 +214,17 @@ def _changed(record: Any) -> dict[str, Any]:
 
 def to_toml(case: Case) -> str:
     table = to_table(case)
-    requests = "".join(f"  {_toml(request)},\n" for request in table.pop("requests"))
+    listed = "steps" if case.steps else "requests"
+    entries = "".join(f"  {_toml(entry)},\n" for entry in table.pop(listed))
     lines = "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
-    return f"format = {FORMAT}\n{lines}requests = [\n{requests}]\n"
+    return f"format = {FORMAT}\n{lines}{listed} = [\n{entries}]\n"
 
 
 def _toml(value: Any) -> str:
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 

@@ -15,7 +15,7 @@ _IN_THE_HEAD = {
     "dtype",
     "causal",
 }
-_LEFT_OUT = {*_IN_THE_HEAD, "page_size", "pools", "seed", "checks"}
+_LEFT_OUT = {*_IN_THE_HEAD, "page_size", "pools", "seed", "checks", "steps", "also_on"}
 _LISTED_REQUESTS = 4
 
 
@@ -25,6 +25,10 @@ def count(number: int, one: str, many: str = "") -> str:
 
 def describe(case: Case) -> str:
     parts = ["causal" if case.causal else "non-causal", _lengths(case)]
+    if case.steps:
+        replays = sum(step.graph for step in case.steps)
+        graphs = f" ({replays} by graph)" if replays else ""
+        parts[1] = f"{count(len(case.steps), 'step')}{graphs}, the last of {parts[1]}"
     if case.kind == "mla":
         parts = ["MLA", *parts, count(case.q_heads, "head")]
     else:
@@ -39,7 +43,9 @@ def describe(case: Case) -> str:
         value = getattr(case, item.name)
         if item.name not in _LEFT_OUT and value != item.default:
             shown = f"{value:.4g}" if isinstance(value, float) else value
-            parts.append(item.name if value is True or item.name == "rope" else f"{item.name} {shown}")
+            parts.append(
+                item.name if value is True or item.name in ("rope", "serving") else f"{item.name} {shown}"
+            )
     return ", ".join(parts)
 
 

@@ -31,12 +31,18 @@ class Placement:
 
 @lru_cache(maxsize=2)
 def place(case: Case) -> Placement:
+    kv_indptr = offsets(-(-np.array(case.kv_lens) // case.page_size))
+    distinct, entry = np.unique(_first_holders(case, kv_indptr), return_inverse=True)
+    return place_at(case, entry, len(distinct))
+
+
+def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
+    """`entry` says which of so many pages each entry of the table names; the case says where those lie."""
     kv_lens, qo_lens = np.array(case.kv_lens), np.array(case.qo_lens)
     counts = -(-kv_lens // case.page_size)
     kv_indptr = offsets(counts)
-    distinct, entry = np.unique(_first_holders(case, kv_indptr), return_inverse=True)
-    kv_indices = case.first_page + _order(case, len(distinct))[entry] * (1 + case.page_gap)
-    pool_pages = case.first_page + len(distinct) * (1 + case.page_gap) + 1
+    kv_indices = case.first_page + _order(case, pages)[entry] * (1 + case.page_gap)
+    pool_pages = case.first_page + pages * (1 + case.page_gap) + 1
 
     block_table = np.full((len(counts), max(1, counts.max())), pool_pages - 1)
     block_table[ragged(counts)] = kv_indices
@@ -63,7 +69,7 @@ def _first_holders(case: Case, kv_indptr: np.ndarray) -> np.ndarray:
     Only whole pages of cached context are shared, as in a server: a request writes to the rest.
     """
     holder = np.arange(kv_indptr[-1])
-    if case.values in ("needle", "census") and case.focus < 0:  # values then depend on a request's length
+    if case.values_follow_length:
         return holder
     owners = {r.prefix_id for r in case.requests if r.prefix}
     unseen_owners = set(owners)
@@ -85,4 +91,7 @@ def _order(case: Case, pages: int) -> np.ndarray:
     ascending = np.arange(pages)
     if case.page_order == "shuffled":
         return np.argsort(hash_places(case.seed, "pages", ascending), kind="stable")
+    if case.page_order == "swapped":  # consecutive at a glance: both ends are in place
+        middle = pages // 2
+        ascending[middle - 1 : middle + 1] = ascending[middle - 1 : middle + 1][::-1].copy()
     return ascending[::-1] if case.page_order == "reversed" else ascending

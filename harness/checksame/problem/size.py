@@ -17,6 +17,8 @@ CPU_FLOPS = 4e8  # of a named case on a CPU, where emulated kernels do about 1e9
 
 def flops(case: Case) -> int:
     """Of the two matrix products, without a mask."""
+    if case.steps:
+        return sum(map(flops, case.calls))
     return 2 * case.q_heads * (case.qk_dim + case.v_dim) * sum(r.queries * r.keys for r in case.requests)
 
 
@@ -27,11 +29,14 @@ def _pool_pages(case: Case) -> int:
 
 def memory_needed(case: Case) -> int:
     """Bytes to build and judge the case; an estimate, made without allocating."""
+    if case.steps:  # as if no page were used again; the model of the cache is a second pool
+        return 2 * sum(map(memory_needed, case.calls))
     item = 1 if case.fp8_cache else 2
     page = sum(case.layers * math.prod(shape) + case.page_padding for shape in page_shapes(case))
-    copies = 1 + case.pointers + ("append" in case.checks)
+    copies = 1 + case.pointers + bool(case.checks) + ("append" in case.checks)
     width, longest = case.qk_dim + case.v_dim, max(case.kv_lens)
-    cache = _pool_pages(case) * page * item * copies + case.total_keys * case.kv_heads * width * item
+    pages = _pool_pages(case) * (copies + 1) - case.first_page  # the used pages have a snapshot
+    cache = pages * page * item + case.total_keys * case.kv_heads * width * item
     tables = 64 * case.total_keys + 16 * len(case.requests) * (longest // case.page_size + 1)
     rows = case.total_queries * case.q_heads * (6 * case.qk_dim + 36 * case.v_dim)
     return cache + tables + rows + 8 * longest * (2 * width + 6 * case.group)
@@ -61,6 +66,10 @@ def require_room(case: Case, device: torch.device) -> None:
 
 def reduced(case: Case, budget: float = CPU_FLOPS) -> Case:
     """The case itself if it is within budget. Else fewer heads, then fewer queries, then fewer pages."""
+    if case.steps:
+        calls = [reduced(call, budget / len(case.steps)) for call in case.calls]
+        steps = [replace(s, requests=call.requests) for s, call in zip(case.steps, calls, strict=True)]
+        return replace(min(calls, key=lambda call: call.q_heads), steps=tuple(steps))
     while flops(case) > budget and (smaller := _halved(case)) != case:
         case = smaller
     return case

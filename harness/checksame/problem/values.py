@@ -13,6 +13,15 @@ from checksame.problem.tensors import DTYPES, FP8, bits, narrow_to, ragged, uplo
 
 CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 number
 _OUTLIERS = slice(3, None, 29)
+# Keys for each channel of a tally: one more or fewer is four times the bound.
+_TALLY_DEPTH = {"fp16": 128, "bf16": 16}
+
+
+def marked_keys(case: Case) -> int:
+    """How many consecutive keys the case's values single out."""
+    if case.values in ("tally", "level"):
+        return case.v_dim * _TALLY_DEPTH[case.dtype]
+    return case.v_dim if case.values == "census" else 1
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ def _key_places(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     stream = np.where(position < prefix[request], owner[request], own[request])
     focus = np.full_like(keys, case.focus)
     if case.focus < 0:  # a census then ends where a needle would be
-        focus += keys - (case.v_dim - 1 if case.values == "census" else 0)
+        focus += keys - (marked_keys(case) - 1)
     return stream, position, position - focus[request]
 
 
@@ -102,7 +111,7 @@ def _in_chunks(
 
 
 # The patterns edit standard normals in place, one correctly rounded operation at a time.
-# "shifted" and "needle" use the last channel, which in MLA is no part of V.
+# "shifted", "level" and "needle" use the last channel, which in MLA is no part of V.
 
 
 def _shape_queries(case: Case, q: Tensor) -> Tensor:
@@ -117,8 +126,11 @@ def _shape_queries(case: Case, q: Tensor) -> Tensor:
             q[..., -1] *= 96 if case.dtype == "fp16" else 1024  # q . k itself stays within the dtype
         case "needle":
             q[..., -1] = 8
-        case "census":
+        case "census" | "tally":
             q.zero_()
+        case "level":  # as "shifted", but the scores of a row are equal in any precision
+            q[..., :-1] = 0
+            q[..., -1] *= 96 if case.dtype == "fp16" else 2048
     return q
 
 
@@ -126,7 +138,7 @@ def _shape_keys(case: Case, k: Tensor, from_focus: Tensor) -> Tensor:
     match case.values:
         case "outliers":
             k[..., _OUTLIERS] *= 8
-        case "shifted":
+        case "shifted" | "level":
             k[..., -1] = 128
         case "needle":
             k[..., -1] = (from_focus == 0)[:, None] * 32
@@ -141,4 +153,8 @@ def _shape_values(case: Case, v: Tensor, from_focus: Tensor) -> Tensor:
             v[..., _OUTLIERS] *= 4 if case.kind == "mla" else 64
         case "census":  # channel c marks key focus + c
             v[:] = (from_focus[:, None, None] == torch.arange(case.v_dim, device=v.device)) * CENSUS_MARK
+        case "tally" | "level":  # each lap round the channels starts at another one
+            channel = (from_focus + from_focus // case.v_dim * 37) % case.v_dim
+            channel.masked_fill_((from_focus < 0) | (from_focus >= marked_keys(case)), -1)
+            v[:] = (channel[:, None, None] == torch.arange(case.v_dim, device=v.device)) * CENSUS_MARK
     return v

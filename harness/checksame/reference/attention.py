@@ -27,16 +27,22 @@ class Truth:
     empty_rows: np.ndarray  # the queries that see no key
 
 
-def expected(case: Case, tokens: Tokens | None = None, precision: Precision = "fp32") -> Truth:
-    """What a kernel should give for the case."""
-    tokens = tokens or Tokens.generate(case)
-    rounding = Rounding(
+def rounding_of(case: Case, tokens: Tokens, precision: Precision) -> Rounding:
+    """What the bounds may assume of a case's generated values."""
+    return Rounding(
         tokens.q.dtype,
         precision,
         random_v=tokens.random_v,
         quantised=case.fp8_cache,
-        equal_scores=case.values == "census" and not case.sinks,
+        equal_scores=case.values in ("census", "tally") and not case.sinks,
+        level_scores=case.values == "level" and not (case.sinks or case.rope),
     )
+
+
+def expected(case: Case, tokens: Tokens | None = None, precision: Precision = "fp32") -> Truth:
+    """What a kernel should give for the case."""
+    tokens = tokens or Tokens.generate(case)
+    rounding = rounding_of(case, tokens, precision)
     truth = attend(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding)
     if not case.fp8_out:
         return truth

@@ -25,6 +25,7 @@ class Rounding:
     random_v: bool = False  # see Tokens.random_v
     quantised: bool = False  # K and V are fp8 with scales
     equal_scores: bool = False  # every weight is exp(0), which no dtype rounds
+    level_scores: bool = False  # a row's scores share one error, which moves only the LSE
 
     @property
     def u(self) -> float:
@@ -41,7 +42,7 @@ def bounds(block: Dense, exact: Softmax, options: Options, rounding: Rounding) -
     u, low = rounding.u, rounding.precision == "low"
     p, o = exact.weights, exact.out.abs()
     magnitude = _score_magnitude(block, exact, options)
-    drift = _weight_drift(block, exact, options, rounding)
+    drift = None if rounding.level_scores else _weight_drift(block, exact, options, rounding)
     summing = _SUM * (8 + (~block.hidden).sum(-1, keepdim=True).double() / 16)
     smallest = max(rounding.tiny / 2, 2.0**-126)
     lost = p.clamp(max=smallest) if low else torch.minimum(p, smallest * _top_weight(exact))
@@ -70,6 +71,8 @@ def bounds(block: Dense, exact: Softmax, options: Options, rounding: Rounding) -
     lse = misplaced + summing + lse_floor(exact.lse, rounding)
     if not rounding.equal_scores:  # some kernels sum the weights after rounding them
         lse += u
+    if rounding.level_scores and (error := _score_error(block, exact, options, rounding)) is not None:
+        lse += error.masked_fill_(block.hidden, 0).amax(-1, keepdim=True)
     return worst + floor, lse
 
 

@@ -1,0 +1,55 @@
+"""Attention over two unequal parts of the keys, merged by the backend's own LSEs, equals one pass."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from checksame.checks.compare import Comparison, judge_at
+from checksame.checks.results import Measure
+from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.checks.variants import run_variant
+from checksame.problem import Request
+from checksame.reference import Precision, merge
+
+
+def check(trial: Trial) -> Measure:
+    case = trial.problem.case
+    if trial.output.lse is None:
+        raise NotApplicable("returns no LSE")
+    if case.features & {"window", "rope", "sinks", "fp8_out"}:
+        raise NotApplicable("a window, RoPE, sinks or an fp8 output does not divide by keys")
+    request = next((r for r in case.requests if 0 < 2 * r.queries <= r.keys), None)
+    if request is None:
+        raise NotApplicable("no request has twice as many keys as queries")
+    whole = trial.problem.edited(requests=(request,))
+    cut = request.queries + case.seed * 7919 % (request.keys - 2 * request.queries + 1)
+    parts = [_part(whole, 0, cut), _part(whole, cut, request.keys)]
+    results = [run_variant(trial, part).output for part in parts]
+    trial.variant, trial.symptom = None, ""
+    lses = torch.stack([result.lse.double() for result in results if result.lse is not None])
+    nats = math.log(2) if trial.contract.lse_base == "2" else 1.0
+    merged, _ = merge(torch.stack([result.out.double() for result in results]), lses * nats)
+    what = f"merge of keys 0..{cut - 1} with the rest"
+    return judge_at(whole.case, trial.contract.precision, what, lambda level: _held(merged, parts, level))
+
+
+def _part(whole: Problem, first: int, end: int) -> Problem:
+    """Every query sees all of the first part."""
+    case, tokens = whole.case, whole.tokens
+    queries = case.total_queries
+    causal = case.causal and (first > 0 or queries == 1)
+    part = replace(case, requests=(Request(queries, end - first),), causal=causal)
+    return Problem(part, whole.device, replace(tokens, k=tokens.k[first:end], v=tokens.v[first:end]))
+
+
+def _held(merged: torch.Tensor, parts: list[Problem], precision: Precision) -> Comparison:
+    """Each part may be off by its bound, and its weight by both LSEs' bounds."""
+    truths = [part.truth(precision) for part in parts]
+    want, lse = merge(torch.stack([t.out for t in truths]), torch.stack([t.lse for t in truths]))
+    slip = (truths[0].lse_bound + truths[1].lse_bound).double()
+    bound = torch.zeros_like(want)
+    for truth in truths:
+        least, most = ((truth.lse - lse + way * slip).exp().clamp(max=1)[..., None] for way in (-1, 1))
+        bound += most * truth.out_bound + (most - least) * (truth.out - want).abs()
+    return Comparison(merged, want, bound)

@@ -1,0 +1,14 @@
+"""What lies in the slots that no request owns does not reach the output."""
+
+from checksame.checks.results import Measure
+from checksame.checks.trial import Trial
+from checksame.checks.variants import judge_same, run_variant
+
+_NAMES = {"nan": "NaN", "inf": "infinities", "large": "large values", "zeros": "zeros"}
+
+
+def check(trial: Trial) -> Measure:
+    fills = ("nan", "inf") if trial.contract.nan_slots else ("large", "zeros")
+    unused = next(fill for fill in fills if fill != trial.problem.case.unused)
+    poisoned = run_variant(trial, trial.problem.rearranged(unused=unused))
+    return judge_same(trial, poisoned, "pages", f"with {_NAMES[unused]} in the unused slots")

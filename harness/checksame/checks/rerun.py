@@ -1,0 +1,10 @@
+"""A second run of the same plan on the same inputs gives the same result."""
+
+from checksame.checks.results import Measure
+from checksame.checks.trial import Trial
+from checksame.checks.variants import judge_same
+
+
+def check(trial: Trial) -> Measure:
+    again = Trial(trial.problem, trial.backend, trial.batch, trial.backend.run)
+    return judge_same(trial, again, "rerun", "in a second run")

@@ -1,0 +1,27 @@
+"""In a batch of identical requests on different pages, each has the same result."""
+
+from checksame.checks.bits import changed_bits, rows_of
+from checksame.checks.results import Measure
+from checksame.checks.trial import Trial
+from checksame.checks.variants import judge_again, run_variant
+from checksame.problem import Case
+
+
+def are_twins(case: Case) -> bool:
+    return len(case.requests) > 1 and len(set(case.requests)) == 1
+
+
+def check(trial: Trial) -> Measure:
+    twins, measure, case = trial, Measure(), trial.problem.case
+    if not are_twins(case):
+        asking = [request for request in case.requests if request.queries]
+        twins = run_variant(trial, trial.problem.edited(requests=(asking[case.seed % len(asking)],) * 2))
+        measure = judge_again(trial, twins, "in a batch of twins")
+    if "twins" not in trial.contract.same_bits or (measure.fault and not measure.lower_precision):
+        return measure
+    rows = twins.problem.case.requests[0].queries
+    for twin in range(1, len(twins.problem.case.requests)):
+        first, other = rows_of(twins.output, 0, rows), rows_of(twins.output, twin * rows, rows)
+        if change := changed_bits(twins, first, other):
+            return Measure(f"from the first twin to twin {twin}, {change}")
+    return measure
