@@ -1,20 +1,30 @@
 """What ties a recording to its case: a digest of the inputs, and the rows that are kept."""
 
 import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from checksame.errors import ChecksameError
+from checksame.goldens.store import Recording, path_of
 from checksame.problem import Case, Tokens
+from checksame.problem.named import Selected
 
 _KEPT_VALUES = 8192  # of one output
 
 
 def input_digest(case: Case, tokens: Tokens) -> str:
     """Of all that decides the exact output. Where pages lie is no part of that."""
-    rope = case.rope and (case.rope.base, case.rope.scale, case.rope.dim or case.qk_dim, case.rope.interleaved)
-    numbers = (case.causal, case.scale, case.window_left, case.logits_soft_cap, case.k_scale, case.v_scale)
-    numbers += (case.fp8_out, case.out_scale, *(rope or ()))  # type: ignore[assignment]
+    rope = case.rope and (
+        case.rope.base,
+        case.rope.scale,
+        case.rope.dim or case.qk_dim,
+        case.rope.interleaved,
+    )
+    numbers = [case.causal, case.scale, case.window_left, case.logits_soft_cap, case.k_scale, case.v_scale]
+    numbers += [case.fp8_out, case.out_scale, *(rope or ())]
     words = [*map(str, (case.qo_lens, case.kv_lens)), *(f"{number:.9g}" for number in numbers)]
     digest = hashlib.sha256(" ".join(words).encode())
     for tensor in (tokens.q, tokens.k, tokens.v, tokens.sinks):
@@ -33,3 +43,17 @@ def sampled_rows(case: Case, empty_queries: np.ndarray) -> np.ndarray:
     total = len(queries) * case.q_heads
     kept = np.linspace(0, total - 1, min(total, max(2, _KEPT_VALUES // case.v_dim))).round().astype(np.int64)
     return queries[kept // case.q_heads] * case.q_heads + kept % case.q_heads
+
+
+def matching(recordings: Iterable[Recording], selected: Selected) -> list[Recording]:
+    return [r for r in recordings if (r.name, r.reduced) == (selected.case.name, selected.reduced)]
+
+
+def require_same_inputs(recordings: Sequence[Recording], case: Case, folder: Path) -> None:
+    digest = input_digest(case, Tokens.generate(case)) if recordings else ""
+    for recording in recordings:
+        if recording.digest != digest:
+            raise ChecksameError(
+                f"the inputs of {recording.key} are no longer those of its golden in "
+                f"{path_of(folder, recording.backend)}: undo the change, or run `checksame golden record --replace`"
+            )

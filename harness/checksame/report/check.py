@@ -11,6 +11,7 @@ from checksame.problem.describe import count
 from checksame.problem.named import Selected
 from checksame.report.files import Verdict
 from checksame.report.findings import again, aligned, finding_json, finding_lines, grouped, label, runner_json
+from checksame.report.recorded import Recorded
 from checksame.report.text import printable
 
 
@@ -18,6 +19,7 @@ from checksame.report.text import printable
 class CheckReport:
     runner: Runner
     rows: Sequence[tuple[Selected, CaseResult]]
+    recorded: Recorded | None = None
 
     @property
     def _results(self) -> list[Result]:
@@ -26,6 +28,8 @@ class CheckReport:
     @property
     def verdict(self) -> Verdict:
         outcomes = {result.outcome for result in self._results}
+        if self.recorded and self.recorded.findings:
+            return "fail"
         return "fail" if "fail" in outcomes else "pass" if "pass" in outcomes else "error"
 
     @property
@@ -39,6 +43,8 @@ class CheckReport:
         sections = [
             self._table(),
             self._differences(),
+            *self._recordings(),
+            self._steps(),
             self._notes(verbose),
             *self._findings(),
             [self._total()],
@@ -49,7 +55,8 @@ class CheckReport:
         rows = [["case", *map(label, self.runner.backends)]]
         for selected, ran in self.rows:
             name = ran.case.name + " (reduced)" * selected.reduced
-            rows.append([name, *map(_cell, ran.results.values())])
+            results = (ran.results.get(backend.name) for backend in self.runner.backends)
+            rows.append([name, *(_cell(result) if result else "" for result in results)])
         title = f"Largest error as a share of its bound (output/LSE), on {self.runner.device_name}"
         return [title, *aligned(rows)]
 
@@ -70,6 +77,24 @@ class CheckReport:
             errors = [f"{ran.results[name].measures['output'].error:.2e}" for name in pair]
             rows.append([*pair, f"{ran.differences[pair]:.2e}", *errors, ran.case.name])
         return ["Largest difference between each pair of backends", *aligned(rows)]
+
+    def _recordings(self) -> list[list[str]]:
+        if not (self.recorded and self.runner.backends):
+            return []
+        return [self.recorded.table(_cell), self.recorded.differences(self.runner.backends[0].name)]
+
+    def _steps(self) -> list[str]:
+        """What the flows' steps did, or could not do here."""
+        graph = "replayed from one CUDA graph"
+        if self.runner.device.type == "cpu":
+            graph = "replayed from an emulated graph; a CUDA graph needs a GPU"
+        lines = []
+        for _, ran in self.rows:
+            measures = [(r.backend, *item) for r in ran.results.values() for item in r.measures.items()]
+            said = [(who, f"{check}: {note}") for who, check, measure in measures for note in measure.notes]
+            said += [(who, graph) for who, check, _ in measures if check == "graph"]
+            lines += grouped(ran.case.name, said)
+        return lines
 
     def _notes(self, verbose: bool) -> list[str]:
         results = self._results
@@ -98,7 +123,7 @@ class CheckReport:
                 if result.finding:
                     command = again(selected.source, result.finding, self.runner)
                     sections.append(finding_lines(result.finding, witnesses, command))
-        return sections
+        return sections + [finding_lines(each) for each in (self.recorded.findings if self.recorded else [])]
 
     def _total(self) -> str:
         counts = Counter(result.outcome for result in self._results)
@@ -108,11 +133,13 @@ class CheckReport:
 
     def json(self) -> dict[str, Any]:
         found = [result.finding for result in self._results if result.finding]
+        found += self.recorded.findings if self.recorded else []
         return {
             **({"error": self.error} if self.error else {}),
             **runner_json(self.runner),
             "findings": [finding_json(finding) for finding in found if not finding.known],
             "known": [finding_json(finding) for finding in found if finding.known],
+            "recorded": self.recorded.json(_result_json) if self.recorded else [],
             "cases": [
                 {
                     "name": ran.case.name,
@@ -144,6 +171,7 @@ def _result_json(result: Result) -> dict[str, Any]:
             "share": m.share,
             "error": m.error,
             "lower_precision": m.lower_precision,
+            "notes": m.notes,
         }
         for name, m in result.measures.items()
     }

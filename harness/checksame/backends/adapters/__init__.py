@@ -32,4 +32,5 @@ BUILT_IN: dict[str, BuiltIn] = {
     "flash-attn-standalone": _entry(_FLASH, "vllm_flash_attn", False, build="standalone"),
     "flash-attn-upstream": _entry(_FLASH, "flash_attn", False, build="upstream"),
     "flashmla": _entry("flashmla:FlashMla", "flash_mla, or the copy in vllm"),
+    "routed": _entry("routed:Routed", "a server's choice among the others, step by step", False),
 }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from checksame.backends.protocol import Unavailable
-from checksame.problem import Batch
+from checksame.problem import Batch, Rope
 
 ANY_LENGTHS: Mapping[str, Any] = {"no_queries": True, "no_keys": True, "more_queries_than_keys": True}
 
@@ -42,6 +42,13 @@ def version_of(package: str) -> str:
 def on_host(*arrays: np.ndarray) -> list[Tensor]:
     """Parts of the page table as a server holds them, so that planning reads nothing back from the device."""
     return [torch.from_numpy(array.astype(np.int32)) for array in arrays]
+
+
+def step_rope_of(batch: Batch) -> Rope:
+    serving = batch.case.serving
+    if serving is None or serving.rope is None:
+        raise ValueError("the case has no RoPE in place")
+    return serving.rope
 
 
 def caches_by_slot(batch: Batch) -> tuple[Tensor, Tensor]:

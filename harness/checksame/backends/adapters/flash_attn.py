@@ -1,5 +1,6 @@
 """flash_attn_varlen_func, in its four builds. FA3 also serves MLA, with q_nope as its q_v."""
 
+import copy
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,8 @@ from checksame.backends.adapters.common import (
     require_gpu,
     version_of,
 )
-from checksame.backends.protocol import Contract, Unavailable, Unsupported
+from checksame.backends.adapters.graphs import Graph, Padding, Replay, over_static_tables
+from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
 from checksame.problem import Batch, Case
 from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM
 
@@ -82,6 +84,15 @@ class FlashAttn:
                 has_softcap=batch.logits_soft_cap > 0,
                 **self._planned,
             )
+
+    def capture(self, batch: Batch, capacity: Capacity) -> Replay:
+        if not (self._paged and self._fa3):
+            raise Unsupported("only paged FA3 is captured in graphs")
+        static_batch, refill = over_static_tables(batch, Padding(capacity, batch.page_size))
+        static = copy.copy(self)
+        static.plan(static_batch)
+        del static._planned["scheduler_metadata"]  # so the graph itself schedules, from the live lengths
+        return Graph(static_batch, refill, static.run)
 
     def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         arguments = {**self._planned, **self._tensors(batch), "cu_seqlens_q": batch.qo_indptr}

@@ -1,5 +1,6 @@
 """What flashinfer's wrappers share: workspace, plan options, run, append and refusals."""
 
+import copy
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checksame.backends.adapters.common import deliver, dense_output, import_peer, require_gpu
-from checksame.backends.protocol import Unsupported
+from checksame.backends.adapters.common import deliver, dense_output, import_peer, require_gpu, step_rope_of
+from checksame.backends.adapters.graphs import Graph, Padding, Replay, with_static_queries
+from checksame.backends.protocol import Capacity, Contract, Unsupported
 from checksame.problem import Batch, Case
 from checksame.problem.tensors import narrow_to
 
@@ -25,6 +27,8 @@ _REFUSALS = {
 class FlashinferBase:
     """A subclass's `plan` sets `_planned` to the wrapper that is to run."""
 
+    contract: Contract
+
     def __init__(self, device: torch.device, hopper: bool = False) -> None:
         require_gpu(device, hopper)
         self._flashinfer = import_peer("flashinfer")
@@ -32,11 +36,19 @@ class FlashinferBase:
         self._device = device
         self._wrappers: dict[str, Any] = {}
         self._planned: Any = None
+        self._graph_options: dict[str, Any] = {}
+
+    def plan(self, batch: Batch) -> None:
+        raise NotImplementedError
+
+    def _graph_buffers(self, batch: Batch, tables: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The static tables, under the names that the batch's wrapper takes them by."""
+        raise NotImplementedError
 
     def _wrapper(self, key: str, wrapper_class: type, **options: Any) -> Any:
         """Kept, since each allocates pinned memory."""
         if key not in self._wrappers:
-            self._wrappers[key] = wrapper_class(_workspace(self._device), **options)
+            self._wrappers[key] = wrapper_class(_workspace(self._device), **options, **self._graph_options)
         return self._wrappers[key]
 
     def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -46,6 +58,35 @@ class FlashinferBase:
                 batch.q, batch.kv_cache, out=dense_output(batch, out), return_lse=True, **scales
             )
         return deliver(result, out), lse
+
+    def capture(self, batch: Batch, capacity: Capacity) -> Replay:
+        """Its graphs fix the batch size, and MLA's grid depends on the rows: so both are padded."""
+        padding = Padding(capacity, batch.page_size, decode=not self.contract.prefill)
+        static = copy.copy(self)
+        buffers = self._graph_buffers(batch, padding.buffers(self._device))
+        static._wrappers, static._graph_options = {}, {"use_cuda_graph": True, **buffers}
+
+        def plan(later: Batch) -> None:
+            padded = padding.pad(later)
+            try:
+                static.plan(padded)
+            except ValueError as error:
+                if len(padded.kv_indices) > padding.pages:
+                    raise Unsupported(str(error)) from error
+                raise
+
+        plan(batch)
+        return Graph(with_static_queries(batch, padding.rows), plan, static.run)
+
+    def step_rope(self, batch: Batch) -> None:
+        rope = step_rope_of(batch)
+        dim = rope.dim or batch.qk_dim
+        if batch.qk_dim not in _APPEND_DIMS or dim % 16:
+            raise Unsupported(f"rotates only a multiple of 16 channels, at head dims among {_APPEND_DIMS}")
+        with refusals():
+            self._flashinfer.rope.apply_rope_pos_ids_inplace(
+                batch.q, batch.k_new, batch.positions, dim, rope.interleaved, rope.scale, rope.base
+            )
 
     def append(self, batch: Batch) -> None:
         places = (batch.batch_indices, batch.positions)

@@ -1,6 +1,7 @@
 """flashinfer's decode wrapper: its own kernel on CUDA cores, or the fa2 template on tensor cores."""
 
 import torch
+from torch import Tensor
 
 from checksame.backends.adapters.common import on_host
 from checksame.backends.adapters.flashinfer_base import FlashinferBase, other_rope, plan_options, refusals
@@ -29,6 +30,11 @@ class FlashinferDecode(FlashinferBase):
             lse_base="2",
             same_bits=("rerun", "pages"),
         )
+
+    def _graph_buffers(self, batch: Batch, tables: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            f"paged_{name}_buffer": tables[name] for name in ("kv_indptr", "kv_indices", "kv_last_page_len")
+        }
 
     def plan(self, batch: Batch) -> None:
         self._planned = self._wrapper(

@@ -40,6 +40,15 @@ class FlashinferPrefill(FlashinferBase):
             else:
                 self._plan_paged(batch)
 
+    def _graph_buffers(self, batch: Batch, tables: dict[str, Tensor]) -> dict[str, Tensor]:
+        if batch.case.kind == "mla":
+            same = {name: tables[name] for name in ("qo_indptr", "kv_indptr", "kv_indices")}
+            return {**same, "kv_len_arr": tables["kv_lens"]}
+        paged = {
+            f"paged_{name}_buf": tables[name] for name in ("kv_indptr", "kv_indices", "kv_last_page_len")
+        }
+        return {**paged, "qo_indptr_buf": tables["qo_indptr"]}
+
     def _plan_paged(self, batch: Batch) -> None:
         host, wrapper_class = batch.host, self._flashinfer.BatchPrefillWithPagedKVCacheWrapper
         self._planned = self._wrapper(

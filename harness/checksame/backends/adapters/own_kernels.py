@@ -1,5 +1,6 @@
 """Our CUDA kernels, through the public API of checksame_kernels."""
 
+import copy
 from dataclasses import asdict
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor
 
 import checksame_kernels as ck
-from checksame.backends.adapters.common import ANY_LENGTHS, on_host, require_gpu, version_of
-from checksame.backends.protocol import Contract, Unavailable
+from checksame.backends.adapters.common import ANY_LENGTHS, on_host, require_gpu, step_rope_of, version_of
+from checksame.backends.adapters.graphs import Graph, Replay, with_static_queries
+from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
 from checksame.problem import Batch, Case
+from checksame.serving import PerDevice
 
 
 class OwnKernels:
@@ -71,6 +74,28 @@ class OwnKernels:
         return self._paged.run(
             batch.q, sinks=batch.sinks, out_scale=batch.out_scale, out=out, **_cache(batch)
         )
+
+    def capture(self, batch: Batch, capacity: Capacity) -> Replay:
+        """The page capacity grows with the batches, as far as the captured buffers allow."""
+        wrapper_class = ck.MlaAttention if batch.case.kind == "mla" else ck.PagedAttention
+        wrappers: PerDevice[Any] = PerDevice(
+            lambda device: wrapper_class(device, ck.Capacity(**asdict(capacity)))
+        )
+        static = copy.copy(self)
+        static._paged = static._mla = wrappers[batch.device]
+
+        def plan(later: Batch) -> None:
+            wrappers.grow(len(later.kv_indices))
+            try:
+                static.plan(later)
+            except ck.CapacityError as error:
+                raise Unsupported(str(error)) from error
+
+        plan(batch)
+        return Graph(with_static_queries(batch, capacity.tokens), plan, static.run)
+
+    def step_rope(self, batch: Batch) -> None:
+        ck.apply_rope(batch.q, batch.k_new, batch.positions, ck.Rope(**asdict(step_rope_of(batch))))
 
     def append(self, batch: Batch) -> None:
         if batch.case.kind == "mla":

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from checksame.backends.adapters.common import caches_by_slot, import_peer, require_gpu
-from checksame.backends.protocol import Contract
+from checksame.backends.adapters.graphs import Graph, Padding, Replay, over_static_tables
+from checksame.backends.protocol import Capacity, Contract, Unsupported
 from checksame.problem import Batch, Case
 
 _MOST_INTERPRETED_TILES = 300  # of 64 keys, a few seconds' work
@@ -38,6 +39,11 @@ class TritonDecode:
             hnd=True,
             same_bits=("rerun", "pages", "twins", "batch"),
         )
+
+    def capture(self, batch: Batch, capacity: Capacity) -> Replay:
+        if batch.device.type == "cpu":
+            raise Unsupported("a graph of Triton kernels needs a GPU")
+        return Graph(*over_static_tables(batch, Padding(capacity, batch.page_size, decode=True)), self.run)
 
     def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         table = (batch.kv_indptr, batch.kv_indices, batch.kv_last_page_len)

@@ -1,11 +1,15 @@
 """`checksame check`"""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from checksame.cli.exits import errors_reported
 from checksame.cli.running import Backends, Device, Json, Known, NoKnown, Strict, finish, start_runner
+
+if TYPE_CHECKING:
+    from checksame.goldens.witness import Goldens
 
 
 def check(
@@ -23,6 +27,14 @@ def check(
     full: Annotated[bool, typer.Option("--full", help="Do not reduce large named cases on a CPU.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Say why cases are unsupported.")] = False,
     list_only: Annotated[bool, typer.Option("--list", help="Describe the cases, and run nothing.")] = False,
+    recorded: Annotated[
+        bool | None,
+        typer.Option(help="Show recorded peers. By default, on a CPU when no backend is named."),
+    ] = None,
+    golden: Annotated[
+        Path | None,
+        typer.Option(help="A folder of goldens to show, in place of those that come with checksame."),
+    ] = None,
     json_path: Json = None,
 ) -> None:
     """Check backends against the float64 reference on named cases or case files."""
@@ -33,21 +45,45 @@ def check(
         from checksame.report.check import CheckReport
         from checksame.report.findings import aligned
         from checksame.report.progress import progress_line
+        from checksame.report.recorded import Recorded
 
         chosen = select(cases or [], choose_device(device), full or list_only)
         if list_only:
             print("\n".join(aligned([[selected.case.name, describe(selected.case)] for selected in chosen])))
             return
-        runner = start_runner(backend, device, strict, known, no_known)
-        for selected in chosen:
-            runner.admit(selected.case)
+        on_cpu = choose_device(device).type == "cpu"
+        goldens = _goldens(golden, bool(golden) or (on_cpu and not backend) if recorded is None else recorded)
+        also = [] if backend else list(dict.fromkeys(name for each in chosen for name in each.case.also_on))
         rows = []
-        with progress_line() as show:
+        with (
+            start_runner(backend, device, strict, known, no_known, also=also) as runner,
+            progress_line() as show,
+        ):
+            for selected in chosen:
+                runner.admit(selected.case)
+                if goldens:
+                    goldens.admit(selected)
             for number, selected in enumerate(chosen, start=1):
                 show(f"case {number} of {len(chosen)}: {selected.case.name}")
-                rows.append((selected, runner.run(selected.case, differences=True)))
-        report = CheckReport(runner, rows)
+                idle = _not_by_default(also) - set(selected.case.also_on)
+                only = [each.name for each in runner.backends if each.name not in idle]
+                witness = goldens.witness(selected) if goldens else None
+                rows.append((selected, runner.run(selected.case, only, differences=True, witness=witness)))
+        report = CheckReport(runner, rows, Recorded(goldens, rows) if goldens else None)
         finish(report.verdict, report.lines(verbose), report.json(), json_path)
+
+
+def _goldens(folder: Path | None, wanted: bool) -> "Goldens | None":
+    from checksame.goldens import BUILT_IN_GOLDENS
+    from checksame.goldens.witness import Goldens
+
+    return Goldens(folder or BUILT_IN_GOLDENS, named_only=folder is None) if wanted else None
+
+
+def _not_by_default(names: list[str]) -> set[str]:
+    from checksame.backends.adapters import BUILT_IN
+
+    return {name for name in names if name in BUILT_IN and not BUILT_IN[name].default}
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,51 @@
+"""A captured graph whose batch outgrows its page capacity is still right, or refuses; and it lives on."""
+
+from dataclasses import replace
+
+import torch
+
+from checksame.backends import Capacity, Unsupported
+from checksame.checks.flows.earlier import keys_within, placed_within
+from checksame.checks.output import judge_output
+from checksame.checks.results import Measure
+from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.problem import Batch
+from checksame.problem.tensors import bits
+
+
+def check(trial: Trial) -> Measure:
+    problem, contract, grown = trial.problem, trial.contract, trial.problem.batch()
+    early_problem, early = _early(problem, grown)
+    pages, more = len(early.kv_indices), len(grown.kv_indices)
+    if pages == more:
+        raise NotApplicable("no request has a page to spare")
+    replay = trial.backend.capture(early, Capacity(len(early.kv_lens), early.case.total_queries, pages))
+    growth = f"from {pages} to {more} pages"
+    try:
+        measure = judge_output(problem, contract, replay(grown).out)
+    except Unsupported as refusal:
+        note = f"refuses to grow {growth}: {refusal}"
+    else:
+        note = f"the graph survives growing {growth}"
+        if measure.fault and not measure.lower_precision:
+            return replace(measure, fault=f"the graph did not refuse to grow {growth}, and {measure.fault}")
+    measure = judge_output(early_problem, contract, replay(early).out)
+    return replace(
+        measure, fault=measure.fault and f"back within its capacity, {measure.fault}", notes=(note,)
+    )
+
+
+def _early(problem: Problem, grown: Batch) -> tuple[Problem, Batch]:
+    """Each request with as few pages as its queries need."""
+    case, tokens = problem.case, problem.tokens
+    lengths = [min(r.keys, max(r.queries, case.page_size)) for r in case.requests]
+    requests = (
+        replace(r, keys=n, prefix=min(r.prefix, n)) for r, n in zip(case.requests, lengths, strict=True)
+    )
+    short = replace(case, requests=tuple(requests))
+    index = torch.from_numpy(keys_within(case, short)).to(problem.device)
+    k, v = (bits(x)[index].view(x.dtype) for x in (tokens.k, tokens.v))
+    tokens = replace(tokens, k=k, v=v)
+    batch = Batch(short, tokens=tokens, host=placed_within(grown.host, short), cache=grown.cache)
+    batch.pages, batch.sinks = grown.pages, grown.sinks
+    return Problem(short, problem.device, tokens), batch

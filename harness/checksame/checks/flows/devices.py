@@ -1,0 +1,57 @@
+"""One wrapper on each device: one call plans them all, and then each is right."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from checksame.backends.kernel import Backend
+from checksame.backends.registry import registered, resolve
+from checksame.checks.output import judge_output
+from checksame.checks.results import Measure
+from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.errors import ChecksameError
+from checksame.problem import Case
+from checksame.serving import PerDevice
+
+
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+class _Share:
+    """The layers of a model that lie on one device."""
+
+    def __init__(self, backend: Backend, device: torch.device) -> None:
+        self.device, self._backend = device, backend
+        if device != backend.device:
+            try:
+                with _on(device):
+                    self._backend = resolve([backend.name], device).backends[0]
+            except ChecksameError as error:
+                raise NotApplicable(f"on {device}, {error}") from error
+
+    def plan(self, case: Case) -> None:
+        with _on(self.device):
+            self._problem = Problem(case, self.device)
+            self._batch = self._problem.batch()
+            self._backend.plan(self._batch)
+
+    def run(self) -> Measure:
+        with _on(self.device):
+            measure = judge_output(self._problem, self._backend.contract, self._backend.run(self._batch).out)
+        return replace(measure, fault=measure.fault and f"on {self.device}, {measure.fault}")
+
+
+def check(trial: Trial) -> Measure:
+    backend, devices = trial.backend, [trial.backend.device]
+    loadable = ":" in backend.name or backend.name in registered()  # a closure has only this instance
+    if backend.device.type == "cuda" and loadable:
+        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    shares = PerDevice(lambda device: _Share(backend, device))
+    layers = [shares[device] for device in devices]
+    shares.plan_all(trial.problem.case)
+    worst = max((layer.run() for layer in layers), key=lambda measure: (bool(measure.fault), measure.share))
+    note = f"{len(devices)} GPUs" if len(devices) > 1 else "one device only; the rest needs several GPUs"
+    return replace(worst, notes=(note,))

@@ -1,0 +1,86 @@
+"""The state of a server over a prefill and its decode steps: the cache, and what it should hold."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checksame.checks.flows.earlier import keys_within, placed_within
+from checksame.problem import Batch, Case, Tokens
+from checksame.problem.hashing import hash_places, normals
+from checksame.problem.tensors import bits, offsets
+
+
+class StepBatch(Batch):
+    """A batch whose q, `k_new` and `v_new` come out of the step's projection."""
+
+    cached_lens: Tensor  # int32 [requests], on the host: the keys before this step
+    new_lens: Tensor
+
+    def take(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        self.q, self._beside_q = q, None
+        vars(self)["_new"] = (k, v)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A step's new tokens in 16 bits, before bias and RoPE."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+class Sequences:
+    def __init__(self, case: Case, decode_steps: int, device: torch.device) -> None:
+        self._case = replace(case, checks=(), fp8_out=False, out_scale=1.0)
+        self.whole = self._grown(decode_steps, [r.queries + decode_steps for r in case.requests])
+        self._stored = Tokens.generate(self.whole, device)  # new keys are replaced as they are appended
+        self._fresh = Tokens.generate(replace(self.whole, fp8_cache=False, k_scale=1.0, v_scale=1.0), device)
+        self._live = Batch(self.whole, tokens=self._stored, appended=False)
+        self.model = Batch(self.whole, tokens=self._stored, appended=False).cache  # no kernel sees this one
+
+    def _grown(self, steps: int, queries: list[int]) -> Case:
+        pairs = zip(self._case.requests, queries, strict=True)
+        return replace(
+            self._case, requests=tuple(replace(r, queries=m, keys=r.keys + steps) for r, m in pairs)
+        )
+
+    def step(self, number: int) -> tuple[StepBatch, Projection]:
+        """Step 0 is the case itself. In each later one every request has one more token."""
+        case = self._grown(number, [1] * len(self._case.requests)) if number else self._case
+        host = placed_within(self._live.host, case)
+        cached = np.array([r.keys - r.queries for r in self.whole.requests])
+        rows = self._index((offsets(self.whole.qo_lens)[:-1] - cached)[host.batch_indices] + host.positions)
+        new = self._index(keys_within(self.whole, case)[host.new_keys()])
+        projection = Projection(self._fresh.q[rows], self._fresh.k[new], self._fresh.v[new])
+        tokens = self.tokens(case, projection.q)
+        batch = StepBatch(case, tokens=tokens, host=host, cache=self._live.cache)
+        batch.pages = self._live.pages
+        batch.new_lens = torch.tensor(case.qo_lens, dtype=torch.int32)
+        batch.cached_lens = torch.tensor(case.kv_lens, dtype=torch.int32) - batch.new_lens
+        if case.kind == "paged":
+            batch.take(projection.q.clone(), projection.k.clone(), projection.v.clone())
+        return batch, projection
+
+    def remember(self, batch: Batch, k: Tensor, v: Tensor) -> None:
+        """The step's new keys, as the cache stores them."""
+        host, new = batch.host, batch.host.new_keys()
+        index = self._index(keys_within(self.whole, batch.case)[new])
+        bits(self._stored.k)[index], bits(self._stored.v)[index] = bits(k), bits(v)
+        self.model.write(self._index(host.key_page[new]), self._index(host.key_slot[new]), k, v)
+
+    def tokens(self, case: Case, q: Tensor) -> Tokens:
+        """What the reference reads: no page table takes part in it."""
+        index = self._index(keys_within(self.whole, case))
+        k, v = (bits(x)[index].view(x.dtype) for x in (self._stored.k, self._stored.v))
+        biased = bool(case.serving and case.serving.bias)  # V is then no longer random about zero
+        return replace(self._stored, q=q, k=k, v=v, random_v=self._stored.random_v and not biased)
+
+    def bias(self, width: int) -> Tensor:
+        row = torch.from_numpy(hash_places(self._case.seed, "bias", np.zeros(1))).to(self._live.device)
+        return (normals(row, 1, width).view(-1) / 4).to(self._live.dtype)
+
+    def _index(self, numbers: np.ndarray) -> Tensor:
+        return torch.from_numpy(numbers).to(self._live.device)

@@ -1,0 +1,131 @@
+"""The stages of a serving step before attention. Each does its work, and gives its fault or None."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields
+
+import torch
+from torch import Tensor
+
+from checksame.backends.kernel import Backend
+from checksame.checks.compare import Comparison, spans
+from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
+from checksame.problem import Rope
+from checksame.problem.describe import count
+from checksame.problem.tensors import bits, narrow_to
+from checksame.reference import rotate
+from checksame.reference.rope import channel_angles, pair_norms
+from checksame.serving import Metadata, MetadataBuffers, split_qkv
+
+Ask = Callable[[str, StepBatch], bool]  # has the backend do an optional step, and says whether it could
+_ANGLE = 2.0**-18  # the relative error of an fp32 angle, and the absolute one of its fast sine
+
+
+def metadata(batch: StepBatch, backend: Backend, buffers: MetadataBuffers) -> str | None:
+    """The batch takes the arrays over once they are found right."""
+    if backend.has("step_metadata"):
+        built = backend.call("step_metadata", batch)
+    else:
+        built = buffers.fill(batch.block_table, batch.cached_lens, batch.new_lens, batch.page_size)
+    for name in (item.name for item in fields(Metadata)):
+        got, want = getattr(built, name, None), getattr(batch, name)
+        if not isinstance(got, Tensor) or got.ndim != 1 or len(got) < len(want):
+            return f"{name} must be a tensor of at least {count(len(want), 'entry', 'entries')}"
+        if got.dtype != torch.int32:
+            return f"{name} has the dtype {got.dtype}; expected torch.int32"
+        got = got[: len(want)].to(batch.device)
+        for entry in (got != want).nonzero()[:1].flatten().tolist():
+            return f"{name}[{entry}] is {int(got[entry])}, expected {int(want[entry])}"
+        setattr(batch, name, got)
+    return None
+
+
+def projection(batch: StepBatch, plain: Projection, sequences: Sequences, biased: bool) -> str | None:
+    parts = [x.flatten(1) for x in (plain.q, plain.k, plain.v)]
+    fused = torch.cat(parts, dim=1)
+    bias = sequences.bias(fused.shape[1]) if biased else None
+    want = fused.clone() if bias is None else (fused.float() + bias.float()).to(fused.dtype)
+    views = split_qkv(fused, batch.q_heads, batch.kv_heads, batch.qk_dim, batch.v_dim, bias)
+    if not torch.equal(torch.cat([view.flatten(1) for view in views], dim=1), want):
+        return "the views of Q, K and V do not hold the projection plus its bias"
+    batch.take(*(view if batch.case.q_layout == "fused" else view.contiguous() for view in views))
+    return None
+
+
+def rope(batch: StepBatch, ask: Ask, setting: Rope, low: bool) -> str | None:
+    positions = torch.from_numpy(batch.host.positions).to(batch.device)[:, None]
+    turned = {"Q": batch.q, "K": batch.k_new}
+    before, v = {name: x.double() for name, x in turned.items()}, batch.v_new.clone()
+    if not ask("step_rope", batch):
+        for x in turned.values():
+            x.copy_(rotate(x, positions, setting))
+    for name, x in turned.items():
+        want = rotate(before[name], positions, setting)
+        bound = _rope_bound(before[name], want, positions, setting, x.dtype, low)
+        wrong = Comparison(x.double(), want, bound).errors() > bound
+        if fault := _first_wrong(name, batch, wrong, x, want):
+            return fault
+    return _first_wrong("V, which must stay as it is,", batch, bits(batch.v_new) != bits(v), batch.v_new, v)
+
+
+def _rope_bound(x: Tensor, want: Tensor, at: Tensor, setting: Rope, dtype: torch.dtype, low: bool) -> Tensor:
+    """One rounding of the result. With `low`, the cosines and products may be in 16 bits too."""
+    u, tiny = torch.finfo(dtype).eps / 2, torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+    drift = _ANGLE * (1 + channel_angles(at, setting, x.shape[-1])) + 3 * u * low
+    bound = u * want.abs() + drift * pair_norms(x, setting) + tiny
+    bound[..., setting.dim or x.shape[-1] :] = 0
+    return bound
+
+
+def append(batch: StepBatch, ask: Ask, sequences: Sequences) -> str | None:
+    sources = [(batch.k_new.clone(), batch.k_scale), (batch.v_new.clone(), batch.v_scale)]
+    if not ask("append", batch):
+        _append_plainly(batch, *(narrow_to(x.float() / scale, batch.kv_dtype) for x, scale in sources))
+    new = torch.from_numpy(batch.host.new_keys()).to(batch.device)
+    stored = [bits(x)[new].view(x.dtype) for x in batch.unpaged()]
+    for name, got, (source, scale) in zip("KV", stored, sources, strict=True):
+        want = source.float() / scale
+        wrong = _miscast(got, want, source.dtype) if batch.case.fp8_cache else bits(got) != bits(source)
+        if fault := _first_wrong(f"{name} in the cache", batch, wrong, got, want):
+            return fault
+    sequences.remember(batch, *stored)
+    return _strays(batch, sequences)
+
+
+def _append_plainly(batch: StepBatch, k: Tensor, v: Tensor) -> None:
+    host, new = batch.host, batch.host.new_keys()
+    page, slot = (torch.from_numpy(x[new]).to(batch.device) for x in (host.key_page, host.key_slot))
+    batch.cache.write(page, slot, k, v)
+    for index in set(host.key_page[new].tolist()) if batch.pages else ():
+        batch.pages[index].copy_(batch.cache.pools[0][index])
+
+
+def _miscast(got: Tensor, want: Tensor, dtype: torch.dtype) -> Tensor:
+    """The quotient may have been rounded to 16 bits on its way to fp8."""
+    slack = want.abs() * torch.finfo(dtype).eps
+    low, high = (narrow_to(x, got.dtype).float() for x in (want - slack, want + slack))
+    return ~((low <= got.float()) & (got.float() <= high))
+
+
+def _strays(batch: StepBatch, sequences: Sequences) -> str | None:
+    first, model = batch.case.first_page, sequences.model
+    for got, want, pool in zip(batch.cache_memory(), model.memory, model.pools, strict=True):
+        page, element = (bits(got[first:]) != bits(want[first:])).nonzero().T
+        if len(page):
+            layers = (element // math.prod(pool.shape[2:])).unique().tolist()
+            where = f"page {spans((page + first).unique().tolist())}"
+            if batch.case.layers > 1:
+                where = f"layer {spans(layers)} of {where}; it was to write layer {batch.layer}"
+            return f"{count(len(page), 'element')} outside the new slots changed, in {where}"
+    return None
+
+
+def _first_wrong(what: str, batch: StepBatch, wrong: Tensor, got: Tensor, want: Tensor) -> str | None:
+    for row, head, channel in wrong.nonzero()[:1].tolist():
+        found, expected = (float(x[row, head, channel].float()) for x in (got, want))
+        return (
+            f"{what} is wrong for {int(wrong.flatten(1).any(1).sum())} of {count(len(wrong), 'new token')}\n"
+            f"first at request {batch.host.batch_indices[row]}, position {batch.host.positions[row]}, "
+            f"head {head}, channel {channel}: {found:.6g}, expected {expected:.6g}"
+        )
+    return None

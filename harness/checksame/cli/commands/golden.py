@@ -1,0 +1,92 @@
+"""`checksame golden record` and `checksame golden list`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from checksame.cli.exits import errors_reported, exit_with
+from checksame.cli.running import Device, Json, finish, start_runner
+
+PEERS = ("flashinfer", "flash-attn", "flashmla")
+
+golden = typer.Typer(
+    no_args_is_help=True, help="Record backends' outputs, for machines that cannot run them."
+)
+
+
+@golden.command()
+def record(
+    cases: Annotated[
+        list[str] | None,
+        typer.Argument(help="Named cases or groups, or case files. By default, all named cases."),
+    ] = None,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option("--backend", "-b", help=f"Repeat it for several. By default {', '.join(PEERS)}."),
+    ] = None,
+    folder: Annotated[Path, typer.Option("--dir", "--out", help="The folder of goldens.")] = Path("golden"),
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Also replace goldens whose inputs have changed.")
+    ] = False,
+    device: Device = None,
+    json_path: Json = None,
+) -> None:
+    """Run cases, and store sampled rows of each output that agrees with the reference."""
+    with errors_reported(json_path, {"findings": []}):
+        from checksame.backends.registry import choose_device
+        from checksame.goldens import record as recorder
+        from checksame.problem.named import select
+        from checksame.report.check import CheckReport
+        from checksame.report.progress import progress_line
+        from checksame.report.text import printable
+
+        chosen = recorder.with_reduced_variants(select(cases or [], choose_device(device)))
+        runner = start_runner(backend or list(PEERS), device, strict=False, known=None, no_known=False)
+        for selected in chosen:
+            runner.admit(selected.case)
+        if not replace:
+            recorder.refuse_stale(folder, [each.name for each in runner.backends], chosen)
+        rows, recordings = [], []
+        with progress_line() as show:
+            for number, selected in enumerate(chosen, start=1):
+                show(f"case {number} of {len(chosen)}: {selected.case.name}")
+                ran, made = recorder.record(runner, selected)
+                rows.append((selected, ran))
+                recordings += made
+        paths = recorder.store(folder, recordings)
+        report = CheckReport(runner, rows)
+        written = [printable(f"wrote {path} ({path.stat().st_size / 1e3:,.0f} kB)") for path in paths]
+        fields = {**report.json(), "recordings": len(recordings), "files": list(map(str, paths))}
+        finish(report.verdict, [*report.lines(), *written], fields, json_path)
+
+
+@golden.command("list")
+def list_(
+    folder: Annotated[
+        Path | None,
+        typer.Option("--dir", help="A folder of goldens. By default, those that come with checksame."),
+    ] = None,
+) -> None:
+    """Say what was recorded, with which versions and on which device."""
+    with errors_reported():
+        from collections import Counter
+
+        from checksame.errors import ChecksameError
+        from checksame.goldens import BUILT_IN_GOLDENS, read_folder
+        from checksame.report.findings import aligned
+
+        recordings = read_folder(folder or BUILT_IN_GOLDENS)
+        if not recordings:
+            raise ChecksameError(f"{folder or BUILT_IN_GOLDENS} holds no goldens")
+        sources = Counter(
+            (each.backend, *(each.versions.get(key, "") for key in ("backend", "torch", "cuda")), each.device)
+            for each in recordings
+        )
+        heading = ["backend", "version", "torch", "CUDA", "device", "cases"]
+        print("\n".join(aligned([heading, *([*source, str(n)] for source, n in sources.items())])))
+        exit_with("pass")
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(golden, name="golden")

@@ -1,0 +1,101 @@
+"""Records backends' outputs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from checksame.backends.kernel import Output
+from checksame.checks import CaseResult, Runner
+from checksame.checks.trial import Problem
+from checksame.goldens.inputs import input_digest, matching, require_same_inputs, sampled_rows
+from checksame.goldens.store import Recording, path_of, read_file, write_file
+from checksame.problem.case_file import to_table
+from checksame.problem.named import Selected
+from checksame.problem.size import reduced
+
+
+@dataclass(frozen=True)
+class _Sample:
+    digest: str
+    rows: np.ndarray
+    outputs: dict[str, tuple[np.ndarray, torch.dtype, np.ndarray | None]]  # out as bytes, its dtype, LSE
+
+
+def with_reduced_variants(chosen: Iterable[Selected]) -> list[Selected]:
+    """A CPU runs a large named case reduced, so that variant needs a recording too."""
+    variants = []
+    for selected in chosen:
+        variants.append(selected)
+        if selected.source == selected.case.name and (small := reduced(selected.case)) != selected.case:
+            variants.append(Selected(small, selected.source, reduced=True))
+    return variants
+
+
+def record(runner: Runner, selected: Selected) -> tuple[CaseResult, list[Recording]]:
+    """Only an output that passes is kept."""
+    ran = runner.run(replace(selected.case, checks=(), serving=None), witness=_sample)
+    sample: _Sample | None = ran.witnessed
+    if sample is None or not len(sample.rows):
+        return ran, []
+    shared = {
+        "torch": str(torch.__version__),
+        "cuda": str(torch.version.cuda),
+        "checksame": version("checksame"),
+    }
+    recordings = []
+    for backend in runner.backends:
+        if backend.name in sample.outputs and ran.results[backend.name].outcome == "pass":
+            out, dtype, lse = sample.outputs[backend.name]
+            recordings.append(
+                Recording(
+                    backend=backend.name,
+                    name=selected.case.name,
+                    reduced=selected.reduced,
+                    case=to_table(selected.case),
+                    digest=sample.digest,
+                    versions={"backend": backend.version, **shared},
+                    device=runner.device_name,
+                    precision="low"
+                    if ran.results[backend.name].lower_precision
+                    else backend.contract.precision,
+                    lse_base=backend.contract.lse_base,
+                    rows=torch.from_numpy(sample.rows),
+                    out=torch.from_numpy(out).view(dtype),
+                    lse=None if lse is None else torch.from_numpy(lse),
+                )
+            )
+    return ran, recordings
+
+
+def _sample(problem: Problem, outputs: Mapping[str, Output]) -> _Sample:
+    rows = sampled_rows(problem.case, problem.truth("fp32").empty_rows)
+    kept = {}
+    for name, output in outputs.items():
+        out = output.out.contiguous().view(torch.uint8).flatten(0, 1).cpu().numpy()[rows]
+        lse = None if output.lse is None else output.lse.float().flatten().cpu().numpy()[rows]
+        kept[name] = (out, output.out.dtype, lse)
+    return _Sample(input_digest(problem.case, problem.tokens), rows, kept)
+
+
+def refuse_stale(folder: Path, backends: Sequence[str], chosen: Sequence[Selected]) -> None:
+    """Raises if recording would replace a golden of other inputs."""
+    held = [each for name in backends if (path := path_of(folder, name)).exists() for each in read_file(path)]
+    for selected in chosen:
+        require_same_inputs(matching(held, selected), selected.case, folder)
+
+
+def store(folder: Path, recordings: Sequence[Recording]) -> list[Path]:
+    """A file keeps its recordings of other cases."""
+    by_file: dict[Path, dict[str, Recording]] = {}
+    for recording in recordings:
+        path = path_of(folder, recording.backend)
+        if path not in by_file:
+            by_file[path] = {each.key: each for each in (read_file(path) if path.exists() else [])}
+        by_file[path][recording.key] = recording
+    for path, held in by_file.items():
+        write_file(path, held.values())
+    return list(by_file)

@@ -1,0 +1,116 @@
+"""Lets recordings take part in a case: each is held to the reference, and compared with the live backends."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from checksame.backends.kernel import Output
+from checksame.checks import Finding, Measure, Result
+from checksame.checks.compare import Comparison
+from checksame.checks.trial import Problem
+from checksame.goldens.inputs import matching, require_same_inputs
+from checksame.goldens.store import Recording, path_of, read_file, read_folder
+from checksame.problem.named import Selected
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Between a live backend and a recording, and of each from the reference; over the recorded rows."""
+
+    largest: float
+    live_error: float
+    recorded_error: float
+
+
+@dataclass(frozen=True)
+class Testimony:
+    results: dict[str, Result]  # by the recording's label
+    differences: dict[tuple[str, str], Difference]  # by live backend and label
+
+
+def label(recording: Recording) -> str:
+    return f"{recording.backend} (recorded)"
+
+
+class Goldens:
+    """The recordings of one folder."""
+
+    def __init__(self, folder: Path, named_only: bool = False) -> None:
+        """`named_only` keeps a user's file apart from the named case that it was copied from."""
+        self.folder, self._named_only = folder.resolve(), named_only
+        self._recordings = read_folder(folder)
+
+    def of(self, selected: Selected) -> list[Recording]:
+        foreign = self._named_only and selected.source != selected.case.name
+        return [] if foreign else matching(self._recordings, selected)
+
+    def admit(self, selected: Selected) -> None:
+        """Raises ChecksameError if a recording of the case has other inputs."""
+        require_same_inputs(self.of(selected), selected.case, self.folder)
+
+    def witness(self, selected: Selected) -> "partial[Testimony] | None":
+        """For `Runner.run`. It names files, since no tensor goes to a worker."""
+        paths = [path_of(self.folder, recording.backend) for recording in self.of(selected)]
+        return partial(_testify_from, paths, selected) if paths else None
+
+
+def _testify_from(
+    paths: Sequence[Path], selected: Selected, problem: Problem, outputs: Mapping[str, Output]
+) -> Testimony:
+    return testify([each for path in paths for each in matching(read_file(path), selected)], problem, outputs)
+
+
+def testify(recordings: Sequence[Recording], problem: Problem, outputs: Mapping[str, Output]) -> Testimony:
+    testimony = Testimony({}, {})
+    for recording in recordings:
+        name = label(recording)
+        comparisons = _comparisons(recording, problem)
+        measures = {check: _measure(recording, problem, each) for check, each in comparisons.items()}
+        faults = [Finding(name, check, m.fault, problem.case) for check, m in measures.items() if m.fault]
+        outcome = Result(name, "fail", finding=faults[0]) if faults else Result(name, "pass")
+        outcome.measures = measures
+        testimony.results[name] = outcome
+        recorded = comparisons["output"]
+        for backend, output in outputs.items():
+            live = _rows(output.out.double(), recording)
+            pairs = ((live, recorded.got), (live, recorded.want), (recorded.got, recorded.want))
+            sizes = (Comparison(a, b, recorded.bound).largest()[1] for a, b in pairs)
+            testimony.differences[backend, name] = Difference(*sizes)
+    return testimony
+
+
+def _rows(tensor: Tensor, recording: Recording) -> Tensor:
+    return tensor.flatten(0, 1)[recording.rows.to(tensor.device)]
+
+
+def _comparisons(recording: Recording, problem: Problem) -> dict[str, Comparison]:
+    truth = problem.truth(recording.precision)
+    parts = {"output": (recording.out.double(), truth.out, truth.out_bound)}
+    if recording.lse is not None:
+        in_nats = recording.lse.double() * (math.log(2) if recording.lse_base == "2" else 1)
+        parts["lse"] = (in_nats, truth.lse, truth.lse_bound)
+    return {
+        check: Comparison(got.to(problem.device), _rows(want, recording), _rows(bound, recording))
+        for check, (got, want, bound) in parts.items()
+    }
+
+
+def _measure(recording: Recording, problem: Problem, comparison: Comparison) -> Measure:
+    share, error = comparison.largest()
+    if share <= 1:
+        return Measure(share=share, error=error)
+    shares = comparison.errors() / comparison.bound
+    place = tuple(int(i) for i in torch.unravel_index(shares.argmax().cpu(), shares.shape))
+    query, head = divmod(int(recording.rows[place[0]]), problem.case.q_heads)
+    return Measure(
+        f"the reference departs from what {recording.device} gave, by {share:.3g} times the bound\n"
+        f"worst at query {query}, head {head}: recorded {float(comparison.got[place]):.6g}, "
+        f"reference {float(comparison.want[place]):.6g}",
+        share,
+        error,
+    )

@@ -1,0 +1,64 @@
+"""The part of a check's report that shows recorded peers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from checksame.checks import CaseResult, Finding, Result
+from checksame.goldens.witness import Difference, Goldens, Testimony
+from checksame.problem.named import Selected
+from checksame.report.findings import aligned, grouped
+
+
+@dataclass(frozen=True)
+class Recorded:
+    goldens: Goldens
+    rows: Sequence[tuple[Selected, CaseResult]]
+
+    @property
+    def _heard(self) -> list[tuple[Selected, Testimony]]:
+        return [(selected, ran.witnessed) for selected, ran in self.rows if ran.witnessed]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [r.finding for _, heard in self._heard for r in heard.results.values() if r.finding]
+
+    def table(self, cell: Callable[[Result], str]) -> list[str]:
+        names = sorted({name for _, heard in self._heard for name in heard.results})
+        if not names:
+            return []
+        rows = [["case", *names]]
+        for selected, heard in self._heard:
+            cells = (cell(heard.results[name]) if name in heard.results else "-" for name in names)
+            rows.append([selected.case.name + " (reduced)" * selected.reduced, *cells])
+        recordings = (each for selected, _ in self._heard for each in self.goldens.of(selected))
+        sources = ((r.backend, f"{r.versions.get('backend', '')} on {r.device}") for r in recordings)
+        title = "Recordings of peers, not run here: sampled rows against the same reference"
+        return [title, *aligned(rows), *grouped("recorded", sources)]
+
+    def differences(self, backend: str) -> list[str]:
+        worst: dict[str, tuple[Difference, str]] = {}
+        for selected, heard in self._heard:
+            for (live, name), each in heard.differences.items():
+                if live == backend and (name not in worst or each.largest > worst[name][0].largest):
+                    worst[name] = (each, selected.case.name)
+        if not worst:
+            return []
+        rows = [["a", "b", "|a - b|", "|a - ref|", "|b - ref|", "case"]]
+        for name, (each, case) in sorted(worst.items()):
+            rows.append([backend, name, *(f"{size:.2e}" for size in vars(each).values()), case])
+        return ["Largest difference from each recording", *aligned(rows)]
+
+    def json(self, result_json: Callable[[Result], dict[str, Any]]) -> list[dict[str, Any]]:
+        entries = []
+        for selected, heard in self._heard:
+            for recording, (name, result) in zip(
+                self.goldens.of(selected), heard.results.items(), strict=True
+            ):
+                apart = {
+                    live: each.largest for (live, other), each in heard.differences.items() if other == name
+                }
+                source = {"versions": recording.versions, "device": recording.device}
+                case = {"name": recording.name, "reduced": recording.reduced}
+                entries.append({**case, **result_json(result), **source, "differences": apart})
+        return entries
