@@ -1,44 +1,34 @@
-"""A campaign: draws cases for several backends at once, and shrinks the first failure of each."""
+"""A campaign: draws cases for several backends at once, and shrinks one failure of each cause."""
 
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
-import hypothesis
-from hypothesis import strategies as st
-from hypothesis.errors import Flaky
-
-from checksame.checks import Finding, Runner
+from checksame.checks import BackendInfo, Finding, Runner
 from checksame.errors import ChecksameError
-from checksame.fuzz.cases import admits_cases, cases
+from checksame.fuzz.cases import Space, admits_cases, rotation
+from checksame.fuzz.grouping import Group
 from checksame.fuzz.limits import Limits, Scope
+from checksame.fuzz.reach import edges
 from checksame.fuzz.shrinking import Shrinker
+from checksame.fuzz.stream import Source, stream
 from checksame.fuzz.tally import Summary, Tally
 from checksame.problem import Case
 
-_ROUND = 500  # examples; Hypothesis remembers each one of a round
+_MOST_REPEATS = 2000  # in a row, before the cases count as used up
+_FIRST_REPEATS = 3  # of a group that are explained; later ones, only while that is a small part of the time
 
 
 @dataclass(frozen=True)
 class Budget:
     examples: float = math.inf
     seconds: float = math.inf
-    shrink_seconds: float = 30.0  # for each failure
-
-
-class _EndRound(BaseException):
-    """Passes through Hypothesis without being taken for a failure."""
-
-
-class _StillFails(Exception):
-    pass
+    shrink_seconds: float = 30.0  # for each finding
+    findings: int = 5  # a backend leaves the campaign after so many, of different causes
 
 
 class Campaign:
-    """A backend leaves at its first failure that is not known; the others go on."""
-
     def __init__(
         self,
         runner: Runner,
@@ -49,34 +39,33 @@ class Campaign:
         on_progress: Callable[[Summary], None] = lambda summary: None,
     ) -> None:
         self._runner, self._budget, self._on_progress = runner, budget, on_progress
-        self._scope, self._limits = scope or Scope(), limits or Limits.on(runner.device.type)
-        narrowed = {info.name: self._scope.narrow(info.contract) for info in runner.backends}
-        self._active = {name: contract for name, contract in narrowed.items() if admits_cases(contract)}
-        if not self._active:
+        self._scope = scope or Scope()
+        self._limits = limits or Limits.on(runner.device.type, runner.free_bytes)
+        served = [info for info in runner.backends if admits_cases(self._scope.narrow(info.contract))]
+        if not served:
             raise ChecksameError("no backend serves any case within these limits")
-        self.summary = Summary(seed, {name: Tally() for name in narrowed})
-        self._seen: set[int] = set()
-        self._failures: list[Finding] = []
+        self._active = {info.name: self._source(info) for info in served}
+        self._sources = list(self._active.values())
+        self.summary = Summary(seed, {info.name: Tally() for info in runner.backends})
+        self._waiting: list[Finding] = []  # failures of the last example, not yet grouped
         self._shrinker: Shrinker | None = None
-        self._start = 0.0
+        self._start = self._slowest = self._explaining = 0.0
+
+    def _source(self, info: BackendInfo) -> Source:
+        checks = rotation(info.abilities, self._runner.device.type == "cuda")
+        space = Space(self._scope.narrow(info.contract), self._limits, self._scope.options_at_once, checks)
+        return Source(space, bool(info.abilities - {"out"}), "capture" in info.abilities)
 
     def run(self) -> Summary:
         """Ctrl-C ends it, and keeps what was found."""
         self._start = time.monotonic()
-        rounds = 0
         try:
-            while self._active and not self._spent():
-                before = self.summary.examples
-                self._round(hash((self.summary.seed, rounds)))
-                rounds += 1
-                self._settle()
-                if self.summary.examples == before:
-                    self.summary.cut_short = "there are no more cases within these limits"
-                    break
+            self._explore()
         except KeyboardInterrupt:
             self.summary.cut_short = "interrupted"
-            self._record_shrunk()
-            self.summary.findings += self._failures
+            for finding in [*([self._shrinker.best] if self._shrinker else []), *self._waiting]:
+                if not self._group_of(finding):
+                    self.summary.groups.append(Group(finding, self.summary.examples, self._elapsed()))
         self.summary.cut_short = self._runner.broken or self.summary.cut_short
         self.summary.seconds = self._elapsed()
         return self.summary
@@ -86,86 +75,100 @@ class Campaign:
 
     def _spent(self) -> bool:
         over = self.summary.examples >= self._budget.examples or self._elapsed() >= self._budget.seconds
-        return over or bool(self._runner.broken)
+        return over or bool(self._runner.broken) or not self._active
 
-    def _round(self, seed: int) -> None:
-        """Ends after a round of examples, or once Hypothesis has shrunk a failure."""
-        at_once = self._scope.options_at_once
-        each = [
-            cases(contract=c, limits=self._limits, options_at_once=at_once) for c in self._active.values()
-        ]
-        errors: list[Exception] = []
+    def _explore(self) -> None:
+        cases, repeats = stream(self._sources, self.summary.seed), 0
+        seen: set[int] = set()
+        while not self._spent():
+            case = next(cases)
+            repeats = repeats + 1 if hash(case) in seen else 0
+            if repeats > _MOST_REPEATS:
+                self.summary.cut_short = "there are no more cases within these limits"
+                return
+            if not repeats:
+                seen.add(hash(case))
+                self._try(case)
+                self._on_progress(self.summary)
 
-        @hypothesis.seed(seed)
-        @hypothesis.settings(
-            max_examples=_ROUND,
-            derandomize=False,
-            database=None,
-            deadline=None,
-            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-            suppress_health_check=list(hypothesis.HealthCheck),
-            report_multiple_bugs=False,
-            verbosity=hypothesis.Verbosity.quiet,
-        )
-        @hypothesis.given(st.one_of(each))
-        def agrees(case: Case) -> None:
-            try:
-                fails = self._shrinker.fails(case) if self._shrinker else self._explore(case)
-            except Exception as error:  # our own, and nothing to shrink
-                errors.append(error)
-                raise _EndRound from error
-            if self._shrinker and self._shrinker.drawn_enough():
-                raise _EndRound
-            if fails:
-                raise _StillFails
-
-        with suppress(_EndRound, _StillFails, Flaky):
-            agrees()
-        if errors:
-            raise errors[0]
-
-    def _explore(self, case: Case) -> bool:
-        if self._spent():
-            raise _EndRound
-        if hash(case) in self._seen:
-            return False
-        self._seen.add(hash(case))
-        summary, ran = self.summary, self._runner.run(case, only=self._active)
+    def _try(self, case: Case) -> None:
+        summary, began = self.summary, time.monotonic()
+        ran = self._runner.run(case, only=list(self._active), explain=False)
         summary.examples += 1
-        if any(result.measures for result in ran.results.values()):
+        if any(result.measures or result.finding for result in ran.results.values()):
+            summary.compared += 1
             summary.features.update(case.features)
+            summary.edges.update(edges(case))
         for result in ran.results.values():
             summary.tallies[result.backend].add(result)
             if result.finding and result.finding.known:
                 summary.known.setdefault((result.backend, result.finding.known), result.finding)
             elif result.finding:
-                self._failures.append(result.finding)
-        self._on_progress(summary)
-        if self._failures:
-            self._begin_shrinking()
-        return self._shrinker is not None
+                self._waiting.append(result.finding)
+        if not self._waiting and summary.examples > 1:  # the first loads libraries
+            self._slowest = max(self._slowest, time.monotonic() - began)
+        while self._waiting:
+            self._take_up()
 
-    def _begin_shrinking(self) -> None:
-        """Shrinking may outlast the campaign's time, by half of that at most."""
-        finding = self._failures.pop(0)
-        contract = self._active.pop(finding.backend)
-        seconds = min(self._budget.shrink_seconds, self._budget.seconds / 2)
-        self._shrinker = Shrinker(self._runner, finding, contract, seconds)
+    def _group_of(self, finding: Finding) -> Group | None:
+        return next((group for group in self.summary.groups if group.holds(finding)), None)
 
-    def _settle(self) -> None:
-        """Finishes with each backend that failed on the round's last example."""
-        while self._shrinker:
-            self._shrinker.reduce()
-            finding = self._shrinker.best
-            self._record_shrunk()
-            others = [name for name in self.summary.tallies if name != finding.backend]
-            passes = self._runner.run(finding.case, only=others).with_outcome("pass")
-            self.summary.witnesses[finding.backend] = [result.backend for result in passes]
-            if self._failures:
-                self._begin_shrinking()
-
-    def _record_shrunk(self) -> None:
-        if self._shrinker:
-            self.summary.findings.append(self._shrinker.best)
-            self._shrinker = None
+    def _take_up(self) -> None:
+        """Counts the first waiting failure in its group, or shrinks it to found a new one."""
+        found = self._explained(self._waiting[0]) if self._worth_explaining(self._waiting[0]) else None
+        found = found or self._waiting[0]
+        if group := self._group_of(found):
+            group.count += 1
+            del self._waiting[0]
+            return
+        seconds = self._elapsed()
+        shrunk = self._shrunk(found)
+        if group := self._group_of(shrunk):
+            group.count += 1
+        else:
+            self.summary.groups.append(group := Group(shrunk, self.summary.examples, seconds))
+        self._shrinker = None
+        group.absorb(found)
+        if group.count == 1:
             self._on_progress(self.summary)
+            self._after_finding(group)
+
+    def _worth_explaining(self, finding: Finding) -> bool:
+        """Only an explanation can tell whether a failure that fits a group has another cause."""
+        group = self._group_of(finding)
+        if not group or finding.cause:
+            return False
+        return group.count <= _FIRST_REPEATS or self._explaining < self._elapsed() / 4
+
+    def _explained(self, finding: Finding) -> Finding | None:
+        began = time.monotonic()
+        again = self._runner.run(finding.case, only=[finding.backend]).results[finding.backend].finding
+        self._explaining += time.monotonic() - began
+        return None if again is None or again.known else again
+
+    def _shrunk(self, finding: Finding) -> Finding:
+        """Shrinking may outlast the campaign's time, by a quarter of that at most."""
+        budget, runner = self._budget, self._runner
+        left = budget.seconds * 1.25 - self._elapsed()
+        seconds = min(budget.shrink_seconds, budget.seconds / 2, left)
+        self._shrinker = Shrinker(runner, finding, self._active[finding.backend].space.contract, seconds)
+        del self._waiting[0]
+        if runner.broken:
+            return finding
+        timeout = runner.timeout
+        if finding.kind == "hang":  # every try that hangs costs its time-out
+            runner.timeout = min(timeout, max(1.0, 4 * self._slowest))
+        try:
+            return self._shrinker.shrink()
+        finally:
+            runner.timeout = timeout
+
+    def _after_finding(self, group: Group) -> None:
+        name = group.finding.backend
+        if others := [other for other in self.summary.tallies if other != name]:
+            passes = self._runner.run(group.finding.case, only=others, explain=False).with_outcome("pass")
+            group.witnesses = [result.backend for result in passes]
+        if sum(finding.backend == name for finding in self.summary.findings) >= self._budget.findings:
+            self.summary.tallies[name].left_early = True
+            del self._active[name]
+            self._sources[:] = self._active.values()

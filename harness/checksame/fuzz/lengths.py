@@ -1,4 +1,4 @@
-"""Strategies for the requests of a batch. Everything shrinks towards one request of one token."""
+"""The requests of a batch. Everything shrinks towards one request of one token."""
 
 from dataclasses import replace
 from itertools import cycle, islice
@@ -6,53 +6,26 @@ from itertools import cycle, islice
 from hypothesis import strategies as st
 
 from checksame.backends import Contract
-from checksame.fuzz.choosing import between, pick, rarely
+from checksame.fuzz.choosing import Between, drawing, pick, rarely
 from checksame.fuzz.limits import Limits
 from checksame.problem import Request
 
-_TILES = (16, 32, 64, 128, 256, 512, 1024, 4096)
-_SHAPES = ("decode", "mixed", "mixed", "mixed", "prompt", "equal")
+_TILES = (16, 32, 64, 64, 128, 128, 256, 512, 1024, 2048, 4096)
+_SHAPES = ("decode", "decode", "mixed", "mixed", "mixed", "mixed", "prompt", "equal")
+_BESIDE = (0, 0, 1, 1, -1)
+# A batch first draws how long its requests may be: each of these lies just past a power of two.
+_KEY_SCALES = (8, 20, 40, 70, 70, 140, 140, 280, 280, 560, 560, 1100, 1100, 2200, 2200, 4500, 4500)
+_QUERY_SCALES = (4, 4, 9, 20, 20, 40, 40, 70, 70, 140, 140, 300, 300, 600, 600)
+_COUNTS = (1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 8)
+_DISTINCT = 9  # requests of a crowd that are drawn one by one
 
 
 @st.composite
 def lengths(draw: st.DrawFn, *, max_length: int, page_size: int = 16) -> int:
-    """From 1: short, on or beside an edge of a page or a tile, or anywhere."""
-    return draw_length(draw, max_length, page_size)
-
-
-def draw_length(draw: st.DrawFn, max_length: int, page_size: int = 16) -> int:
-    way = between(draw, 0, 4)
-    if way == 0 or max_length == 1:
-        return between(draw, 1, min(max_length, 40))
-    if way == 4:
-        return between(draw, 1, max_length)
-    if way == 1:
-        return between(draw, 1, min(max_length, 600))
-    unit = page_size if way == 2 else pick(draw, [t for t in _TILES if t <= max(16, max_length)])
-    edge = unit * between(draw, 1, max(1, min(max_length // unit, 33)))
-    return max(1, min(max_length, edge + pick(draw, [0, 1, -1])))
-
-
-@st.composite
-def _requests(
-    draw: st.DrawFn, contract: Contract, limits: Limits, page_size: int, queries: int | None
-) -> Request:
-    """`queries` is 0 for a whole prompt, and None for any number."""
-    keys = draw_length(draw, limits.keys, page_size)
-    if queries is None:
-        odd = pick(draw, ["", "", "", "decode", "prompt", "no_queries", "no_keys", "more"])
-        queries = 1 if odd == "decode" else draw_length(draw, limits.queries, page_size)
-        if odd == "no_queries" and contract.no_queries:
-            return Request(0, 0 if contract.no_keys and rarely(draw, 2) else keys)
-        if odd == "no_keys" and contract.no_keys:
-            return Request(queries, 0)
-        if odd == "more" and contract.more_queries_than_keys:
-            keys = min(keys, limits.queries)
-            return Request(keys + queries, keys)
-        return Request(queries, queries if odd == "prompt" else max(keys, queries))
-    if queries == 0:
-        return Request(min(keys, limits.queries), min(keys, limits.queries))
-    return Request(queries, 0 if contract.no_keys and rarely(draw, 12) else max(keys, queries))
+    """From 1: tiny, on or beside an edge of a page or a tile, or anywhere."""
+    if max_length < 1:
+        raise ValueError(f"max_length={max_length} must be at least 1")
+    return draw_length(drawing(draw), max_length, page_size)
 
 
 @st.composite
@@ -60,31 +33,104 @@ def request_lists(
     draw: st.DrawFn, *, contract: Contract | None = None, limits: Limits | None = None, page_size: int = 16
 ) -> tuple[Request, ...]:
     """Decode steps, prompts, equal query counts or a mixture; at times a crowd, twins or a shared prefix."""
-    return draw_requests(draw, contract or Contract(), limits or Limits(), page_size)
+    return draw_requests(drawing(draw), contract or Contract(), limits or Limits(), page_size)
 
 
-def draw_requests(draw: st.DrawFn, contract: Contract, limits: Limits, page_size: int) -> tuple[Request, ...]:
-    shape = pick(draw, _SHAPES) if contract.prefill else "decode"
-    crowd = limits.requests > 8 and rarely(draw, 16)
-    if crowd:
-        limits = replace(limits, keys=min(limits.keys, 20), queries=min(limits.queries, 3))
-    queries = {"decode": 1, "prompt": 0, "mixed": None}.get(shape)
-    if shape == "equal":
-        queries = between(draw, 1, min(limits.queries, limits.keys, 33))
-    one = _requests(contract, limits, page_size, queries)
-    requests = draw(st.lists(one, min_size=1, max_size=min(limits.requests, 8 if rarely(draw, 3) else 3)))
+def draw_length(between: Between, most: int, page_size: int = 16) -> int:
+    way = pick(between, ("any", "any", "tiny", "long", "long", "page", "page", "tile", "tile", "power"))
+    if way in ("any", "tiny") or most <= 2:
+        return between(1, min(most, 3) if way == "tiny" else most)
+    if way == "long":
+        return between(most // 2, most)
+    if way == "power":
+        edge = 1 << max(0, most.bit_length() - pick(between, (1, 1, 2)))
+    else:
+        unit = page_size if way == "page" else pick(between, [t for t in _TILES if t <= most] or [4])
+        edge = unit * between(1, max(1, most // unit))
+    length = edge + pick(between, _BESIDE)
+    return length if 1 <= length <= most else between(1, most)
+
+
+def _scale(between: Between, scales: tuple[int, ...], most: int) -> int:
+    """Past the listed scales, each doubling up to the limit is as likely as the next."""
+    if most > scales[-1] and rarely(between, 10 if most > 4 * scales[-1] else 20):
+        return min(most, scales[-1] << between(1, (most // scales[-1]).bit_length()))
+    return min(most, pick(between, scales))
+
+
+def _count(between: Between, most: int) -> int:
+    if most > 8 and rarely(between, 6):
+        edge = pick(between, [n for n in (8, 8, 16, 16, 32, 32, 64, 64, 128, 256, 512) if n < most])
+        return min(most, edge + pick(between, (1, 0, between(1, edge // 2))))
+    return min(most, pick(between, _COUNTS))
+
+
+def _mixed(between: Between, contract: Contract, limits: Limits, page_size: int) -> Request:
+    keys, queries = (draw_length(between, most, page_size) for most in (limits.keys, limits.queries))
+    odd = [name for name in ("no_queries", "no_keys", "more_queries_than_keys") if getattr(contract, name)]
+    match pick(between, ["append"] * 4 + ["decode", "decode", "prompt", "context", *odd]):
+        case "decode":
+            return Request(1, keys)
+        case "prompt":
+            return Request(queries, queries)
+        case "context":  # the edge is where the new tokens begin
+            return Request(queries, min(keys + queries, max(limits.keys, queries)))
+        case "no_queries":
+            return Request(0, 0 if contract.no_keys and rarely(between, 2) else keys)
+        case "no_keys":
+            return Request(queries, 0)
+        case "more_queries_than_keys" if queries > 1:
+            return Request(queries, draw_length(between, queries - 1, page_size))
+    return Request(min(queries, keys), keys) if rarely(between, 4) else Request(queries, max(keys, queries))
+
+
+def _alike(between: Between, contract: Contract, limits: Limits, page_size: int, queries: int) -> Request:
+    if contract.no_keys and rarely(between, 10):
+        return Request(queries, 0)
+    if contract.no_queries and rarely(between, 16):
+        return Request(0, draw_length(between, limits.keys, page_size))
+    least = 1 if contract.more_queries_than_keys else queries
+    return Request(queries, max(least, draw_length(between, limits.keys, page_size)))
+
+
+def draw_requests(
+    between: Between, contract: Contract, limits: Limits, page_size: int
+) -> tuple[Request, ...]:
+    shape = pick(between, _SHAPES) if contract.prefill else "decode"
+    count = _count(between, limits.requests)
+    keys = _scale(between, _KEY_SCALES, limits.keys)
+    queries = _scale(between, _QUERY_SCALES, min(limits.queries, limits.keys))
+    if page_size > keys // 2 and rarely(between, 2):  # or large pages would seldom be filled
+        keys = min(limits.keys, 3 * page_size)
+    if count > 8:
+        keys, queries = min(keys, 2 + limits.keys // count), min(queries, 2 + limits.queries // count)
+    scaled = replace(limits, keys=min(keys, limits.keys), queries=min(queries, limits.queries, limits.keys))
+    each = 1 if shape == "decode" else draw_length(between, min(scaled.queries, 33))
+
+    def one() -> Request:
+        if shape == "prompt":
+            return Request(length := draw_length(between, scaled.queries, page_size), length)
+        if shape == "mixed":
+            return _mixed(between, contract, scaled, page_size)
+        return _alike(between, contract, scaled, page_size, each)
+
+    requests = [one() for _ in range(1 if rarely(between, 12) else min(count, _DISTINCT))]
+    requests = list(islice(cycle(requests), count))
     if not any(request.queries for request in requests):
         requests[0] = Request(1, max(1, requests[0].keys))
-    if crowd:
-        requests = list(islice(cycle(requests), between(draw, len(requests), limits.requests)))
-    requests = [replace(request, id=place) for place, request in enumerate(requests)]
+    return _related(between, [replace(r, id=place) for place, r in enumerate(requests)], page_size)
 
-    kin = pick(draw, ["", "", "", "prefix", "twin"])
-    if kin == "twin" and len(requests) < limits.requests:
-        requests.append(requests[0])
-    if kin == "prefix" and len(requests) > 1:
-        shared = draw_length(draw, max(1, requests[0].keys), page_size)
-        requests[1:] = [replace(request, prefix=min(shared, request.keys)) for request in requests[1:]]
+
+def _related(between: Between, requests: list[Request], page_size: int) -> tuple[Request, ...]:
+    kin = pick(between, ("", "", "", "", "prefix", "prefix", "twin")) if len(requests) > 1 else ""
+    if kin == "twin" and (requests[0].queries or any(r.queries for r in requests[:-1])):
+        requests[-1] = requests[0]
+    if kin == "prefix":
+        owner = max(requests, key=lambda r: r.keys - r.queries)
+        shared = max(draw_length(between, max(1, owner.keys), page_size), min(page_size, owner.keys))
+        requests = [
+            r if r is owner else replace(r, prefix=min(shared, r.keys), prefix_id=owner.id) for r in requests
+        ]
     return tuple(requests)
 
 
@@ -104,7 +150,7 @@ def fit(requests: tuple[Request, ...], *, pairs: float, keys: int, queries: int)
         if longest <= 2:
             fewer = requests[: len(requests) * 3 // 4]
             if not any(r.queries for r in fewer):
-                return requests
+                return (next(r for r in requests if r.queries),)
             requests = fewer
             continue
         shorter = []

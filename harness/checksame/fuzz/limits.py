@@ -14,16 +14,23 @@ from checksame.problem.spelling import suggestion
 class Limits:
     """The defaults suit a CPU."""
 
-    keys: int = 4500  # of a request
-    queries: int = 200
+    keys: int = 8500  # of a request
+    queries: int = 300
     requests: int = 300
     page_size: int = 256
-    flops: float = 1.5e8  # of a case
-    elements: int = 2**20  # in its K; half as many in its q
+    flops: float = 3e8  # of a case
+    elements: int = 2**20  # in its K; a quarter as many in its q
+    skipped_elements: int = 2**23  # of a pool, below its first page: so few that a kernel may copy them
+    vast_bytes: int = 0  # for pools whose first page lies past 2^31 elements
+    vast_one_in: int = 25
 
     @classmethod
-    def on(cls, device_type: str) -> "Limits":
-        return cls() if device_type == "cpu" else cls(131072, 1100, 700, 1024, 2e10, 2**25)
+    def on(cls, device_type: str, free_bytes: int = 0) -> "Limits":
+        """Memory enters in coarse steps, so that a seed draws the same cases from run to run."""
+        cpu = device_type == "cpu"  # where untouched pages cost only addresses
+        room = free_bytes * 0.75 if cpu else free_bytes / 4
+        vast = next((size for size in (9 << 30, 5 << 30) if size <= room), 0)
+        return cls(vast_bytes=vast) if cpu else cls(131072, 1100, 700, 1024, 2e10, 2**25, 2**27, vast, 100)
 
 
 @dataclass(frozen=True)

@@ -1,138 +1,97 @@
-"""Makes a failing case small, within a time budget.
-
-Hypothesis shrinks its draws first. That can be slow where each try runs a kernel, so it gets a part of the
-time; then direct edits of the case, which leave all other values as they were, finish the job.
-"""
+"""Makes a failing case small, within a time budget, by edits that leave all other values as they were."""
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 from checksame.backends import Contract
 from checksame.checks import Finding, Runner
-from checksame.problem import Case, CaseError, Request
+from checksame.fuzz import edits
+from checksame.problem import Case, CaseError
 
-_HYPOTHESIS_TRIES = 150
-_PLAIN = {item.name: item.default for item in fields(Case)} | {"unused": "zeros"}
-# Fields that go back to their plain values together.
-_RESETS = (
-    *(
-        "checks",
-        "splits",
-        "window_left",
-        "logits_soft_cap",
-        "sinks",
-        "rope",
-        "sm_scale",
-        "k_scale",
-        "v_scale",
-    ),
-    *("fp8_cache k_scale v_scale", "fp8_out out_scale", "pointers", "layers layer", "layout", "pools"),
-    *("page_order", "page_gap", "first_page", "page_padding", "q_layout", "unused", "values focus", "focus"),
-    *("page_size", "causal", "dtype", "seed"),
-)
+_RUNS = 5  # to tell a failure that comes and goes
+_ONE_RESULT = ("output", "lse")
 
 
-def _size(case: Case) -> tuple[int, ...]:
-    unusual = sum(getattr(case, names.split()[0]) != _PLAIN[names.split()[0]] for names in _RESETS)
-    return (len(case.requests), case.total_keys + case.total_queries, case.q_heads, unusual)
+def kind_of(finding: Finding) -> str:
+    """A wrong LSE and a wrong output are mostly two faces of one fault."""
+    return "output" if finding.kind in _ONE_RESULT else finding.kind
 
 
 class Shrinker:
+    """`best` is always a finding that was seen, so it may be taken at any moment."""
+
     def __init__(self, runner: Runner, finding: Finding, contract: Contract, seconds: float) -> None:
         self.best = finding
         self._runner, self._contract = runner, contract
-        self._drawing_ends = time.monotonic() + seconds / 3
         self._deadline = time.monotonic() + seconds
-        self._tried: dict[Case, Finding | None] = {finding.case: finding}
+        self._tried: set[Case] = {finding.case}
 
-    def fails(self, case: Case) -> bool:
-        """In the same check. Keeps the smallest such case."""
-        finding = self._try(case)
-        if finding and _size(finding.case) < _size(self.best.case):
-            self.best = finding
-        return finding is not None
-
-    def drawn_enough(self) -> bool:
-        return len(self._tried) > _HYPOTHESIS_TRIES or time.monotonic() > self._drawing_ends
-
-    def _try(self, case: Case) -> Finding | None:
-        if case not in self._tried:
-            name, finding = self.best.backend, None
-            if not self._contract.refusal(case):
-                finding = self._runner.run(case, only=[name]).results[name].finding
-            same = finding is not None and not finding.known and finding.check == self.best.check
-            self._tried[case] = finding if same else None
-        return self._tried[case]
-
-    def reduce(self) -> None:
-        """Goes round the kinds of edit, repeating each while it helps."""
-        visited = {self.best.case}
+    def shrink(self) -> Finding:
+        """Goes round the kinds of edit, repeating each while it helps. Then explains what is left."""
+        first = self.best
+        if self.best.variant and not self._out_of_time():
+            self._try(replace(self.best.variant, checks=()))
+        kinds = (
+            *(edits.fewer_steps, edits.fewer_requests, edits.fewer_heads, edits.shorter_together),
+            *(edits.plainer, self._narrower, edits.shorter_requests, edits.smaller_numbers),
+        )
         progress = True
         while progress:
             progress = False
-            for edits in (_fewer_requests, _fewer_heads, _shorter_requests, _plainer, self._narrower):
-                while finding := self._first_failure(edits(self.best.case), visited):
-                    self.best, progress = finding, True
-                    visited.add(finding.case)
+            for kind in kinds:
+                while self._improve(kind(self.best.case)):
+                    progress = True
+        return self._confirmed(first)
 
-    def _narrower(self, case: Case) -> Iterator[dict[str, Any]]:
-        for qk_dim, v_dim in sorted(self._contract.dim_pairs):
+    def _out_of_time(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def _narrower(self, case: Case) -> Iterator[edits.Edit]:
+        for qk_dim, v_dim in [pair for pair in ((64, 64), (128, 128)) if pair in self._contract.dim_pairs]:
             if (qk_dim, v_dim) < (case.qk_dim, case.v_dim):
                 yield {"kind": "paged", "head_dim": qk_dim, "v_head_dim": v_dim}
 
-    def _first_failure(self, edits: Iterator[dict[str, Any]], visited: set[Case]) -> Finding | None:
-        for edit in edits:
-            if time.monotonic() > self._deadline:
+    def _improve(self, candidates: Iterator[edits.Edit]) -> bool:
+        for edit in candidates:
+            if self._out_of_time():
                 break
-            with suppress(CaseError):
-                finding = self._try(replace(self.best.case, **edit))
-                if finding and finding.case not in visited:
-                    return finding
-        return None
+            try:
+                case = replace(self.best.case, **edit)
+            except CaseError:
+                continue
+            if self._try(case):
+                return True
+        return False
 
+    def _try(self, case: Case) -> bool:
+        if case in self._tried or self._contract.refusal(case):
+            return False
+        self._tried.add(case)
+        finding = self._failure(case, explain=False)
+        if finding is None or (finding.case != case and not case.steps):  # or that of a follow-up case
+            return False
+        self.best = finding
+        return True
 
-def _below(number: int, least: int) -> Iterator[int]:
-    """The least first, then ever closer to the number."""
-    step = number - least
-    while step > 0:
-        yield number - step
-        step //= 2
+    def _failure(self, case: Case, explain: bool) -> Finding | None:
+        name = self.best.backend
+        finding = self._runner.run(case, only=[name], explain=explain).results[name].finding
+        return finding if finding and not finding.known and kind_of(finding) == kind_of(self.best) else None
 
-
-def _fewer_requests(case: Case) -> Iterator[dict[str, Any]]:
-    requests = case.requests
-    run = len(requests) // 2
-    while run:
-        for start in range(0, len(requests), run):
-            yield {"requests": requests[:start] + requests[start + run :]}
-        run //= 2
-
-
-def _fewer_heads(case: Case) -> Iterator[dict[str, Any]]:
-    for kv_heads in _below(case.kv_heads, 1):
-        yield {"kv_heads": kv_heads, "q_heads": kv_heads * case.group}
-    for group in _below(case.group, 1):
-        yield {"q_heads": case.kv_heads * group}
-
-
-def _shorter_requests(case: Case) -> Iterator[dict[str, Any]]:
-    for place, r in enumerate(case.requests):
-        pages = range(min(r.keys // case.page_size, 3))
-        lengths = [(m, r.keys) for m in _below(r.queries, 1)]
-        lengths += [(min(r.queries, n), n) for n in _below(r.keys, 1)]
-        lengths += [(r.queries, n) for n in _below(r.keys, 1)]
-        lengths += [(r.queries, r.keys % case.page_size + whole * case.page_size) for whole in pages]
-        variants = [Request(m, n, r.id, min(r.prefix, n), r.prefix_id) for m, n in lengths]
-        for request in [Request(r.queries, r.keys, r.id), *variants]:
-            yield {"requests": (*case.requests[:place], request, *case.requests[place + 1 :])}
-
-
-def _plainer(case: Case) -> Iterator[dict[str, Any]]:
-    for names in _RESETS:
-        yield {name: _PLAIN[name] for name in names.split()}
-    yield {"requests": tuple(replace(r, id=place) for place, r in enumerate(case.requests))}
-    for window in _below(case.window_left, 0):
-        yield {"window_left": window}
+    def _confirmed(self, first: Finding) -> Finding:
+        """A failure that comes and goes says how often it came."""
+        if self.best.kind in ("hang", "crash") and self._out_of_time():
+            return self.best
+        if again := self._failure(self.best.case, explain=True):
+            self.best = again
+            if self._out_of_time() or self._failure(self.best.case, explain=False):
+                return again
+        failures = [self._failure(self.best.case, explain=False) for _ in range(_RUNS)]
+        if not any(failures) and self.best.case != first.case:  # the steps to it were luck
+            self.best = first
+            return self._confirmed(first)
+        failed, runs = sum(map(bool, failures)) + 1 + bool(again), _RUNS + 2 + bool(again)
+        note = f"it failed in {failed} of {runs} runs: a race, or state left by an earlier call"
+        self.best = replace(self.best, message=f"{self.best.message}\n{note}", cause="intermittent")
+        return self.best

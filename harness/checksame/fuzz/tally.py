@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from checksame.checks import Finding, Result
+from checksame.fuzz.grouping import Group
 
 
 @dataclass
@@ -15,17 +16,20 @@ class Tally:
     lse_share: float | None = None
     lower_precision: int = 0
     declined: Counter[str] = field(default_factory=Counter)  # by reason
-    applied: set[str] = field(default_factory=set)
+    unconfirmed: int = 0  # excesses of rounding's size that fresh values did not repeat
+    left_early: bool = False  # it had as many findings as the budget allows
+    applied: Counter[str] = field(default_factory=Counter)  # by check
     skipped: dict[str, str] = field(default_factory=dict)
 
     def add(self, result: Result) -> None:
         self.outcomes[result.outcome] += 1
-        self.applied |= result.measures.keys()
+        self.applied.update(result.measures.keys())
         self.skipped |= result.skipped
         if result.reason:
             self.declined[result.reason] += 1
         if result.outcome == "pass":
             self.share = max(self.share, result.share or 0.0)
+            self.unconfirmed += result.unconfirmed
             self.lower_precision += result.lower_precision
             if "lse" in result.measures:
                 self.lse_share = max(self.lse_share or 0.0, result.measures["lse"].share or 0.0)
@@ -40,9 +44,15 @@ class Summary:
     seed: int
     tallies: dict[str, Tally]
     examples: int = 0  # distinct cases, those of shrinking aside
+    compared: int = 0  # those of them that some backend ran
     seconds: float = 0.0
-    features: Counter[str] = field(default_factory=Counter)  # among the cases that some backend ran
-    findings: list[Finding] = field(default_factory=list)  # shrunk; at most one for a backend
-    witnesses: dict[str, list[str]] = field(default_factory=dict)  # by backend: who passes its finding's case
+    features: Counter[str] = field(default_factory=Counter)  # among the compared cases
+    edges: Counter[str] = field(default_factory=Counter)  # likewise
+    groups: list[Group] = field(default_factory=list)
     known: dict[tuple[str, str], Finding] = field(default_factory=dict)  # the first, by backend and title
     cut_short: str = ""  # why the campaign ended before its budget did
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Shrunk; one for each backend and cause."""
+        return [group.finding for group in self.groups]

@@ -63,6 +63,13 @@ def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
     )
 
 
+def shares_pages(case: Case) -> bool:
+    if not any(request.prefix >= case.page_size for request in case.requests):
+        return False
+    holders = _first_holders(case, offsets(-(-np.array(case.kv_lens) // case.page_size)))
+    return bool((holders != np.arange(len(holders))).any())
+
+
 def _first_holders(case: Case, kv_indptr: np.ndarray) -> np.ndarray:
     """For each entry of the page table, the first entry that names the same page.
 

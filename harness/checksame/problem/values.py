@@ -24,6 +24,12 @@ def marked_keys(case: Case) -> int:
     return case.v_dim if case.values == "census" else 1
 
 
+def random_v(case: Case) -> bool:
+    return case.values in ("normal", "sharp", "flat") or (
+        case.kind == "paged" and case.values in ("outliers", "shifted", "needle")
+    )
+
+
 @dataclass(frozen=True)
 class Tokens:
     """Requests lie end to end. K and V are as the cache stores them: unrotated, and fp8 before its scale."""
@@ -57,10 +63,7 @@ class Tokens:
             v = k[..., : case.v_dim]
         else:
             v = _in_chunks((case.total_keys, case.kv_heads, case.v_dim), stored, device, values)
-        random_v = case.values in ("normal", "sharp", "flat") or (
-            case.kind == "paged" and case.values in ("outliers", "shifted", "needle")
-        )
-        return cls(_queries(case, device, "q"), k, v, _sinks(case, device), random_v)
+        return cls(_queries(case, device, "q"), k, v, _sinks(case, device), random_v(case))
 
     def with_other_queries(self, case: Case) -> "Tokens":
         """As the next layer would have."""

@@ -49,7 +49,7 @@ class FuzzReport:
         for finding in summary.findings:
             path = self.files.get(finding)
             command = again(str(path), finding, self.runner) if path else ""
-            sections.append(finding_lines(finding, summary.witnesses.get(finding.backend, ()), command))
+            sections.append(finding_lines(finding, (), command))
             if path is None:
                 sections.append([f"  {line}" for line in to_toml(finding.case).splitlines()])
         total = (

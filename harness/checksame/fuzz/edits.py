@@ -1,0 +1,108 @@
+"""Edits that make a case smaller or plainer. Each leaves all other values as they were."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+from checksame.problem import Case, Request, Step
+
+Edit = dict[str, Any]
+
+_PLAIN = {item.name: item.default for item in fields(Case)} | {"unused": "zeros"}
+# Fields that go back to their plain values together.
+_RESETS = (
+    *("checks", "first_page", "splits", "window_left", "logits_soft_cap", "sinks", "rope", "sm_scale"),
+    *("k_scale", "v_scale", "fp8_cache k_scale v_scale", "fp8_out out_scale", "pointers pools"),
+    *("layers layer", "layout", "pools", "page_order", "page_gap", "page_padding", "q_layout", "unused"),
+    *("values focus", "values", "focus", "page_size", "causal", "dtype", "seed"),
+)
+
+
+def _below(number: int, least: int) -> Iterator[int]:
+    """The least first, then ever closer to the number."""
+    step = number - least
+    while step > 0:
+        yield number - step
+        step //= 2
+
+
+def plainer(case: Case) -> Iterator[Edit]:
+    for names in _RESETS:
+        yield {name: _PLAIN[name] for name in names.split()}
+    if case.unused == "inf":
+        yield {"unused": "nan"}
+    if not case.steps and len({r.id for r in case.requests}) > 1:
+        yield {"requests": tuple(replace(r, id=place) for place, r in enumerate(case.requests))}
+
+
+def smaller_numbers(case: Case) -> Iterator[Edit]:
+    for window in _below(case.window_left, 0):
+        yield {"window_left": window}
+    for page in _below(case.first_page, 0):
+        yield {"first_page": page}
+
+
+def fewer_heads(case: Case) -> Iterator[Edit]:
+    for kv_heads in _below(case.kv_heads, 1):
+        yield {"kv_heads": kv_heads, "q_heads": kv_heads * case.group}
+    for group in dict.fromkeys([*_below(case.group, 1), *range(2, min(case.group, 8))]):
+        yield {"q_heads": case.kv_heads * group}
+
+
+def fewer_steps(case: Case) -> Iterator[Edit]:
+    steps = case.steps
+    if steps:
+        yield {"steps": ()}
+    for place, step in enumerate(steps):
+        before, after = steps[:place], steps[place + 1 :]
+        if before or after:
+            yield {"steps": before + after}
+        for simpler in (replace(step, graph=False), replace(step, free=())):
+            yield {"steps": (*before, simpler, *after)}
+
+
+def fewer_requests(case: Case) -> Iterator[Edit]:
+    for place, requests in enumerate(_batches(case)):
+        run = len(requests) // 2
+        while run:
+            for start in range(0, len(requests), run):
+                yield from _with_batch(case, place, requests[:start] + requests[start + run :])
+            run //= 2
+
+
+def shorter_together(case: Case) -> Iterator[Edit]:
+    """For faults that need several requests, or requests alike."""
+    for place, requests in enumerate(_batches(case)):
+        if len(requests) > 1:
+            yield from _with_batch(case, place, tuple(Request(1, 1, r.id) for r in requests))
+            halved = (_resized(r, -(-r.queries // 2), -(-r.keys // 2)) for r in requests)
+            yield from _with_batch(case, place, tuple(halved))
+
+
+def shorter_requests(case: Case) -> Iterator[Edit]:
+    size = case.page_size
+    for place, requests in enumerate(_batches(case)):
+        for at, r in enumerate(requests):
+            keys = [r.keys % unit + whole * unit for unit in (size, 64, 256) for whole in range(3)]
+            keys = [n for n in (*keys, *_below(r.keys, 1), r.keys - size) if 0 < n < r.keys]
+            lengths = [(m, r.keys) for m in _below(r.queries, 1)] + [(min(r.queries, n), n) for n in keys]
+            lengths += [(r.queries, n) for n in keys if r.queries > r.keys]
+            lengths += [(m, r.keys - r.queries + m) for m in _below(r.queries, 1) if r.queries - m < r.keys]
+            for request in [Request(r.queries, r.keys, r.id), *(_resized(r, m, n) for m, n in lengths)]:
+                yield from _with_batch(case, place, (*requests[:at], request, *requests[at + 1 :]))
+
+
+def _resized(request: Request, queries: int, keys: int) -> Request:
+    return replace(request, queries=queries, keys=keys, prefix=min(request.prefix, keys))
+
+
+def _batches(case: Case) -> list[tuple[Request, ...]]:
+    return [step.requests for step in case.steps] or [case.requests]
+
+
+def _with_batch(case: Case, place: int, requests: tuple[Request, ...]) -> Iterator[Edit]:
+    if not case.steps:
+        yield {"requests": requests}
+    elif any(request.queries for request in requests):
+        step = Step(requests, case.steps[place].graph, case.steps[place].free)
+        yield {"steps": (*case.steps[:place], step, *case.steps[place + 1 :])}

@@ -1,0 +1,51 @@
+"""Groups failures by cause, so that a common fault is shrunk once and does not hide the next."""
+
+from dataclasses import dataclass, field
+
+from checksame.checks import Finding
+from checksame.fuzz.shrinking import kind_of
+from checksame.problem import Case
+
+_SILENT = ("", "unexplained")
+# Causes that one fault takes turns in, from case to case.
+_FAMILIES = {"missing-keys": "keys", "extra-keys": "keys", "wrong-keys": "keys", "wrong-page": "keys"}
+
+
+def traits(case: Case) -> frozenset[str]:
+    """What sets a case apart from the plainest. Those that survive shrinking are what the fault needs."""
+    present = {
+        "bf16": case.dtype == "bf16",
+        "sm_scale": case.sm_scale is not None,
+        "scattered": case.page_order != "consecutive" or case.page_gap > 0,
+        "batch": len(case.requests) > 1,
+        "group": case.group > 1,
+        "steps": bool(case.steps),
+        "high pages": case.first_page > 8,
+        "extreme scores": case.values in ("shifted", "level"),
+    }
+    return case.features - {"paged", "causal", "nhd"} | {name for name, there in present.items() if there}
+
+
+def _family(finding: Finding) -> str:
+    return _FAMILIES.get(finding.cause, finding.cause)
+
+
+@dataclass
+class Group:
+    finding: Finding  # shrunk
+    example: int  # the first that showed it
+    seconds: float
+    count: int = 1
+    witnesses: list[str] = field(default_factory=list)  # the backends that pass its case
+    causes: set[str] = field(default_factory=set)  # of larger cases that shrank to this one
+
+    def holds(self, other: Finding) -> bool:
+        own = self.finding
+        if (other.backend, kind_of(other)) != (own.backend, kind_of(own)):
+            return False
+        alike = other.cause in _SILENT or _family(other) in {_family(own), *self.causes}
+        needs = traits(own.case) <= traits(other.case) | traits(other.subject)
+        return other.case == own.case or own.cause == "intermittent" or (alike and needs)
+
+    def absorb(self, other: Finding) -> None:
+        self.causes.add(_family(other))

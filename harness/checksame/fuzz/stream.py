@@ -1,0 +1,68 @@
+"""The endless supply of a campaign's cases.
+
+Hypothesis follows each fresh example with several near copies, and favours the ends of ranges. That finds
+coincidences, but covers ground slowly; so most cases make the same choices evenly, from a seeded generator.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import hypothesis
+from hypothesis.stateful import run_state_machine_as_test
+
+from checksame.fuzz.cases import Space, cases, draw_case
+from checksame.fuzz.machine import draw_serving, server_machine
+from checksame.problem import Case
+
+_EVEN = 400  # examples between two of Hypothesis's rounds
+_ROUND = 40
+_LIVES = 6  # of the state machine, in a round
+
+
+@dataclass(frozen=True)
+class Source:
+    space: Space
+    stateful: bool  # the backend plans, appends or has a workspace, so sequences deserve more turns
+    graphs: bool
+
+
+def stream(sources: Sequence[Source], seed: int) -> Iterator[Case]:
+    """`sources` may lose members between two cases."""
+    dice = random.Random(seed)
+    while True:
+        for _ in range(_EVEN):
+            source = dice.choice(sources)
+            if dice.random() < (0.08 if source.graphs else 0.05 if source.stateful else 0.02):
+                yield draw_serving(dice.randint, source.space, source.graphs)
+            else:
+                yield draw_case(dice.randint, source.space)
+        yield from _hypothesis_round(dice.choice(sources), dice.getrandbits(64))
+
+
+def _settings(examples: int) -> hypothesis.settings:
+    return hypothesis.settings(
+        max_examples=examples,
+        stateful_step_count=12,
+        derandomize=False,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+
+
+def _hypothesis_round(source: Source, seed: int) -> list[Case]:
+    drawn: list[Case] = []
+
+    @hypothesis.seed(seed)
+    @_settings(_ROUND)
+    @hypothesis.given(cases(**vars(source.space)))
+    def collect(case: Case) -> None:
+        drawn.append(case)
+
+    collect()
+    machine = hypothesis.seed(seed)(server_machine(drawn.append, source.space, source.graphs))
+    run_state_machine_as_test(machine, settings=_settings(_LIVES))
+    return drawn
