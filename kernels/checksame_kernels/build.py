@@ -78,7 +78,10 @@ def _build_library(name: str, root: Path, sources: list[str], flags: list[str]) 
 
 def _build(name: str, compiler: Compiler, root: Path, sources: list[str], flags: list[str]) -> Path:
     """Compiles the first of `sources`; the others are included through a macro."""
-    recipe = (compiler.version, flags, sorted(_with_includes(root, sources).items()))
+    texts = _with_includes(root, sources)
+    if "-cubin" in flags:
+        texts = {path: text for path, text in texts.items() if not path.startswith("host/")}
+    recipe = (compiler.version, flags, sorted(texts.items()))
     target = cache_folder() / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:20]}-{name}"
     if target.exists():
         return target

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from checksame_kernels import sm80, sm90
 from checksame_kernels.arguments import check_choice
-from checksame_kernels.chips import Chip
+from checksame_kernels.chips import HOPPER, Chip
 from checksame_kernels.settings import Settings
 from checksame_kernels.variants import Variant
 
@@ -29,7 +29,8 @@ def every_variant(settings: Settings, chip: Chip) -> list[Variant]:
     obstacle = sm90.obstacle(settings, chip)
     if settings.kernel == "sm90" and obstacle:
         raise ValueError(f'kernel is "sm90", but {obstacle}')
-    hopper = [] if obstacle or settings.kernel == "sm80" else sm90.variants_for(settings, chip)
+    wanted = settings.kernel == "sm90" or (settings.kernel == "auto" and chip.arch == HOPPER)
+    hopper = sm90.variants_for(settings, chip) if wanted and not obstacle else []
     if hopper and (settings.kernel == "sm90" or settings.operands.mla):
         return hopper
     tiles = (sm80.variant_for(settings.operands, rows, chip) for rows in (sm80.NARROW_ROWS, sm80.WIDE_ROWS))

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from checksame_kernels import driver, tensor_maps
+from checksame_kernels import tensor_maps
 from checksame_kernels.arguments import ELEMENT_NAMES, FP8
-from checksame_kernels.build import Specialisation
+from checksame_kernels.build import HOST, Specialisation
 from checksame_kernels.chips import HOPPER, Chip
 from checksame_kernels.launch import Kernel
 from checksame_kernels.params import HopperParams
+from checksame_kernels.pools import MLA_LATENT_DIM, MLA_ROPE_DIM
 from checksame_kernels.settings import Operands, Settings
 from checksame_kernels.variants import MEMORY_RATE, Costs, Order, Run, Variant
 
@@ -33,9 +34,7 @@ class HopperVariant(Variant):
 
     def launch(self, kernels: list[Kernel], run: Run) -> None:
         attention, merge = kernels
-        with driver.on_device(run.device):
-            params = self._params(run)
-        attention.launch(min(run.tickets, self.workers) * self.cluster, params)
+        attention.launch(min(run.tickets, self.workers) * self.cluster, self._params(run))
         if run.has_splits:
             blocks = min(run.tickets * _MERGE_SLICES, 5 * self.workers * self.cluster)
             merge.launch(blocks, run.params, overlapping=TUNE.get("PDL", 1) == 1)
@@ -45,19 +44,16 @@ class HopperVariant(Variant):
         params = HopperParams(attention=plain, block_rows=self.rows // self.cluster)
         if not self.box_keys:
             return params
-        dims = (operands.qk_dim, operands.v_dim)
-        if operands.mla:
-            dims = (operands.v_dim, operands.qk_dim - operands.v_dim)
-            params.q, params.q_pe = (
-                tensor_maps.of_queries(rows, run.tokens, settings.q_heads, dim, _MLA_ROWS)
-                for rows, dim in zip((plain.q, plain.q_pe), dims, strict=True)
-            )
-        params.k, params.v = (
-            tensor_maps.of_pool(
-                pool, run.pool_pages, settings.page_size, settings.kv_heads, dim, self.box_keys
-            )
-            for pool, dim in zip((plain.k, plain.v), dims, strict=True)
-        )
+        dims = (MLA_LATENT_DIM, MLA_ROPE_DIM) if operands.mla else (operands.qk_dim, operands.v_dim)
+        pages = (run.pool_pages, settings.page_size, settings.kv_heads)
+        for dim, pool, rows in zip(dims, ("k", "v"), ("q", "q_pe"), strict=True):
+            keys = tensor_maps.of_pool(getattr(plain, pool), *pages, dim, self.box_keys)
+            setattr(params, pool, tensor_maps.encode(keys, run.device))
+            if operands.mla:
+                queries = tensor_maps.of_queries(
+                    getattr(plain, rows), run.tokens, settings.q_heads, dim, _MLA_ROWS
+                )
+                setattr(params, rows, tensor_maps.encode(queries, run.device))
         params.log2_box_keys = self.box_keys.bit_length() - 1
         return params
 
@@ -66,7 +62,7 @@ def obstacle(settings: Settings, chip: Chip) -> str | None:
     """Why the Hopper kernels cannot serve a plan, or None."""
     operands = settings.operands
     obstacles = {
-        "need a GPU of compute capability 9.0": chip.arch != HOPPER,
+        "need a GPU of compute capability 9.0": chip.arch not in (HOPPER, HOST),
         "do not read an fp8 cache": operands.fp8_cache,
         "do not write fp8": settings.out_dtype == FP8,
         "do not fuse RoPE": operands.fused_rope,

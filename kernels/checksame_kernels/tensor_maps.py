@@ -3,6 +3,9 @@
 import ctypes
 from ctypes import c_uint32, c_uint64, c_void_p
 from functools import lru_cache
+from typing import NamedTuple
+
+import torch
 
 from checksame_kernels import driver
 from checksame_kernels.params import Pool, Rows, TensorMap
@@ -14,7 +17,13 @@ _NOWHERE = 1 << 20  # stands in for the address of an empty pool, which no copy 
 Axis = tuple[int, int, int]  # size, stride in bytes, size of a box
 
 
-def of_pool(pool: Pool, pages: int, page_size: int, heads: int, dim: int, box_keys: int) -> TensorMap:
+class Geometry(NamedTuple):
+    address: int
+    channels: int
+    axes: tuple[Axis, ...]  # after the channels
+
+
+def of_pool(pool: Pool, pages: int, page_size: int, heads: int, dim: int, box_keys: int) -> Geometry:
     """The axes are channel, row, shift, head and page; csrc/sm90/boxes.cuh explains row and shift."""
     axes = (
         (box_keys, pool.slot_stride, box_keys),
@@ -22,29 +31,35 @@ def of_pool(pool: Pool, pages: int, page_size: int, heads: int, dim: int, box_ke
         (heads, pool.head_stride, 1),
         (max(pages, 1), pool.page_stride, 1),
     )
-    return _encode(pool.data - box_keys * pool.slot_stride if pages else _NOWHERE, dim, axes)
+    return Geometry(pool.data - box_keys * pool.slot_stride if pages else _NOWHERE, dim, axes)
 
 
-def of_queries(q: Rows, tokens: int, heads: int, dim: int, box_rows: int) -> TensorMap:
+def of_queries(q: Rows, tokens: int, heads: int, dim: int, box_rows: int) -> Geometry:
     """The axes are channel, head and token. A box holds as many whole queries as fit, or a part of one."""
     axes = (
         (heads, q.head_stride, min(heads, box_rows)),
         (max(tokens, 1), q.token_stride, box_rows // heads or 1),
     )
-    return _encode(q.data if tokens else _NOWHERE, dim, axes)
+    return Geometry(q.data if tokens else _NOWHERE, dim, axes)
 
 
 @lru_cache(maxsize=1024)
-def _encode(address: int, dim: int, axes: tuple[Axis, ...]) -> TensorMap:
+def encode(geometry: Geometry, device: torch.device) -> TensorMap:
+    address, channels, axes = geometry
+    if device.type == "cpu":  # the MapAxes of csrc/host/hopper.h
+        padded = (*axes, (1, 0, 1), (1, 0, 1))[:4]
+        return TensorMap((address, channels, *(number for axis in padded for number in axis)))
+
     sizes, strides, box = zip(*axes, strict=True)
     rank = 1 + len(axes)
     room = ctypes.create_string_buffer(2 * ctypes.sizeof(TensorMap))
     aligned = TensorMap.from_buffer(room, -ctypes.addressof(room) % 64)
-    driver.call(
-        "cuTensorMapEncodeTiled",
-        *(ctypes.byref(aligned), _UINT16, rank, c_void_p(address)),
-        *((c_uint64 * rank)(dim, *sizes), (c_uint64 * rank)(*strides)),
-        *((c_uint32 * rank)(_BOX_CHANNELS, *box), (c_uint32 * rank)(*[1] * rank)),
-        *(_NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _ZERO_FILL),
-    )
+    with driver.on_device(device):
+        driver.call(
+            "cuTensorMapEncodeTiled",
+            *(ctypes.byref(aligned), _UINT16, rank, c_void_p(address)),
+            *((c_uint64 * rank)(channels, *sizes), (c_uint64 * rank)(*strides)),
+            *((c_uint32 * rank)(_BOX_CHANNELS, *box), (c_uint32 * rank)(*[1] * rank)),
+            *(_NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _ZERO_FILL),
+        )
     return aligned

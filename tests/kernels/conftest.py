@@ -9,6 +9,13 @@ def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
 
 
+@pytest.fixture(params=["sm80", "sm90"])
+def family(request, device):
+    if request.param == "sm90" and device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return request.param
+
+
 @pytest.fixture
 def table_of():
     """Builds a table from (queries, keys) pairs. Requests take consecutive pages from `first_page` on."""

@@ -49,13 +49,14 @@ CASES = [
     ),
     case("mla-5-heads", *DECODE, kind="mla", q_heads=5, splits=2, page_size=8),
     case("mla-96-heads", (2, 70), (1, 0), kind="mla", q_heads=96, page_size=7, pools=2),
+    case("mla-96-heads-in-boxes", (2, 70), (1, 0), kind="mla", q_heads=96, page_size=24, causal=False),
     case("mla-128-heads", (2, 130), (1, 64), kind="mla", q_heads=128, page_size=64, splits=2),
 ]
 
 
-def assert_passes(runner, checked):
+def assert_passes(runner, checked, allowed=("pass",)):
     for result in runner.run(checked).results.values():
-        assert result.outcome == "pass", result.finding.message if result.finding else result.reason
+        assert result.outcome in allowed, result.finding.message if result.finding else result.reason
 
 
 def run_once(kernels, checked, device):
@@ -65,9 +66,10 @@ def run_once(kernels, checked, device):
 
 
 @pytest.mark.parametrize("checked", CASES, ids=lambda each: each.name)
-def test_output_and_lse_are_within_the_bounds(device, checked):
-    backends = ["checksame", "checksame-sm80"] if device.type == "cuda" else ["checksame"]
-    assert_passes(Runner(backends, str(device)), checked)
+def test_output_and_lse_are_within_the_bounds(device, family, checked):
+    if refusal := OwnKernels.declare(family).refusal(checked):
+        pytest.skip(refusal)
+    assert_passes(Runner([f"checksame-{family}"], str(device)), checked)
 
 
 # Specialisations that the cases above have built already.
@@ -81,13 +83,15 @@ DRAWN = Scope(dtypes=["bf16"], head_dims=[(128, 128)], options=["window", "soft_
     )
 )
 def test_drawn_layouts_are_within_the_bounds(drawn):
-    assert_passes(Runner(["checksame"]), replace(drawn, checks=()))
+    drawn = replace(drawn, checks=())
+    assert_passes(Runner(["checksame"]), drawn)
+    assert_passes(Runner(["checksame-sm90"], "cpu"), drawn, allowed=("pass", "unsupported"))
 
 
 @pytest.mark.parametrize("kind", ["paged", "mla"])
-def test_twins_on_other_pages_get_the_same_bits_where_the_planner_splits(device, kind):
+def test_twins_on_other_pages_get_the_same_bits_where_the_planner_splits(device, family, kind):
     twins = case("twins", *[(1, 3000, 0)] * 3, kind=kind, q_heads=16, kv_heads=1)
-    kernels = OwnKernels(device)
+    kernels = OwnKernels(device, family)
     out, lse = run_once(kernels, twins, device)
     assert not torch.equal(lse, run_once(kernels, replace(twins, splits=1), device)[1]), "nothing was split"
     assert (out == out[0]).all()
@@ -95,10 +99,10 @@ def test_twins_on_other_pages_get_the_same_bits_where_the_planner_splits(device,
 
 
 @pytest.mark.parametrize("kind", ["paged", "mla"])
-def test_batch_invariant_bits_do_not_depend_on_batch_mates(device, kind):
+def test_batch_invariant_bits_do_not_depend_on_batch_mates(device, family, kind):
     alone = case("alone", (1, 2300), kind=kind, q_heads=16, kv_heads=1)
     batched = replace(alone, requests=(*alone.requests, Request(40, 50), *[Request(1, 300)] * 4))
-    kernels = OwnKernels(device, batch_invariant=True)
+    kernels = OwnKernels(device, family, batch_invariant=True)
     for single, whole in zip(*(run_once(kernels, each, device) for each in (alone, batched)), strict=True):
         assert torch.equal(single, whole[:1])
 

@@ -12,8 +12,8 @@ CAPACITY = ck.Capacity(requests=40, tokens=TOKENS, pages=PAGES)
 class Model:
     """Static tensors, and a wrapper's two calls on them."""
 
-    def __init__(self, kind, device, **wrapper_options):
-        self.kind, self.device = kind, device
+    def __init__(self, kind, device, kernel="auto", **wrapper_options):
+        self.kind, self.device, self.kernel = kind, device, kernel
         self.wrapper = (ck.MlaAttention if kind == "mla" else ck.PagedAttention)(device, **wrapper_options)
         dim, page = (576, (16, 576)) if kind == "mla" else (128, (2, 16, 1, 128))
         generator = torch.Generator().manual_seed(0)
@@ -24,7 +24,9 @@ class Model:
 
     def plan(self, table, **options):
         shape = {"heads": 4} if self.kind == "mla" else {"q_heads": 4, "kv_heads": 1, "qk_dim": 128}
-        self.wrapper.plan(table, **{"dtype": torch.bfloat16, "sm_scale": 0.07, **shape, **options})
+        self.wrapper.plan(
+            table, **{"dtype": torch.bfloat16, "sm_scale": 0.07, "kernel": self.kernel, **shape, **options}
+        )
 
     def run(self, tokens=TOKENS, **options):
         q = self.q[:tokens]
@@ -43,8 +45,8 @@ class Model:
 
 @pytest.mark.parametrize("kind", ["paged", "mla"])
 @pytest.mark.parametrize("captured", [[(1, 30)], [(TOKENS, 60)]], ids=["from-decode", "from-prefill"])
-def test_a_graph_serves_later_plans(device, table_of, kind, captured):
-    model, fresh = Model(kind, device, capacity=CAPACITY), Model(kind, device)
+def test_a_graph_serves_later_plans(device, family, table_of, kind, captured):
+    model, fresh = Model(kind, device, family, capacity=CAPACITY), Model(kind, device)
     model.plan(table_of(*captured))
     graph, out, lse = model.capture()
     for requests in ([(1, 2000)], [(20, 70), (0, 0), (20, 20)], [], [(1, 17)] * 40):
@@ -130,7 +132,7 @@ def test_a_given_workspace_may_be_dirty_or_small(device, table_of, kind):
         ({"logits_soft_cap": -1.0}, "logits_soft_cap is -1.0"),
         ({"splits": 0}, "splits is 0"),
         ({"rope": ck.Rope(dim=130)}, "RoPE dim is 130"),
-        ({"kernel": "sm90"}, "compute capability 9.0"),
+        ({"kernel": "sm90", "rope": ck.Rope()}, "sm90 kernels do not fuse RoPE"),
     ],
 )
 def test_plan_names_a_bad_argument(table_of, options, message):

@@ -17,7 +17,7 @@ from checksame.serving import PerDevice
 
 class OwnKernels:
     def __init__(self, device: torch.device, kernel: str = "auto", batch_invariant: bool = False) -> None:
-        if kernel == "sm90":
+        if kernel == "sm90" and device.type == "cuda":
             require_gpu(device, hopper=True)
         if reason := ck.unavailable_reason(device):
             raise Unavailable(reason)

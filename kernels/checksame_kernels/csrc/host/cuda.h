@@ -22,6 +22,7 @@ struct alignas(16) uint4 { uint32_t x, y, z, w; };
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
@@ -33,9 +34,32 @@ inline void sincospif(float x, float* sine, float* cosine) {
   *cosine = cos(M_PI * x);
 }
 
-inline void __syncthreads() { host::meet(host::Meeting::kBarrier); }
-
-inline float __shfl_xor_sync(unsigned, float x, int mask) {
-  const auto& lanes = host::exchange<float[32]>(host::Meeting::kShuffle, [&](auto& all, int lane) { all[lane] = x; });
-  return lanes[threadIdx.x % 32 ^ mask];
+// Blocks run one after another, so nothing else needs to be atomic.
+inline uint32_t atomicInc(uint32_t* counter, uint32_t last) {
+  const uint32_t old = *counter;
+  *counter = old >= last ? 0 : old + 1;
+  return old;
 }
+
+inline void __syncthreads() { host::pass_barrier(host::named_barriers[host::rank()][0], THREADS, true); }
+inline void __syncwarp() { host::meet(host::Meeting::kWait, [] {}); }
+
+template <class T>
+const T* values_of_lanes(T x) {
+  return host::exchange<T[32]>(host::Meeting::kShuffle, [&](auto& all, int lane) { all[lane] = x; });
+}
+
+template <class T>
+T __shfl_sync(unsigned, T x, int lane, int width = 32) { return values_of_lanes(x)[threadIdx.x % 32 / width * width + lane]; }
+
+template <class T>
+T __shfl_xor_sync(unsigned, T x, int mask) { return values_of_lanes(x)[threadIdx.x % 32 ^ mask]; }
+
+inline uint32_t __ballot_sync(unsigned, bool vote) {
+  const bool* votes = values_of_lanes(vote);
+  uint32_t bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= uint32_t{votes[lane]} << lane;
+  return bits;
+}
+
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }

@@ -3,13 +3,13 @@
 #include "host/cuda.h"
 
 template <class T>
-T& dynamic_shared() { return *reinterpret_cast<T*>(host::shared_memory); }
+T& dynamic_shared() { return *reinterpret_cast<T*>(host::shared_memory()); }
 
 inline unsigned thread_index() { return threadIdx.x; }
 
 // The target turns to NaN at once and the data lands only at the wait, so a missing wait or barrier shows.
 inline void copy_async(void* shared, const void* source, bool live) {
-  host::check_shared_chunk(shared);
+  host::check_shared(shared);
   if (live && reinterpret_cast<uintptr_t>(source) % 16 != 0) host::fail("an asynchronous copy is misaligned");
   memset(shared, 0xff, 16);
   host::self().copies.push_back({shared, live ? source : nullptr, host::self().open_group});
@@ -21,10 +21,7 @@ template <int Pending>
 void wait_copies() {
   auto& copies = host::self().copies;
   auto copy = copies.begin();
-  for (; copy != copies.end() && copy->group < host::self().open_group - Pending; ++copy) {
-    if (copy->source) memcpy(copy->target, copy->source, 16);
-    else memset(copy->target, 0, 16);
-  }
+  for (; copy != copies.end() && copy->group < host::self().open_group - Pending; ++copy) copy->land();
   copies.erase(copies.begin(), copy);
 }
 
@@ -33,8 +30,8 @@ namespace host {
 using MatrixRows = uint16_t[32][8];
 
 inline const MatrixRows& gather_rows(const void* row) {
-  check_shared_chunk(row);
-  return exchange<MatrixRows>(Meeting::kLoadMatrices, [&](auto& rows, int lane) { memcpy(rows[lane], row, 16); });
+  check_shared(row);
+  return exchange<MatrixRows>(Meeting::kMatrices, [&](auto& rows, int lane) { memcpy(rows[lane], row, 16); });
 }
 
 // Both round to nearest even.
@@ -98,7 +95,7 @@ __attribute__((noinline)) void mma(float (&c)[4], const uint32_t (&a)[4], uint32
     Four b[4][16];  // for each pair of columns and each k: that pair, twice
   };
   const int row = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
-  const Factors& f = host::exchange<Factors>(host::Meeting::kMma, [&](Factors& factors, int) {
+  const Factors& f = host::exchange<Factors>(host::Meeting::kProduct, [&](Factors& factors, int) {
     for (int j = 0; j < 2; ++j) {
       for (int i = 0; i < 4; ++i) factors.a[row + i % 2 * 8][i / 2 * 8 + 2 * pair + j] = to_float<T>(a[i] >> 16 * j);
       for (int i = 0; i < 2; ++i) {
@@ -115,9 +112,4 @@ __attribute__((noinline)) void mma(float (&c)[4], const uint32_t (&a)[4], uint32
 
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
 
-// Blocks run one after another.
-inline uint32_t count_arrival(uint32_t* counter, uint32_t last) {
-  const uint32_t old = *counter;
-  *counter = old >= last ? 0 : old + 1;
-  return old;
-}
+inline uint32_t count_arrival(uint32_t* counter, uint32_t last) { return atomicInc(counter, last); }

@@ -1,9 +1,28 @@
-// Hopper's barriers, bulk copies and clusters.
+// Hopper's barriers, bulk copies and clusters. host/hopper.h gives the same in plain C++.
 #pragma once
 #include "sm80/ptx.cuh"
 #include "sm90/params.h"
 
 constexpr int kWarpgroup = 128;
+
+// A place in a ring of buffers, with the parity of its barriers' phase on this lap.
+template <int Stages>
+struct RingPlace {
+  int stage = 0, parity = 0;
+
+  DEVICE_MEMBER void advance() {
+    if (++stage == Stages) stage = 0, parity ^= 1;
+  }
+};
+
+// Coordinates in a tensor map of a pool, after the channel; see sm90/boxes.cuh.
+struct Box {
+  int row, shift, head, page;
+};
+
+#ifndef __CUDACC__
+#include "host/hopper.h"
+#else
 
 // Tells the compiler that the warp agrees on `x`, so that it and the loops that it steers use uniform registers.
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
@@ -14,8 +33,6 @@ DEVICE bool elect_lane() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
-
-DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 template <int Count>
 DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Count)); }
@@ -97,23 +114,8 @@ class Barrier {
   }
 };
 
-// A place in a ring of buffers, with the parity of its barriers' phase on this lap.
-template <int Stages>
-struct RingPlace {
-  int stage = 0, parity = 0;
-
-  DEVICE_MEMBER void advance() {
-    if (++stage == Stages) stage = 0, parity ^= 1;
-  }
-};
-
 DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
-
-// Coordinates in a tensor map of a pool, after the channel; see sm90/boxes.cuh.
-struct Box {
-  int row, shift, head, page;
-};
 
 #define BOX_OPERANDS "l"(&map), "r"(channel), "r"(box.row), "r"(box.shift), "r"(box.head), "r"(box.page)
 
@@ -155,3 +157,7 @@ DEVICE void store_matrices(void* row, const uint32_t (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(shared_address(row)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
 }
+
+#endif
+
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }

@@ -38,6 +38,10 @@ struct alignas(128) Sliver {
   }
 };
 
+#ifndef __CUDACC__
+#include "host/wgmma.h"
+#else
+
 // Keeps the compiler from moving work on these registers across the start or the end of a product.
 template <int N>
 DEVICE void pin(Accumulator<N>& d) {
@@ -95,6 +99,8 @@ DEVICE void multiply(Accumulator<N>& d, const uint32_t (&a)[4], uint64_t b) {
   PRODUCT(256, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134;", INPUTS);
 #undef INPUTS
 }
+
+#endif
 
 // The first of this warp's 16 rows among its warpgroup's 64.
 DEVICE int warp_row() { return thread_index() / 32 % 4 * 16; }
