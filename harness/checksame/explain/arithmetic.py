@@ -80,14 +80,14 @@ def heads(suspect: Suspect) -> Iterator[Hypothesis]:
     fit, kv_heads = suspect.sample, suspect.evidence.tokens.k.shape[1]
     if kv_heads == 1:
         return
-    rules: dict[str, Callable[[int], int]] = {f"head % {kv_heads}": lambda head: head % kv_heads}
+    rules: dict[str, Callable[[int], int]] = {f"h % {kv_heads}": lambda head: head % kv_heads}
     for divisor in sorted({suspect.group - 1, suspect.group + 1, 2 ** suspect.group.bit_length()} - {0}):
-        rules[f"head // {divisor}"] = lambda head, by=divisor: min(head // by, kv_heads - 1)  # type: ignore[misc]
+        rules[f"h // {divisor}"] = lambda head, by=divisor: min(head // by, kv_heads - 1)  # type: ignore[misc]
     for other in range(min(kv_heads, 16)):
         if other != fit.scene.kv_head:
             rules[str(other)] = lambda head, other=other: other  # type: ignore[misc]
     for name, rule in rules.items():
-        summary = f"reads KV head {name}, not head // {suspect.group}"
+        summary = f"gives query head h the KV head {name}, not h // {suspect.group}"
         yield Hypothesis("head-mapping", summary, _other_heads(suspect, rule))
 
 

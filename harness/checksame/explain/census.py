@@ -10,6 +10,7 @@ from checksame.backends.kernel import Backend
 from checksame.explain.evidence import Explanation
 from checksame.explain.masks import key_cause
 from checksame.explain.scene import Hypothesis, Scene, widen
+from checksame.explain.seen import rows_to_draw, seen_keys
 from checksame.explain.suspect import Suspect
 from checksame.explain.words import named, spans
 from checksame.problem import Batch, Case, Tokens
@@ -70,7 +71,7 @@ def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> T
 
 
 def read_census(census: Census, suspect: Suspect) -> Explanation | None:
-    """None if every row saw its own keys. The last line says whether that accounts for the wrong output."""
+    """None if every row saw its own keys."""
     counts, expected = census.counts, census.expected
     differs = (counts != expected).any(1)
     if not suspect.evidence.judge_empty_rows:
@@ -84,13 +85,14 @@ def read_census(census: Census, suspect: Suspect) -> Explanation | None:
     first_with_keys = next((row for row in rows if expected[row].any()), rows[0])
     lines += [_row(census, suspect, row) for row in sorted({rows[0], first_with_keys, rows[-1]})]
     cause = key_cause(bool(missing.any()), bool(extra.any()))
-    if suspect.reproduced_by(Hypothesis(cause, "", lambda scene: _as_counted(scene, counts))):
-        lines.append("a key census shows this, and those keys reproduce the wrong output within the bound")
-    else:
-        lines.append(
-            f"a key census of head {suspect.head} shows this; those keys alone do not give the wrong output"
-        )
-    return Explanation(cause, "attends to the wrong keys", tuple(lines))
+    drawn = rows_to_draw(rows, suspect.queries)
+    seen = seen_keys(suspect, drawn, counts[drawn], "census")
+    return Explanation(cause, "attends to the wrong keys", tuple(lines), seen)
+
+
+def accounts_for_output(census: Census, suspect: Suspect) -> bool:
+    """Whether the counted keys, under the case's own values, reproduce the wrong output."""
+    return suspect.reproduced_by(Hypothesis("", "", lambda scene: _as_counted(scene, census.counts)))
 
 
 def _keys(chosen: Tensor) -> list[int]:
@@ -102,7 +104,8 @@ def _row(census: Census, suspect: Suspect, row: int) -> str:
     text = f"row {row} saw {named('key', _keys(counts > 0), '..')}"
     if repeated := _keys(counts > 1):
         text += f" ({spans(repeated, '..')} more than once)"
-    text += f", expected {spans(_keys(expected), '..') or 'none'}"
+    due = _keys(expected)
+    text += f", expected {due[0]}..{due[-1]}" if due else ", expected none"
     if paging := suspect.evidence.paging:
         key = _keys(counts != expected)[0]
         kind = "missing" if counts[key] == 0 else "extra"

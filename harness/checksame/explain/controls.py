@@ -65,9 +65,7 @@ class Controls:
         if not self._cured_by(replace(self.case, unused="zeros")):
             return None
         fill = _FILLS[self.case.unused]
-        lines = [
-            f"unused memory reaches {self.suspect.where}: right with zeros there, wrong with {fill}"
-        ]
+        lines = [f"unused memory reaches {self.suspect.where}: right with zeros there, wrong with {fill}"]
         return Explanation(
             "unused-slots", f"lets {fill} in unused memory reach the output", (*lines, *self._tail(fill))
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
@@ -9,6 +10,17 @@ from checksame.problem import Tokens
 from checksame.reference import Options, Rounding
 
 UNEXPLAINED = "unexplained"
+Runs = tuple[tuple[int, int, int], ...]  # the first key, one past the last, and how often each was read
+
+
+@dataclass(frozen=True)
+class SeenKeys:
+    """What some rows of one request read under one head."""
+
+    request: int
+    head: int
+    rows: tuple[tuple[int, Runs], ...]  # ascending
+    source: Literal["census", "hypothesis"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +28,7 @@ class Explanation:
     cause: str  # a short key that findings are grouped by
     summary: str  # what the kernel did, as a verb phrase: "leaves out the newest key"
     lines: tuple[str, ...]
+    seen: SeenKeys | None = None
 
 
 @dataclass(frozen=True)

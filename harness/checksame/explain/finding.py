@@ -10,18 +10,18 @@ import torch
 
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
-from checksame.explain.census import read_census, take_census
+from checksame.explain.census import accounts_for_output, read_census, take_census
 from checksame.explain.controls import Controls
 from checksame.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
 from checksame.explain.lse import explain_lse
 from checksame.explain.masks import KEY_CAUSES
 from checksame.explain.search import search
-from checksame.explain.suspect import Suspect, output_shares, rounding_of, truth_of
+from checksame.explain.suspect import Suspect, output_shares, rounding_in, truth_of
 from checksame.problem import Batch, Case, Tokens
-from checksame.reference import Options, Rounding
+from checksame.reference import Options, rounding_of
 
 _Found = TypeVar("_Found")
-_OPEN = (UNEXPLAINED, "nan", "zeros", "empty-rows", "misplaced-output")  # these name a symptom, not its cause
+_SYMPTOMS = (UNEXPLAINED, "nan", "zeros", "empty-rows", "misplaced-output")
 
 
 @torch.no_grad()
@@ -49,29 +49,41 @@ def explain(
     found = search(suspect)
     if found.cause == UNEXPLAINED:
         suspect, found = _with_16_bit_scores(evidence) or (suspect, found)
-    if found.cause not in (*_OPEN, *KEY_CAUSES):
+    if found.cause not in (*_SYMPTOMS, *KEY_CAUSES):
         return found
 
-    controls = Controls(case, backend, suspect)
-    if found.cause in _OPEN and (shown := _tried(controls.unwritten) or _tried(controls.unused_slots)):
+    return _by_experiment(Controls(case, backend, suspect), found, time.monotonic() + seconds)
+
+
+def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> Explanation:
+    """Looks for the cause of a symptom, or for the exact keys behind a hypothesis."""
+    suspect, symptom = controls.suspect, found.cause in _SYMPTOMS
+    if symptom and (shown := _tried(controls.unwritten) or _tried(controls.unused_slots)):
         return shown
-    census = _tried(lambda: take_census(case, backend, suspect, time.monotonic() + seconds))
-    if census and (counted := read_census(census, suspect)):
-        if found.cause not in KEY_CAUSES:
-            return counted
-        return replace(counted, summary=found.summary, lines=(*counted.lines[:-1], *found.lines))
-    if found.cause in _OPEN and (shown := _tried(controls.circumstances)):
-        return replace(shown, lines=(*found.lines, *shown.lines))
-    if census:
-        return replace(
-            found, lines=(*found.lines, "in a key census, with q = 0, every row saw the right keys")
+    census = _tried(lambda: take_census(controls.case, controls.backend, suspect, deadline))
+    counted = read_census(census, suspect) if census else None
+    if census and counted:
+        if not symptom:
+            return replace(counted, summary=found.summary, lines=(*counted.lines, *found.lines))
+        if accounts_for_output(census, suspect):
+            return _with_line(counted, "a key census shows this, and those keys reproduce the wrong output")
+        found = _with_line(
+            counted, "a key census shows this, but those keys alone do not give the wrong output"
         )
+    elif census:
+        found = _with_line(found, "in a key census, with q = 0, every row saw the right keys")
+    if symptom and (shown := _tried(controls.circumstances)):
+        return replace(shown, lines=(*shown.lines, *found.lines))
     return found
+
+
+def _with_line(explanation: Explanation, line: str) -> Explanation:
+    return replace(explanation, lines=(*explanation.lines, line))
 
 
 def _with_16_bit_scores(evidence: Evidence) -> tuple[Suspect, Explanation] | None:
     """A kernel may have a fault, and be less precise than it declares as well."""
-    evidence = replace(evidence, rounding=replace(rounding_of(evidence), precision="low"))
+    evidence = replace(evidence, rounding=replace(rounding_in(evidence), precision="low"))
     truth = truth_of(evidence)
     largest = output_shares(evidence, truth, evidence.out)
     if not (largest > 1).any():
@@ -80,7 +92,7 @@ def _with_16_bit_scores(evidence: Evidence) -> tuple[Suspect, Explanation] | Non
     found = search(suspect)
     if found.cause == UNEXPLAINED:
         return None
-    return suspect, replace(found, lines=(*found.lines, "the bound is here the one for 16-bit scores"))
+    return suspect, _with_line(found, "the bound is here the one for 16-bit scores")
 
 
 def _tried(experiment: Callable[[], _Found]) -> _Found | None:
@@ -98,13 +110,7 @@ def _run(backend: Backend, batch: Batch) -> Output:
 
 def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> Evidence:
     contract = backend.contract
-    rounding = Rounding(
-        tokens.q.dtype,
-        contract.precision,
-        random_v=tokens.random_v,
-        quantised=case.fp8_cache,
-        equal_scores=case.values == "census" and not case.sinks,
-    )
+    rounding = rounding_of(case, tokens, contract.precision)
     nats = math.log(2) if contract.lse_base == "2" else 1.0
     return Evidence(
         *(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding),

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from checksame.explain import arithmetic, masks, pages
-from checksame.explain.evidence import UNEXPLAINED, Evidence, Explanation
+from checksame.explain.evidence import UNEXPLAINED, Evidence, Explanation, SeenKeys
 from checksame.explain.lse import explain_lse
 from checksame.explain.scene import Hypothesis, widen
+from checksame.explain.seen import rows_to_draw, seen_keys
 from checksame.explain.suspect import Suspect, output_shares, shares, truth_of
 from checksame.explain.words import named
 from checksame.problem.tensors import ragged
@@ -46,12 +47,22 @@ def search(suspect: Suspect) -> Explanation:
     first, *rivals = matches
     lines = [f"{suspect.where}: reproduced within the bound by a kernel that {first.summary}"]
     lines += [f"these values cannot tell that from one that {rival.summary}" for rival in rivals[:2]]
-    return Explanation(first.cause, first.summary, tuple(lines))
+    return Explanation(first.cause, first.summary, tuple(lines), _seen(suspect, first))
+
+
+def _seen(suspect: Suspect, match: Hypothesis) -> SeenKeys | None:
+    """Only the wrong rows: the hypothesis says nothing of the others."""
+    if match.cause not in masks.KEY_CAUSES:
+        return None
+    rows = rows_to_draw(suspect.wrong[:, suspect.head].nonzero().flatten().tolist(), queries=0)
+    chosen = (torch.tensor(numbers, device=suspect.got.device) for numbers in (rows, [suspect.head]))
+    return seen_keys(suspect, rows, ~match.edit(suspect.scene(*chosen)).hidden, "hypothesis")
 
 
 def _matches(suspect: Suspect) -> Iterator[Hypothesis]:
     """One of each family. A rival must differ from the first in more than its name."""
-    scene, outs = suspect.sample.scene, []  # type: ignore[var-annotated]
+    scene = suspect.sample.scene
+    outs: list[torch.Tensor] = []
     for family in _FAMILIES:
         match = next(filter(suspect.reproduced_by, family(suspect)), None)
         if match and not (outs and family in (arithmetic.scales, arithmetic.output_factor)):

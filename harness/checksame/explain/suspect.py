@@ -27,7 +27,7 @@ def shares(got: Tensor, want: Tensor, bound: Tensor) -> Tensor:
     return share.masked_fill_(got.double() == want, 0)
 
 
-def rounding_of(evidence: Evidence) -> Rounding:
+def rounding_in(evidence: Evidence) -> Rounding:
     tokens = evidence.tokens
     return evidence.rounding or Rounding(tokens.q.dtype, quantised=tokens.k.dtype == FP8)
 
@@ -100,7 +100,7 @@ class Suspect:
             hidden=hidden_keys(q_position[:, None], k_position, evidence.options),
             sinks=None if tokens.sinks is None else tokens.sinks[heads].double(),
             options=evidence.options,
-            rounding=rounding_of(evidence),
+            rounding=rounding_in(evidence),
             out_scale=evidence.out_scale,
         )
 

@@ -1,0 +1,1 @@
+"""Tests the tester: faulty kernels that the fuzzer must catch without being told their faults."""

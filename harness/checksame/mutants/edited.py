@@ -1,0 +1,58 @@
+"""Our CUDA kernels, built from an edited copy of their source."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from checksame.backends.adapters.own_kernels import OwnKernels
+from checksame.errors import ChecksameError
+from checksame.problem import Batch
+from checksame_kernels.build import SOURCES, using_sources
+
+
+class Edit(NamedTuple):
+    file: str
+    old: str
+    new: str
+
+    def apply(self, root: Path) -> None:
+        path = root / self.file
+        text = path.read_text(encoding="utf-8")
+        if (places := text.count(self.old)) != 1:
+            raise ChecksameError(f"{self.file} has `{self.old}` in {places} places, not in one")
+        path.write_text(text.replace(self.old, self.new), encoding="utf-8")
+
+
+class Edited(OwnKernels):
+    """Without edits it is right. All declare the same few specialisations, as each needs compiling."""
+
+    edits: tuple[Edit, ...] = ()
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device, kernel="sm80")
+        self.contract = replace(
+            self.contract, dtypes=("fp16",), head_dims=(64,), mla=False, rope=False, fp8_cache=False
+        )
+        self._folder = TemporaryDirectory(prefix="checksame-mutant-")
+        self._sources = Path(
+            shutil.copytree(SOURCES, Path(self._folder.name, "csrc"), copy_function=shutil.copyfile)
+        )
+        for edit in self.edits:
+            edit.apply(self._sources)
+
+    def plan(self, batch: Batch) -> None:
+        with using_sources(self._sources):
+            super().plan(batch)
+
+    def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        with using_sources(self._sources):
+            return super().run(batch, out)
+
+    def append(self, batch: Batch) -> None:
+        with using_sources(self._sources):
+            super().append(batch)
