@@ -1,22 +1,22 @@
-"""Examples a second of a fuzzing campaign: python benchmarks/fuzz_rate.py [BACKEND] [SECONDS]"""
+"""Examples a second of a fuzzing campaign: python benchmarks/fuzz_rate.py [BACKEND] [SECONDS] [HEAD_DIM]
+
+The backend runs in a worker process, as under `checksame fuzz`. Only examples that it ran are counted.
+"""
 
 import sys
-import time
 
-from checksame.checks import Runner
-from checksame.fuzz import Budget, Campaign
+from checksame.checks import IsolatedRunner
+from checksame.fuzz import Budget, Campaign, Scope
 
 
-def main(backend: str = "torch", seconds: str = "20") -> None:
-    runner = Runner([backend])
-    Campaign(runner, Budget(examples=20), seed=0).run()  # loads libraries and fills caches
-    start = time.process_time()
-    summary = Campaign(runner, Budget(seconds=float(seconds)), seed=1).run()
-    busy = time.process_time() - start
+def main(backend: str = "torch", seconds: str = "20", head_dim: str = "") -> None:
+    scope = Scope(head_dims=[(int(head_dim), int(head_dim))] if head_dim else ())
+    with IsolatedRunner([backend]) as runner:
+        Campaign(runner, Budget(examples=100), 0, scope).run()  # loads libraries and fills caches
+        summary = Campaign(runner, Budget(seconds=float(seconds)), 1, scope).run()
     print(
-        f"{backend} on {runner.device_name}: {summary.examples / summary.seconds:.1f} examples a second "
-        f"({summary.examples} in {summary.seconds:.1f} s, {busy:.1f} s of CPU time, "
-        f"{len(summary.findings)} findings)"
+        f"{backend} on {runner.device_name}: {summary.compared / summary.seconds:.1f} examples a second "
+        f"({summary.compared} in {summary.seconds:.1f} s, {len(summary.findings)} findings)"
     )
 
 

@@ -26,7 +26,6 @@ class KnownFault:
     message: str = ""  # a part of the finding's message
     causes: tuple[str, ...] = ()  # the explanation has one of these keys; any, if empty
     cured_by: tuple[tuple[str, Any], ...] = ()  # with these fields changed, the case must pass
-    source: str = ""  # the file that lists it
 
     def concerns(self, backend: str, version: str) -> bool:
         named = any(fnmatchcase(backend, pattern) for pattern in self.backends)
@@ -64,7 +63,7 @@ def load_faults(paths: Sequence[Path] = (BUILT_IN_FAULTS,)) -> list[KnownFault]:
 
 
 def _fault(path: Path, entry: dict[str, Any]) -> KnownFault:
-    keys = [item.name for item in fields(KnownFault) if item.name != "source"]
+    keys = [item.name for item in fields(KnownFault)]
     values: dict[str, Any] = {}
     for key, value in entry.items():
         if key not in keys:
@@ -82,7 +81,7 @@ def _fault(path: Path, entry: dict[str, Any]) -> KnownFault:
     for name in values.get("features", ()):
         if name not in FEATURES:
             raise ChecksameError(f"{path}: there is no feature {name!r}{suggestion(name, FEATURES)}")
-    return KnownFault(**values, source=str(path))
+    return KnownFault(**values)
 
 
 def _cure(path: Path, table: Any) -> tuple[tuple[str, Any], ...]:

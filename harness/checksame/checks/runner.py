@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Self, TypeVar
 
@@ -26,6 +26,15 @@ Witness = Callable[[Problem, dict[str, Output]], Any]
 _MOST_CACHED_BYTES = 4 << 30  # that the GPU's allocator may keep between cases
 
 
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    device_name: str
+    free_bytes: int
+    backends: list[BackendInfo]
+    unavailable: dict[str, str]  # name: reason
+
+
 class Runner:
     """`backends` are names, `file.py:function` and the like, or functions and classes.
 
@@ -41,17 +50,20 @@ class Runner:
         known: Sequence[KnownFault] | None = None,
         also: Sequence[str] = (),
     ) -> None:
-        self.device = choose_device(device)
         self.strict = strict
         self.known = load_faults() if known is None else known
-        roster = resolve(backends, self.device, also)
-        self._backends = {backend.name: backend for backend in roster.backends}
-        self.backends = [_info(backend) for backend in roster.backends]
-        self.unavailable = roster.unavailable
-        self.device_name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
-        self.free_bytes = memory_free(self.device)
+        self.setup = setup = self._start(backends, device, also)
+        self.device, self.device_name, self.free_bytes = setup.device, setup.device_name, setup.free_bytes
+        self.backends, self.unavailable = setup.backends, setup.unavailable
         self.broken = ""  # why no more cases can run: after an illegal access, CUDA refuses the whole process
         self.timeout = math.inf  # for one call of a kernel; only a worker process can keep it
+
+    def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str]) -> Setup:
+        device = choose_device(wanted)
+        roster = resolve(backends, device, also)
+        self._backends = {backend.name: backend for backend in roster.backends}
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        return Setup(device, name, memory_free(device), list(map(_info, roster.backends)), roster.unavailable)
 
     def __enter__(self) -> Self:
         return self
@@ -136,12 +148,12 @@ class Runner:
     ) -> Result:
         finding, backend = result.finding, self._backends[result.backend]
         assert finding
-        if self._lost_the_gpu(backend):
+        if self.gpu_is_lost(backend.name):
             return result
         listed = [fault for fault in faults if fault.covers(finding, backend.version)]
         if explaining or any(fault.causes for fault in listed):
             result.finding = finding = _explained(finding, backend, trial)
-            if self._lost_the_gpu(backend):
+            if self.gpu_is_lost(backend.name):
                 return result
         for fault in listed:
             if fault.matches(finding, backend.version):
@@ -163,12 +175,14 @@ class Runner:
             result = self._after_failure(result, trial, explaining, others)
         return result if result.outcome == "fail" else None
 
-    def _lost_the_gpu(self, backend: Backend) -> bool:
+    def gpu_is_lost(self, suspect: str) -> bool:
         if self.device.type == "cuda":
             try:
                 torch.ones(1, device=self.device).item()
-            except RuntimeError:
-                self.broken = f"{backend.name} left the GPU unusable for this process"
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    return False
+                self.broken = f"{suspect} left the GPU unusable for this process"
         return bool(self.broken)
 
 

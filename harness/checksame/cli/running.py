@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from checksame.cli.exits import exit_with
+from checksame.errors import ChecksameError
 from checksame.report.files import Verdict, write_json
 from checksame.report.text import printable
 
 if TYPE_CHECKING:
     from checksame.checks import Runner
+
+TIMEOUT = 20.0
 
 Backends = Annotated[
     list[str] | None,
@@ -29,17 +32,46 @@ Device = Annotated[
 Strict = Annotated[bool, typer.Option("--strict", help="Fail undeclared lower precision.")]
 Known = Annotated[list[Path] | None, typer.Option(help="A file of known faults, beside the built-in list.")]
 NoKnown = Annotated[bool, typer.Option("--no-known", help="Leave out the built-in list of known faults.")]
+Timeout = Annotated[
+    float, typer.Option(help="Seconds for one call of a kernel, compiling aside; longer is a hang.")
+]
+InProcess = Annotated[
+    bool,
+    typer.Option(
+        "--in-process",
+        help="No worker process, for debuggers and sanitizers. Crashes and hangs are not caught.",
+    ),
+]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write the report to this file.")]
 
 
 def start_runner(
-    backends: list[str] | None, device: str | None, strict: bool, known: list[Path] | None, no_known: bool
+    backends: list[str] | None,
+    device: str | None,
+    strict: bool,
+    known: list[Path] | None,
+    no_known: bool,
+    timeout: float = TIMEOUT,
+    in_process: bool = False,
+    also: Sequence[str] = (),
 ) -> "Runner":
-    from checksame.checks import Runner
+    if not timeout > 0:
+        raise ChecksameError(f"--timeout must be positive, not {timeout}")
+    from checksame.checks import IsolatedRunner, Runner
     from checksame.checks.known import BUILT_IN_FAULTS, load_faults
 
     faults = load_faults([*(known or []), *([] if no_known else [BUILT_IN_FAULTS])])
-    return Runner(backends or [], device, strict=strict, known=faults)
+    if in_process:
+        return Runner(backends or [], device, strict=strict, known=faults, also=also)
+    return IsolatedRunner(backends or [], device, strict=strict, known=faults, also=also, timeout=timeout)
+
+
+def warm_up(in_process: bool) -> None:
+    """Call it before importing torch: the worker's own import then runs beside that one."""
+    if not in_process:
+        from checksame import forking
+
+        forking.warm_up()
 
 
 def finish(

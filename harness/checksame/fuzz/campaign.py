@@ -47,6 +47,10 @@ class Campaign:
         self._active = {info.name: self._source(info) for info in served}
         self._sources = list(self._active.values())
         self.summary = Summary(seed, {info.name: Tally() for info in runner.backends})
+        self._listed = {
+            info.name: [fault for fault in runner.known if fault.concerns(info.name, info.version)]
+            for info in served
+        }
         self._waiting: list[Finding] = []  # failures of the last example, not yet grouped
         self._shrinker: Shrinker | None = None
         self._start = self._slowest = self._explaining = 0.0
@@ -105,6 +109,9 @@ class Campaign:
                 summary.known.setdefault((result.backend, result.finding.known), result.finding)
             elif result.finding:
                 self._waiting.append(result.finding)
+            elif result.outcome == "pass":
+                listed = self._listed[result.backend]
+                summary.spared.update(f.title for f in listed if case.features.issuperset(f.features))
         if not self._waiting and summary.examples > 1:  # the first loads libraries
             self._slowest = max(self._slowest, time.monotonic() - began)
         while self._waiting:

@@ -50,6 +50,7 @@ class Summary:
     edges: Counter[str] = field(default_factory=Counter)  # likewise
     groups: list[Group] = field(default_factory=list)
     known: dict[tuple[str, str], Finding] = field(default_factory=dict)  # the first, by backend and title
+    spared: Counter[str] = field(default_factory=Counter)  # by title: passes with a listed fault's features
     cut_short: str = ""  # why the campaign ended before its budget did
 
     @property

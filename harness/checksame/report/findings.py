@@ -59,6 +59,7 @@ def grouped(title: str, reasons: Iterable[tuple[str, str]]) -> list[str]:
 
 def finding_json(finding: Finding) -> dict[str, Any]:
     fields = {"backend": finding.backend, "check": finding.check, "message": finding.message}
+    fields["cause"] = finding.cause or finding.check
     return fields | {"case": to_table(finding.case)} | ({"title": finding.known} if finding.known else {})
 
 

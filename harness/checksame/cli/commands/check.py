@@ -6,7 +6,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from checksame.cli.exits import errors_reported
-from checksame.cli.running import Backends, Device, Json, Known, NoKnown, Strict, finish, start_runner
+from checksame.cli.running import (
+    TIMEOUT,
+    Backends,
+    Device,
+    InProcess,
+    Json,
+    Known,
+    NoKnown,
+    Strict,
+    Timeout,
+    finish,
+    start_runner,
+    warm_up,
+)
 
 if TYPE_CHECKING:
     from checksame.goldens.witness import Goldens
@@ -24,6 +37,8 @@ def check(
     strict: Strict = False,
     known: Known = None,
     no_known: NoKnown = False,
+    timeout: Timeout = TIMEOUT,
+    in_process: InProcess = False,
     full: Annotated[bool, typer.Option("--full", help="Do not reduce large named cases on a CPU.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Say why cases are unsupported.")] = False,
     list_only: Annotated[bool, typer.Option("--list", help="Describe the cases, and run nothing.")] = False,
@@ -39,6 +54,7 @@ def check(
 ) -> None:
     """Check backends against the float64 reference on named cases or case files."""
     with errors_reported(json_path, {"findings": []}):
+        warm_up(in_process or list_only)
         from checksame.backends.registry import choose_device
         from checksame.problem.describe import describe
         from checksame.problem.named import select
@@ -56,7 +72,7 @@ def check(
         also = [] if backend else list(dict.fromkeys(name for each in chosen for name in each.case.also_on))
         rows = []
         with (
-            start_runner(backend, device, strict, known, no_known, also=also) as runner,
+            start_runner(backend, device, strict, known, no_known, timeout, in_process, also) as runner,
             progress_line() as show,
         ):
             for selected in chosen:

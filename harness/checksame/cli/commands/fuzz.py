@@ -11,7 +11,20 @@ from typing import Annotated
 import typer
 
 from checksame.cli.exits import errors_reported
-from checksame.cli.running import Backends, Device, Json, Known, NoKnown, Strict, finish, start_runner
+from checksame.cli.running import (
+    TIMEOUT,
+    Backends,
+    Device,
+    InProcess,
+    Json,
+    Known,
+    NoKnown,
+    Strict,
+    Timeout,
+    finish,
+    start_runner,
+    warm_up,
+)
 from checksame.errors import ChecksameError
 from checksame.report.text import printable
 
@@ -28,8 +41,11 @@ def fuzz(
     time: Annotated[float | None, typer.Option(help="Seconds; 60 if --examples is not given either.")] = None,
     examples: Annotated[int | None, typer.Option(min=1, help="Stop after so many distinct cases.")] = None,
     seed: Annotated[int | None, typer.Option(help="Repeats a campaign. By default, a new one.")] = None,
-    save: Annotated[Path, typer.Option(help="The folder for failing cases.")] = Path("failures"),
+    save: Annotated[Path, typer.Option(help="The folder for failing cases and scripts.")] = Path("failures"),
     shrink_time: Annotated[float, typer.Option(min=0, help="Seconds for shrinking each failure.")] = 30,
+    max_findings: Annotated[
+        int, typer.Option(min=1, help="A backend leaves after so many findings of different causes.")
+    ] = 5,
     dtype: Annotated[_Words, _limit("Only these of fp16 and bf16.")] = None,
     head_dim: Annotated[_Words, _limit("Only these head dims, such as 128 or 192/128 (QK/V).")] = None,
     page_size: Annotated[_Words, _limit("Only these page sizes.")] = None,
@@ -43,6 +59,8 @@ def fuzz(
     strict: Strict = False,
     known: Known = None,
     no_known: NoKnown = False,
+    timeout: Timeout = TIMEOUT,
+    in_process: InProcess = False,
     json_path: Json = None,
 ) -> None:
     """Draw page layouts, check backends on them, and shrink and save what fails."""
@@ -53,6 +71,7 @@ def fuzz(
         if save.exists() and not save.is_dir():
             raise ChecksameError(f"--save needs a folder, and {save} is a file")
 
+        warm_up(in_process)
         from checksame.fuzz import Budget, Campaign, Limits, Scope, Summary
         from checksame.report.fuzz import FuzzReport
         from checksame.report.progress import progress_line
@@ -66,16 +85,17 @@ def fuzz(
             options_at_once=max(0, options_at_once),
         )
         seconds = time or (math.inf if examples else _DEFAULT_SECONDS)
-        budget = Budget(examples or math.inf, seconds, shrink_time)
-        runner = start_runner(backend, device, strict, known, no_known)
-        limits = Limits.on(runner.device.type)
-        if max_keys:
-            limits = replace(limits, keys=max_keys, queries=min(limits.queries, max_keys))
-
-        with progress_line() as show:
+        budget = Budget(examples or math.inf, seconds, shrink_time, max_findings)
+        with (
+            start_runner(backend, device, strict, known, no_known, timeout, in_process) as runner,
+            progress_line() as show,
+        ):
+            limits = Limits.on(runner.device.type, runner.free_bytes)
+            if max_keys:
+                limits = replace(limits, keys=max_keys, queries=min(limits.queries, max_keys))
 
             def on_progress(summary: Summary) -> None:
-                show(f"seed {summary.seed}: example {summary.examples}, {len(summary.findings)} failing")
+                show(report.progress())
                 with suppress(ChecksameError):  # tried again, and reported, at the end
                     report.save_new_findings(save)
 

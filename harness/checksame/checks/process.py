@@ -1,0 +1,97 @@
+"""The parent's end of one worker process: it asks, waits, and says how the worker was lost."""
+
+import os
+import re
+import signal
+import tempfile
+import time
+import weakref
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, Literal
+
+from checksame import forking
+from checksame.checks.worker import Status, own_place, serve
+
+_POLL_SECONDS = 0.1
+_LONGEST_COMPILE = 1800.0
+_STALE_SAMPLE = 120.0  # a compiler that holds the GIL stops the samples, and so may a hang just after it
+
+
+class Lost(Exception):
+    """The worker is gone. `backend` is the place, from 1, of the one that it called last; or 0."""
+
+    def __init__(self, how: Literal["crash", "hang", "killed"], message: str, backend: int) -> None:
+        super().__init__(message)
+        self.how, self.backend = how, backend
+
+
+class Worker:
+    """Starts loading its backends at once; the first `answer` is the Setup."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._status = forking.CONTEXT.RawValue(Status)
+        self._pipe, other_end = forking.CONTEXT.Pipe()
+        handle, self._log = tempfile.mkstemp(prefix="checksame-", suffix=".log")
+        os.close(handle)
+        arguments = (other_end, self._status, self._log, dict(os.environ), options)
+        self._process = forking.start(serve, *arguments)
+        other_end.close()
+        self.close = weakref.finalize(self, _end, self._process, self._log)
+
+    @property
+    def last_backend(self) -> int:
+        return int(self._status.backend)
+
+    def ask(self, function: Any, arguments: tuple[Any, ...], timeout: float) -> tuple[Any, bool]:
+        try:
+            self._pipe.send((function, arguments))
+        except OSError:
+            raise self._death() from None
+        return self.answer(timeout)
+
+    def answer(self, timeout: float) -> tuple[Any, bool]:
+        """The value, which may be an exception, and whether the GPU is lost. `timeout` is for each call."""
+        status, calls = self._status, -1
+        began = running_since = 0.0
+        while not self._pipe.poll(_POLL_SECONDS):
+            if not self._process.is_alive():  # a process that it started may hold the pipe open
+                raise self._death()
+            now = time.monotonic()
+            if status.calls != calls or not status.step:
+                calls, began, running_since = status.calls, now, now
+            elif status.compiling_at and now - status.compiling_at < _STALE_SAMPLE:
+                running_since = min(now, began + _LONGEST_COMPILE)
+            if now - running_since > timeout:
+                place = f" ({status.place.decode(errors='replace')})" if status.place else ""
+                message = f"{status.step.decode()} gave no result within {timeout:.3g} s{place}"
+                raise Lost("hang", message, status.backend)
+        try:
+            answer: tuple[Any, bool] = self._pipe.recv()
+        except (EOFError, OSError):
+            raise self._death() from None
+        return answer
+
+    def _death(self) -> Lost:
+        self._process.join(10)
+        code, step = self._process.exitcode or 0, self._status.step.decode()
+        how = f"died of {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
+        frames = re.findall(r'File "(.+)", line (\d+)', Path(self._log).read_text(errors="replace"))
+        if place := own_place([(file, int(line)) for file, line in frames]):
+            how += f" ({place})"
+        if step:
+            message = f"in {step}, the process {how}"
+        else:
+            message = f"the process {how}" + " after the kernel had returned" * bool(self._status.backend)
+        return Lost("killed" if code == -signal.SIGKILL else "crash", message, self._status.backend)
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def _end(process: BaseProcess, log: str) -> None:
+    if process.is_alive():
+        process.kill()
+    process.join(10)
+    Path(log).unlink(missing_ok=True)
