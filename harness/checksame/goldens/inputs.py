@@ -2,13 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from checksame.errors import ChecksameError
-from checksame.goldens.store import Recording, path_of
+from checksame.goldens.store import Recording
 from checksame.problem import Case, Tokens
 from checksame.problem.named import Selected
 
@@ -49,11 +48,14 @@ def matching(recordings: Iterable[Recording], selected: Selected) -> list[Record
     return [r for r in recordings if (r.name, r.reduced) == (selected.case.name, selected.reduced)]
 
 
-def require_same_inputs(recordings: Sequence[Recording], case: Case, folder: Path) -> None:
+def require_same_inputs(recordings: Sequence[Recording], case: Case) -> None:
     digest = input_digest(case, Tokens.generate(case)) if recordings else ""
     for recording in recordings:
         if recording.digest != digest:
             raise ChecksameError(
                 f"the inputs of {recording.key} are no longer those of its golden in "
-                f"{path_of(folder, recording.backend)}: undo the change, or run `checksame golden record --replace`"
+                f"{recording.file}: "
+                "undo the change, or run `checksame golden record --replace`"
             )
+        if recording.rows.max() >= case.total_queries * case.q_heads or recording.out.shape[1] != case.v_dim:
+            raise ChecksameError(f"the golden of {recording.key} in {recording.file} does not fit its case")

@@ -85,17 +85,12 @@ def refuse_stale(folder: Path, backends: Sequence[str], chosen: Sequence[Selecte
     """Raises if recording would replace a golden of other inputs."""
     held = [each for name in backends if (path := path_of(folder, name)).exists() for each in read_file(path)]
     for selected in chosen:
-        require_same_inputs(matching(held, selected), selected.case, folder)
+        require_same_inputs(matching(held, selected), selected.case)
 
 
-def store(folder: Path, recordings: Sequence[Recording]) -> list[Path]:
-    """A file keeps its recordings of other cases."""
-    by_file: dict[Path, dict[str, Recording]] = {}
-    for recording in recordings:
-        path = path_of(folder, recording.backend)
-        if path not in by_file:
-            by_file[path] = {each.key: each for each in (read_file(path) if path.exists() else [])}
-        by_file[path][recording.key] = recording
-    for path, held in by_file.items():
-        write_file(path, held.values())
-    return list(by_file)
+def store(folder: Path, recording: Recording) -> Path:
+    """The backend's file keeps its recordings of other cases."""
+    path = path_of(folder, recording.backend)
+    held = read_file(path) if path.exists() else []
+    write_file(path, [*(each for each in held if each.key != recording.key), recording])
+    return path

@@ -38,6 +38,7 @@ class Recording:
     rows: Tensor  # int64, into [queries * q_heads]
     out: Tensor  # [rows, v_dim]
     lse: Tensor | None  # [rows]
+    file: Path | None = None  # where it was read from
 
     @property
     def key(self) -> str:
@@ -51,7 +52,12 @@ def path_of(folder: Path, backend: str) -> Path:
 def read_folder(folder: Path) -> list[Recording]:
     if not folder.is_dir():
         raise ChecksameError(f"there is no folder of goldens at {folder}")
-    return [recording for path in sorted(folder.glob("*.safetensors")) for recording in read_file(path)]
+    found: dict[tuple[str, str], Recording] = {}
+    for path in sorted(folder.glob("[!.]*.safetensors")):
+        for recording in read_file(path):
+            if (first := found.setdefault((recording.backend, recording.key), recording)) is not recording:
+                raise ChecksameError(f"{first.file} and {path} both hold {first.key} of {first.backend}")
+    return list(found.values())
 
 
 def read_file(path: Path) -> list[Recording]:
@@ -62,28 +68,30 @@ def read_file(path: Path) -> list[Recording]:
             if version > FORMAT:
                 raise ChecksameError(f"{path} has format {version}; this checksame reads format {FORMAT}")
             tensors = {name: file.get_tensor(name).clone() for name in names}  # not a view of the file
-        return [_recording(facts, key, tensors) for key, facts in json.loads(metadata["index"]).items()]
+        return [_recording(path, facts, key, tensors) for key, facts in json.loads(metadata["index"]).items()]
     except OSError as error:
         raise ChecksameError(f"cannot read {path}: {error.strerror or error}") from error
     except (SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise ChecksameError(f"{path} is no golden file, or a damaged one: {error}") from error
 
 
-def _recording(facts: dict[str, Any], key: str, tensors: dict[str, Tensor]) -> Recording:
+def _recording(path: Path, facts: dict[str, Any], key: str, tensors: dict[str, Tensor]) -> Recording:
     rows, out, lse = tensors[f"{key}:rows"], tensors[f"{key}:out"], tensors.get(f"{key}:lse")
     shapes_agree = out.ndim == 2 and out.shape[:1] == rows.shape and (lse is None or lse.shape == rows.shape)
     if not (shapes_agree and len(rows) and rows.dtype == torch.int64 and rows.min() >= 0):
         raise ValueError(f"the tensors of {key} do not belong together")
     if facts["precision"] not in ("fp32", "low") or facts["lse_base"] not in ("e", "2"):
         raise ValueError(f"{key} has an unknown precision or LSE base")
-    return Recording(**facts, rows=rows, out=out, lse=lse)
+    return Recording(**facts, rows=rows, out=out, lse=lse, file=path)
 
 
 def write_file(path: Path, recordings: Iterable[Recording]) -> None:
     """Whole or not at all."""
     index, tensors = {}, {}
     for recording in sorted(recordings, key=lambda recording: recording.key):
-        parts = {item.name: getattr(recording, item.name) for item in fields(Recording)}
+        parts = {
+            item.name: getattr(recording, item.name) for item in fields(Recording) if item.name != "file"
+        }
         for name in _TENSORS:
             if (tensor := parts.pop(name)) is not None:
                 tensors[f"{recording.key}:{name}"] = tensor.clone(memory_format=torch.contiguous_format)

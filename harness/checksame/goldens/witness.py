@@ -14,7 +14,7 @@ from checksame.checks import Finding, Measure, Result
 from checksame.checks.compare import Comparison
 from checksame.checks.trial import Problem
 from checksame.goldens.inputs import matching, require_same_inputs
-from checksame.goldens.store import Recording, path_of, read_file, read_folder
+from checksame.goldens.store import Recording, read_file, read_folder
 from checksame.problem.named import Selected
 
 
@@ -25,6 +25,7 @@ class Difference:
     largest: float
     live_error: float
     recorded_error: float
+    share: float  # of twice the bound, since each side has its own rounding
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Goldens:
 
     def __init__(self, folder: Path, named_only: bool = False) -> None:
         """`named_only` keeps a user's file apart from the named case that it was copied from."""
-        self.folder, self._named_only = folder.resolve(), named_only
+        self._named_only = named_only
         self._recordings = read_folder(folder)
 
     def of(self, selected: Selected) -> list[Recording]:
@@ -51,11 +52,11 @@ class Goldens:
 
     def admit(self, selected: Selected) -> None:
         """Raises ChecksameError if a recording of the case has other inputs."""
-        require_same_inputs(self.of(selected), selected.case, self.folder)
+        require_same_inputs(self.of(selected), selected.case)
 
     def witness(self, selected: Selected) -> "partial[Testimony] | None":
         """For `Runner.run`. It names files, since no tensor goes to a worker."""
-        paths = [path_of(self.folder, recording.backend) for recording in self.of(selected)]
+        paths = list(dict.fromkeys(each.file.resolve() for each in self.of(selected) if each.file))
         return partial(_testify_from, paths, selected) if paths else None
 
 
@@ -79,8 +80,10 @@ def testify(recordings: Sequence[Recording], problem: Problem, outputs: Mapping[
         for backend, output in outputs.items():
             live = _rows(output.out.double(), recording)
             pairs = ((live, recorded.got), (live, recorded.want), (recorded.got, recorded.want))
-            sizes = (Comparison(a, b, recorded.bound).largest()[1] for a, b in pairs)
-            testimony.differences[backend, name] = Difference(*sizes)
+            apart, live_off, recorded_off = (Comparison(a, b, 2 * recorded.bound).largest() for a, b in pairs)
+            testimony.differences[backend, name] = Difference(
+                apart[1], live_off[1], recorded_off[1], apart[0]
+            )
     return testimony
 
 

@@ -88,13 +88,14 @@ class CheckReport:
         graph = "replayed from one CUDA graph"
         if self.runner.device.type == "cpu":
             graph = "replayed from an emulated graph; a CUDA graph needs a GPU"
-        lines = []
+        cases: dict[str, list[str]] = {}
         for _, ran in self.rows:
             measures = [(r.backend, *item) for r in ran.results.values() for item in r.measures.items()]
             said = [(who, f"{check}: {note}") for who, check, measure in measures for note in measure.notes]
             said += [(who, graph) for who, check, _ in measures if check == "graph"]
-            lines += grouped(ran.case.name, said)
-        return lines
+            for line in grouped("step", said):
+                cases.setdefault(line, []).append(ran.case.name)
+        return [printable(f"{line} [{_briefly(names)}]") for line, names in cases.items()]
 
     def _notes(self, verbose: bool) -> list[str]:
         results = self._results
@@ -151,6 +152,10 @@ class CheckReport:
                 for selected, ran in self.rows
             ],
         }
+
+
+def _briefly(names: list[str]) -> str:
+    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
 
 
 def _cell(result: Result) -> str:

@@ -46,7 +46,8 @@ class Recorded:
             return []
         rows = [["a", "b", "|a - b|", "|a - ref|", "|b - ref|", "case"]]
         for name, (each, case) in sorted(worst.items()):
-            rows.append([backend, name, *(f"{size:.2e}" for size in vars(each).values()), case])
+            sizes = (each.largest, each.live_error, each.recorded_error)
+            rows.append([backend, name, *(f"{size:.2e}" for size in sizes), case])
         return ["Largest difference from each recording", *aligned(rows)]
 
     def json(self, result_json: Callable[[Result], dict[str, Any]]) -> list[dict[str, Any]]:

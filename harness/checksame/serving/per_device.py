@@ -28,7 +28,7 @@ class PerDevice(Generic[_Wrapper]):
         return iter(self._wrappers.values())
 
     def plan_all(self, *args: Any, **settings: Any) -> None:
-        """Every wrapper is asked before an error is raised, so that none is left with the last step's plan."""
+        """All are asked before an error is raised, so that none is left with the last step's plan."""
         errors = []
         for wrapper in self._wrappers.values():
             try:
@@ -41,7 +41,7 @@ class PerDevice(Generic[_Wrapper]):
     def grow(self, pages: int) -> None:
         """Raises the page capacity of our wrappers to at least `pages`, and keeps their buffers.
 
-        A captured graph therefore stays valid. A later plan that its buffers cannot hold raises CapacityError.
+        So a captured graph stays valid. A later plan that its buffers cannot hold raises CapacityError.
         """
         self._pages = max(self._pages, pages)
         for wrapper in self._wrappers.values():

@@ -36,11 +36,13 @@ def spelled_dims(contract):
 def row_of(name):
     adapter = load_target(BUILT_IN[name].target)
     contract = adapter.declare(**BUILT_IN[name].options)
+    captures = getattr(adapter, "captures", lambda **_: True)
     multiple = "any" if contract.page_multiple == 1 else f"{contract.page_multiple}n"
     return {
         "Backend": f"`{name}`",
         **{heading: "yes" if getattr(contract, field) else "" for heading, field in FEATURES.items()},
         "Append": "yes" if hasattr(adapter, "append") else "",
+        "Graph": "yes" if hasattr(adapter, "capture") and captures(**BUILT_IN[name].options) else "",
         "Head dims": spelled_dims(contract),
         "Groups": ", ".join(map(str, contract.groups or ["any"])),
         "Page sizes": ", ".join(map(str, contract.page_sizes or [multiple])),

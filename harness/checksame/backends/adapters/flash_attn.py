@@ -58,6 +58,10 @@ class FlashAttn:
             same_bits=("rerun", "pages"),
         )
 
+    @staticmethod
+    def captures(build: str = "vllm-fa3", paged: bool = True) -> bool:
+        return paged and build == "vllm-fa3"
+
     def plan(self, batch: Batch) -> None:
         self._planned = {
             "cu_seqlens_q": batch.qo_indptr,
@@ -86,7 +90,7 @@ class FlashAttn:
             )
 
     def capture(self, batch: Batch, capacity: Capacity) -> Replay:
-        if not (self._paged and self._fa3):
+        if not self.captures(self._build, self._paged):
             raise Unsupported("only paged FA3 is captured in graphs")
         static_batch, refill = over_static_tables(batch, Padding(capacity, batch.page_size))
         static = copy.copy(self)

@@ -1,8 +1,10 @@
 """Graph capture for the adapters: static buffers, padding, and the graph itself."""
 
 import copy
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -49,12 +51,24 @@ def _record(device: torch.device, launch: Callable[[], Any]) -> tuple[Any, Any]:
             return emulated, launch()
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize(device)
-    with torch.cuda.stream(torch.cuda.Stream(device)):  # torch.cuda.graph would also collect garbage
+    with _no_collection(), torch.cuda.stream(torch.cuda.Stream(device)):
         graph.capture_begin()
         try:
             return graph, launch()
         finally:
             graph.capture_end()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A destructor that calls CUDA would spoil a capture. torch.cuda.graph collects first, which is slow."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def with_static_queries(batch: Batch, rows: int) -> Batch:

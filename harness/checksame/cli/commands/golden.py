@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from checksame.cli.exits import errors_reported, exit_with
-from checksame.cli.running import Device, Json, finish, start_runner
+from checksame.cli.running import TIMEOUT, Device, InProcess, Json, Timeout, finish, start_runner, warm_up
 
 PEERS = ("flashinfer", "flash-attn", "flashmla")
 
@@ -30,10 +30,13 @@ def record(
         bool, typer.Option("--replace", help="Also replace goldens whose inputs have changed.")
     ] = False,
     device: Device = None,
+    timeout: Timeout = TIMEOUT,
+    in_process: InProcess = False,
     json_path: Json = None,
 ) -> None:
     """Run cases, and store sampled rows of each output that agrees with the reference."""
     with errors_reported(json_path, {"findings": []}):
+        warm_up(in_process)
         from checksame.backends.registry import choose_device
         from checksame.goldens import record as recorder
         from checksame.problem.named import select
@@ -42,22 +45,21 @@ def record(
         from checksame.report.text import printable
 
         chosen = recorder.with_reduced_variants(select(cases or [], choose_device(device)))
-        runner = start_runner(backend or list(PEERS), device, strict=False, known=None, no_known=False)
-        for selected in chosen:
-            runner.admit(selected.case)
-        if not replace:
-            recorder.refuse_stale(folder, [each.name for each in runner.backends], chosen)
-        rows, recordings = [], []
-        with progress_line() as show:
+        runner = start_runner(backend or list(PEERS), device, False, None, False, timeout, in_process)
+        rows, paths = [], set()
+        with runner, progress_line() as show:
+            for selected in chosen:
+                runner.admit(selected.case)
+            if not replace:
+                recorder.refuse_stale(folder, [each.name for each in runner.backends], chosen)
             for number, selected in enumerate(chosen, start=1):
                 show(f"case {number} of {len(chosen)}: {selected.case.name}")
-                ran, made = recorder.record(runner, selected)
+                ran, recordings = recorder.record(runner, selected)
                 rows.append((selected, ran))
-                recordings += made
-        paths = recorder.store(folder, recordings)
+                paths |= {recorder.store(folder, recording) for recording in recordings}
         report = CheckReport(runner, rows)
-        written = [printable(f"wrote {path} ({path.stat().st_size / 1e3:,.0f} kB)") for path in paths]
-        fields = {**report.json(), "recordings": len(recordings), "files": list(map(str, paths))}
+        written = [printable(f"wrote {path} ({path.stat().st_size / 1e3:,.0f} kB)") for path in sorted(paths)]
+        fields = {**report.json(), "files": sorted(map(str, paths))}
         finish(report.verdict, [*report.lines(), *written], fields, json_path)
 
 

@@ -1,0 +1,39 @@
+"""Holds the reference and our kernels to what real peers gave on a GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from checksame.checks import Runner
+from checksame.goldens import BUILT_IN_GOLDENS, read_folder
+from checksame.goldens.record import with_reduced_variants
+from checksame.goldens.witness import Goldens
+from checksame.problem.named import select
+
+GOLDENS = Goldens(BUILT_IN_GOLDENS)
+ON_A_CPU = [selected for selected in select([], torch.device("cpu")) if GOLDENS.of(selected)]
+pytestmark = pytest.mark.skipif(not read_folder(BUILT_IN_GOLDENS), reason="golden/ holds no recording")
+
+
+def test_every_golden_has_the_inputs_of_a_named_case():
+    variants = with_reduced_variants(select([], torch.device("cpu"), full=True))
+    for selected in variants:
+        GOLDENS.admit(selected)
+    assert sum(len(GOLDENS.of(selected)) for selected in variants) == len(read_folder(BUILT_IN_GOLDENS))
+
+
+def test_the_goldens_are_small_and_come_from_each_peer_on_a_gpu():
+    recordings = read_folder(BUILT_IN_GOLDENS)
+    assert sum(path.stat().st_size for path in BUILT_IN_GOLDENS.glob("*.safetensors")) <= 5_000_000
+    assert {each.backend for each in recordings} >= {"flashinfer-fa2", "flash-attn", "flashmla"}
+    assert all(each.device.startswith("NVIDIA") for each in recordings)
+
+
+@pytest.mark.parametrize("selected", ON_A_CPU, ids=lambda selected: selected.case.name)
+def test_the_reference_and_our_kernels_agree_with_the_recordings(selected):
+    case = replace(selected.case, checks=(), serving=None, steps=())
+    ran = Runner(["checksame"], "cpu").run(case, witness=GOLDENS.witness(selected))
+    assert ran.results["checksame"].outcome == "pass"
+    assert [result.finding for result in ran.witnessed.results.values()] == [None] * len(GOLDENS.of(selected))
+    assert max(difference.share for difference in ran.witnessed.differences.values()) <= 1
