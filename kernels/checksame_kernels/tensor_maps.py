@@ -51,6 +51,7 @@ def encode(geometry: Geometry, device: torch.device) -> TensorMap:
         return TensorMap((address, channels, *(number for axis in padded for number in axis)))
 
     sizes, strides, box = zip(*axes, strict=True)
+    strides = tuple(stride if size > 1 else 16 for size, stride in zip(sizes, strides, strict=True))
     rank = 1 + len(axes)
     room = ctypes.create_string_buffer(2 * ctypes.sizeof(TensorMap))
     aligned = TensorMap.from_buffer(room, -ctypes.addressof(room) % 64)
