@@ -17,8 +17,16 @@ _HOMES = {
     "validate": "checksame.page_tables",
     "Unsupported": "checksame.backends",
     "backend": "checksame.backends",
+    "assert_attention": "checksame.assertions",
+    "assert_backend": "checksame.assertions",
+    "assert_mla_attention": "checksame.assertions",
+    "assert_paged_attention": "checksame.assertions",
     "assert_same": "checksame.dumps",
     "diff": "checksame.dumps",
+    "replay": "checksame.dumps.replay",
+    "record": "checksame.recording",
+    "current_recorder": "checksame.recording",
+    "register_attention": "checksame.recording.transformers_attention",
 }
 
 __all__ = ["ChecksameError", *_HOMES]

@@ -9,6 +9,8 @@ import numpy as np
 
 from checksame.dumps import names
 from checksame.dumps.aligned import align
+from checksame.dumps.blame import Blame
+from checksame.dumps.calls import find_sites
 from checksame.dumps.details import details_of
 from checksame.dumps.entries import Dump, Entry, Key, Problem, Side
 from checksame.dumps.formats import DAMAGE, cause_of
@@ -22,6 +24,10 @@ from checksame.errors import ChecksameError
 
 def compare(a: PathLike, b: PathLike, options: Options, progress: Progress | None = None) -> DiffReport:
     dumps = _read([a, b, *([] if options.baseline is None else [options.baseline])], options, progress)
+    if options.replay:
+        find_sites(dumps[0], options)
+        options.first_step = min((site.key.step or 0 for site in dumps[0].sites), default=None)
+        find_sites(dumps[1], options)
     with np.errstate(all="ignore"):
         pairing = pair_up(dumps[0], dumps[1], options)
         report = DiffReport(
@@ -30,7 +36,12 @@ def compare(a: PathLike, b: PathLike, options: Options, progress: Progress | Non
         report.notes = pairing.notes + _option_notes(report, pairing.pairs)
         judge = Judge(options, _baseline(report, dumps[2]) if dumps[2:] else None)
         _judge_all(report, judge, pairing.pairs, progress)
+    blame = Blame(report) if options.replay else None
+    if blame:
+        blame.check_results(progress)
     _summarise(report, judge)
+    if blame and report.first_divergence:
+        blame.name_culprit(report.first_divergence)
     diverged = [item for item in report.comparisons if item.status == "diverged"]
     reported = (diverged or report.suspects)[: max(options.details, 1)]
     for done, item in enumerate(reported):

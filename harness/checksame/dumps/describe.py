@@ -1,6 +1,10 @@
 """A diff's report in words. It opens with the one line to act on."""
 
+import shlex
+from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from checksame.dumps.judge import percent
@@ -31,7 +35,17 @@ def lines(report: DiffReport) -> list[Line]:
         list(_totals(report)),
     ]
     spaced = [line for section in sections if section for line in (Line(""), *section)][1:]
-    return [line if line.text.isprintable() else line._replace(text=repr(line.text)[1:-1]) for line in spaced]
+    return spelled_out(spaced)
+
+
+def spelled_out(lines: list[Line]) -> list[Line]:
+    return [line if line.text.isprintable() else line._replace(text=repr(line.text)[1:-1]) for line in lines]
+
+
+def saved_line(saved: Path | str) -> str:
+    if isinstance(saved, Path):
+        return f"saved as a case: {shlex.join(['checksame', 'check', str(saved)])}"
+    return f"not saved as a case: {saved}"
 
 
 def headline(report: DiffReport) -> str:
@@ -77,17 +91,49 @@ def _findings(report: DiffReport) -> Iterator[Line]:
     if first := report.first_divergence:
         if report.verdict == "error":
             yield Line(f"among the rest, first divergence at {first.comparison.key}", "fail")
+        yield from _blame(first)
         yield from _tensor(first.comparison)
         yield Line(f"  {_inputs(first)}")
         files = first.comparison.pair.a.file, first.comparison.pair.b.file
         yield Line(
             f"  file: {files[0]}" if files[0] == files[1] else "  files: {} and {}".format(*files), "aside"
         )
+        yield from (Line(f"  {saved_line(saved)}") for saved in first.saved)
+    yield from _doubts(report)
     yield from _first_nans(report)
     if fork := report.fork:
         ids = f": {fork.details.a} in A, {fork.details.b} in B" if fork.details else ""
         yield Line(f"token ids fork at {fork.key}{ids}; what follows is set aside", "warning")
     yield from _unused_slots(report)
+
+
+def _blame(first: Divergence) -> Iterator[Line]:
+    if first.cause:
+        yield Line(f"  {first.cause}", "heading")
+    sides = dict(zip("AB", first.comparison.recomputed or (None, None), strict=True))
+    skipped = [found for found in sides.values() if found and found.standing == "not replayed"]
+    if len(skipped) == 2 and skipped[0].cause == skipped[1].cause:
+        yield Line(f"  which side is wrong is unknown: {skipped[0].cause}", "warning")
+    elif any(sides.values()):
+        for side, found in sides.items():
+            if found and found.faulty:
+                yield from (Line(f"    {side}: {line}") for line in found.lines)
+            else:
+                yield Line(f"    {side}: {found or 'the inputs of its call were not dumped'}")
+
+
+def _doubts(report: DiffReport) -> Iterator[Line]:
+    """Calls that are wrong, in pairs that did not fail for it."""
+    first = report.first_divergence.comparison if report.first_divergence else None
+    earlier = takewhile(lambda item: item is not first, report.comparisons)
+    doubted = [item for item in earlier if any(found and found.faulty for found in item.recomputed or ())]
+    if doubted:
+        sides = zip("AB", doubted[0].recomputed or (), strict=True)
+        states = "; ".join(f"{side} is {found}" for side, found in sides if found)
+        more = f" (and {len(doubted) - 1:,} more)" if doubted[1:] else ""
+        yield Line(
+            f"the sides agree at {doubted[0].key}{more}, but {states}; see checksame replay", "warning"
+        )
 
 
 def _first_nans(report: DiffReport) -> Iterator[Line]:
@@ -211,4 +257,9 @@ def _totals(report: DiffReport) -> Iterator[Line]:
     counts += [f"{len(report.missing):,} on one side only"] if report.missing else []
     counts += [f"{count:,} set aside ({reason})" for reason, count in report.set_aside.items()]
     yield Line(f"A = {report.a.root}, B = {report.b.root}: {', '.join(counts) or 'no pairs'}")
+    judged = [[item.recomputed[side] for item in report.comparisons if item.recomputed] for side in (0, 1)]
+    found = [Counter(j.standing for j in side if j and j.standing != "not replayed") for side in judged]
+    if any(found):
+        a, b = (", ".join(f"{n:,} {standing}" for standing, n in side.items()) or "none" for side in found)
+        yield Line(f"attention calls recomputed in A: {a}; in B: {b}")
     yield from (Line(f"note: {note}", "aside") for note in report.notes)

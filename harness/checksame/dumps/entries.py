@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from checksame.dumps.attention import Dumped
 from checksame.dumps.tensors import Lazy, Tensor
 
 Side = Literal["a", "b", "baseline"]
@@ -38,6 +39,16 @@ class Paged:
     ]  # the cache as [pages, slots, ...], and which slots are unused
 
 
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Where a dump holds an attention call."""
+
+    key: Key
+    file: str
+    load: Callable[[], Dumped]  # raises NotReplayable, InvalidCall, or what a damaged file does
+    from_options: bool = False  # its scale and length are the user's
+
+
 @dataclass(slots=True)
 class Entry:
     key: Key
@@ -50,6 +61,8 @@ class Entry:
     paged: Paged | None = None
     terms: str | None = None  # for a sum over ranks, the type of its terms, which sets its precision
     remark: str | None = None  # how it was put together
+    sites: tuple[Site, ...] = ()  # the attention calls that it belongs to; several if it was put together
+    part: str = "input"  # of those: "input", "out" or "lse"
 
 
 @dataclass(eq=False)
@@ -62,6 +75,7 @@ class Call:
     tensors: dict[str, Lazy] = field(default_factory=dict)  # inputs by parameter name, and results
     constructor: "Call | None" = None
     plan: "Call | None" = None
+    captured: bool = False  # in a CUDA graph
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,7 @@ class Dump:
     side: Side
     entries: list[Entry] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     first_step: int = 0  # where the producer starts counting

@@ -68,6 +68,13 @@ class Options:
     cache: str | Sequence[str] = ()
     kv_layout: str | None = None
     details: int = 5
+    replay: bool = True
+    sm_scale: float | str | None = None
+    kv_len: int | str | None = None
+    kv_cache: PathLike | Sequence[PathLike] | None = None
+    causal: bool = False
+    strict: bool = False
+    save: PathLike | None = None
 
     def __post_init__(self) -> None:
         self.patterns, self.caches = _listed(self.pattern), _listed(self.cache)
@@ -87,6 +94,10 @@ class Options:
             raise ChecksameError(
                 f"--kv-layout is {self.kv_layout!r}; use NHD, HND, or one for each side: NHD,HND"
             )
+        self.scale = None if self.sm_scale is None else _scale(self.sm_scale)
+        self.length = None if self.kv_len is None else _length(self.kv_len)
+        self.kv_caches = _cache_folders(self.kv_cache)
+        self.first_step: int | None = None  # of A, once it has been read
         tolerant = self.rtols.default is not None or self.atols.default is not None
         if self.exact + tolerant + (self.baseline is not None) > 1:
             raise ChecksameError("--exact, --baseline and --rtol/--atol each replace the rule: give only one")
@@ -110,6 +121,36 @@ class Options:
         if rtol is None and atol is None and not self.exact:
             return None
         return rtol or 0.0, atol or 0.0
+
+
+def _scale(value: float | str) -> float:
+    text = str(value).replace(" ", "").lower()
+    root = re.fullmatch(r"(\d+)(?:\*\*|\^)\(?-0?\.5\)?|1/sqrt\((\d+)\)", text)
+    try:
+        scale = int(root[1] or root[2]) ** -0.5 if root else float(text)
+    except (ValueError, ArithmeticError):
+        scale = math.nan
+    if not 0 < scale < math.inf:
+        raise ChecksameError(f"--sm-scale has the value {value!r}; it takes a positive number, or 192**-0.5")
+    return scale
+
+
+def _length(value: int | str) -> tuple[int, int | None]:
+    """The keys, and the step that has so many."""
+    match = re.fullmatch(r"(\d{1,10})(?:@(\d{1,10}))?", str(value).replace(" ", ""))
+    if not match or not int(match[1]):
+        raise ChecksameError(f"--kv-len has the value {value!r}; it takes a positive N, or N@STEP")
+    return int(match[1]), int(match[2]) if match[2] else None
+
+
+def _cache_folders(value: PathLike | Sequence[PathLike] | None) -> list[str]:
+    folders = [os.fspath(path) for path in ([value] if isinstance(value, str | os.PathLike) else value or ())]
+    if len(folders) > 2:
+        raise ChecksameError("--kv-cache is given once, or once for each side")
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise ChecksameError(f"--kv-cache needs a folder, and {folder} is none")
+    return folders
 
 
 def _listed(value: str | Iterable[str] | None) -> list[str]:

@@ -2,17 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from checksame.dumps.caches import UnusedSlots
 from checksame.dumps.entries import Dump, Key, Problem
+from checksame.dumps.judgement import Judgement
 from checksame.dumps.options import Options
 from checksame.dumps.pairing import Missing, Pair
 from checksame.dumps.rule import Allowance, Tolerance
 
 Status = Literal["identical", "rounding", "drifted", "diverged"]
 STATUSES: tuple[Status, ...] = ("identical", "rounding", "drifted", "diverged")
-Reason = Literal["jump", "spike", "non-finite", "tolerance", "unequal", "mismatch"]
+Reason = Literal["jump", "spike", "non-finite", "tolerance", "unequal", "mismatch", "recomputed"]
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Comparison:
     unused: UnusedSlots | None = None
     remarks: tuple[str, ...] = ()
     details: Details | None = None
+    recomputed: tuple[Judgement | None, Judgement | None] | None = None  # the attention call of A, and of B
 
     @property
     def key(self) -> Key:
@@ -69,6 +72,7 @@ class Divergence:
     inputs_agreed: bool | None  # False if it is itself an input; None if no input was dumped
     culprit: Literal["a", "b", "both", "neither"] | None = None  # known only by recomputing
     cause: str | None = None
+    saved: list[Path | str] = field(default_factory=list)  # each wrong call's case file, or why there is none
 
     @property
     def step(self) -> int | None:

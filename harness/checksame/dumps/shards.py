@@ -162,9 +162,9 @@ def _combined(key: Key, group: Group, how: int | str | None) -> Entry:
         )
     else:
         value, remark = _summed(parts), f"{len(parts)} ranks summed"
-    return replace(
-        first, key=key, value=value, remark=remark, terms=None if isinstance(how, int) else parts[0].dtype
-    )
+    terms = None if isinstance(how, int) else parts[0].dtype
+    sites = tuple(site for entry in group.values() for site in entry.sites)
+    return replace(first, key=key, value=value, remark=remark, terms=terms, sites=sites)
 
 
 def _joined(parts: list[Lazy], axis: int) -> Lazy:

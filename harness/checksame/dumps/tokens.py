@@ -146,7 +146,8 @@ def _recut(
         )
         a.entries.append(replace(entry, value=own or entry.value))
         value = _gather(series_b, sources, axes[1])
-        b.entries.append(replace(series_b[sources[0][0]], key=entry.key, value=value))
+        sites = tuple(site for source in dict(sources) for site in series_b[source].sites)
+        b.entries.append(replace(series_b[sources[0][0]], key=entry.key, value=value, sites=sites))
     for step, entry in series_b.items():
         assert isinstance(entry.value, Lazy)
         if spare := entry.value.shape[axes[1]] - used[step]:

@@ -49,10 +49,12 @@ def explain(
     found = search(suspect)
     if found.cause == UNEXPLAINED:
         suspect, found = _with_16_bit_scores(evidence) or (suspect, found)
+    controls = Controls(case, backend, suspect)
+    if shown := _tried(controls.high_pages):  # a wrapped address can look like any other fault
+        return shown
     if found.cause not in (*_SYMPTOMS, *KEY_CAUSES):
         return found
-
-    return _by_experiment(Controls(case, backend, suspect), found, time.monotonic() + seconds)
+    return _by_experiment(controls, found, time.monotonic() + seconds)
 
 
 def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> Explanation:
@@ -116,13 +118,13 @@ def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> E
         *(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding),
         out=output.out.clone(),  # a kernel may give the same buffer again
         lse=None if output.lse is None else output.lse.double() * nats,
-        paging=_paging(Batch(case, tokens=tokens)),
+        paging=paging_of(Batch(case, tokens=tokens)),
         out_scale=case.out_scale if case.fp8_out else None,
         judge_empty_rows=contract.empty_out == 0,
     )
 
 
-def _paging(batch: Batch) -> Paging:
+def paging_of(batch: Batch) -> Paging:
     host, first = batch.host, batch.case.first_page
     pages = [host.kv_indices[a:b].tolist() for a, b in zip(host.kv_indptr, host.kv_indptr[1:], strict=False)]
     k, v = (half[first:] for half in batch.cache.halves_by_slot())

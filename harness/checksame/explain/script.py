@@ -21,10 +21,10 @@ _FLASH_BUILDS = ("vllm-fa3", "vllm-fa2", "standalone", "upstream")
 def script(case: Case, backend: str, message: str = "", contract: Contract | None = None) -> str | None:
     """The script exits with status 1 if the output or the LSE of one call is wrong, in any of a few runs.
 
-    None for a sequence of steps, and for a backend that cannot be imported without checksame.
+    None for a sequence of steps, for recorded values, and for a backend that cannot be imported without checksame.
     """
     call = _call(backend, contract)
-    if call is None or case.steps or case.serving:
+    if call is None or case.steps or case.serving or case.tensors:
         return None
     if contract is None:
         contract = Contract(lse_base="2" if call["call"] == "flashinfer" else "e", empty_lse=None)

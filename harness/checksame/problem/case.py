@@ -166,6 +166,7 @@ class Case:
     steps: tuple[Step, ...] = ()  # a sequence of calls on one pool
     serving: Serving | None = None
     also_on: tuple[str, ...] = ()  # backends that run the case beside the default ones
+    tensors: str = ""  # a safetensors file that holds the values; see recorded.py
 
     def __post_init__(self) -> None:
         mla = self.kind == "mla"
@@ -218,6 +219,12 @@ class Case:
         if self.pointers:
             punica = (self.layout, self.pools, self.page_padding, self.first_page) == ("HND", 1, 0, 0)
             _require(punica, 'pointers need layout "HND", one pool, and no page_padding or first_page')
+        if self.tensors:
+            plain = self.values == "normal" and not (self.steps or self.serving)
+            plain &= len({r.id for r in self.requests if not r.prefix}) == len(self.requests)
+            _require(plain, "a case with tensors has no values pattern, steps, serving, twins or prefixes")
+            cutting = sorted({"alone", "chunks", "merge", "twins", "capacity"} & set(self.checks))
+            _require(not cutting, f"a case with tensors cannot have the check {', '.join(cutting)}")
         if self.steps:
             _require(not self.pointers, "steps cannot have pointer pages")
             _require(not self.values_follow_length, f"in steps, {self.values} values need a focus from 0 up")

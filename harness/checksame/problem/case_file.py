@@ -5,7 +5,7 @@ import json
 import tomllib
 import zlib
 from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -47,19 +47,20 @@ def read_cases(path: Path) -> list[Case]:
     parts = shared.pop("case", None)
     stem = str(shared.pop("name", path.stem))
     if parts is None:
-        return [_located(str(path), {**shared, "name": stem})]
+        return [_located(path, str(path), {**shared, "name": stem})]
     if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
         raise CaseError(f"{path}: write each case as a [[case]] table")
     cases = []
     for number, part in enumerate(map(_plain_keys, parts), start=1):
         name = part.get("name", number)
-        cases.append(_located(f"{path}, case {name}", {**shared, **part, "name": f"{stem}/{name}"}))
+        cases.append(_located(path, f"{path}, case {name}", {**shared, **part, "name": f"{stem}/{name}"}))
     return cases
 
 
-def _located(where: str, table: Mapping[str, Any]) -> Case:
+def _located(path: Path, where: str, table: Mapping[str, Any]) -> Case:
     try:
-        return from_table(table)
+        case = from_table(table)
+        return replace(case, tensors=str(path.absolute().parent / case.tensors)) if case.tensors else case
     except CaseError as error:
         raise CaseError(f"{where}: {error}") from error
 

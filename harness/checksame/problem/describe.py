@@ -15,7 +15,7 @@ _IN_THE_HEAD = {
     "dtype",
     "causal",
 }
-_LEFT_OUT = {*_IN_THE_HEAD, "page_size", "pools", "seed", "checks", "steps", "also_on"}
+_LEFT_OUT = {*_IN_THE_HEAD, "page_size", "pools", "seed", "checks", "steps", "also_on", "tensors"}
 _LISTED_REQUESTS = 4
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from checksame.problem.case import Case
 from checksame.problem.hashing import hash_places, normals
+from checksame.problem.recorded import load_tensors
 from checksame.problem.tensors import DTYPES, FP8, bits, narrow_to, ragged, upload
 
 CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 number
@@ -43,6 +44,9 @@ class Tokens:
     @classmethod
     def generate(cls, case: Case, device: torch.device | str = "cpu") -> "Tokens":
         device, dtype = torch.device(device), DTYPES[case.dtype]
+        if case.tensors:
+            found = load_tensors(case, device)
+            return cls(found["q"], found["k"], found["v"], found.get("sinks"))
         stored = FP8 if case.fp8_cache else dtype
         stream, position, from_focus = _key_places(case)
         hashes = [hash_places(case.seed, label, stream, position) for label in "kv"]

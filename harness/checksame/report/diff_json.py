@@ -1,6 +1,7 @@
 """A diff's report as JSON fields."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from checksame.dumps.describe import error_of, headline
@@ -36,6 +37,7 @@ def _divergence(first: Divergence) -> dict[str, Any]:
             {**item.key._asdict(), "status": item.status, "error": item.error} for item in first.inputs
         ],
         **({"culprit": first.culprit, "cause": first.cause} if first.culprit else {}),
+        **({"cases": [str(path) for path in first.saved if isinstance(path, Path)]} if first.saved else {}),
     }
 
 
@@ -49,6 +51,8 @@ def _tensor(item: Comparison) -> dict[str, Any]:
         "nans": any(item.nans) and item.nans,
         "remarks": item.remarks,
         "unused_slots": item.unused and asdict(item.unused),
+        "recomputed": item.recomputed
+        and {side: asdict(found) for side, found in zip("ab", item.recomputed, strict=True) if found},
         "details": item.details and asdict(item.details),
     }
     return {

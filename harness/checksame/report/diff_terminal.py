@@ -1,14 +1,14 @@
-"""A diff on the terminal: its progress on stderr, and its report on stdout."""
+"""A diff or a replay on the terminal: its progress on stderr, and its report on stdout."""
 
 import sys
 import threading
 import time
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.text import Text
 
-from checksame.dumps.describe import lines
-from checksame.dumps.results import DiffReport
+from checksame.dumps.describe import Line
 
 _STYLES = {
     "pass": "bold green",
@@ -21,9 +21,9 @@ _STYLES = {
 }
 
 
-def print_diff(report: DiffReport) -> None:
+def print_lines(lines: Iterable[Line]) -> None:
     console = Console(soft_wrap=True)
-    for text, tone in lines(report):
+    for text, tone in lines:
         encodable = text.encode(console.encoding, "backslashreplace").decode(console.encoding)
         console.print(Text(encodable, style=_STYLES[tone]))
 

@@ -9,7 +9,7 @@ from checksame.dumps import names
 from checksame.dumps.entries import Dump, Key, Problem, Side
 from checksame.dumps.formats import SUFFIXES, Unreadable, cause_of, read_file
 from checksame.dumps.formats.storage import MAX_DEPTH
-from checksame.dumps.producers import flashinfer, general, sglang
+from checksame.dumps.producers import flashinfer, general, recording, sglang
 from checksame.errors import ChecksameError
 
 MAX_DUMP_ENTRIES = 1_000_000
@@ -29,7 +29,10 @@ def read_dump(
         raise ChecksameError(f"{root} does not exist")
     compiled = [names.compile_pattern(pattern) for pattern in patterns]
     is_folder = os.path.isdir(root)
-    files = _tensor_files(dump) if is_folder else [os.path.basename(root)]
+    files, manifests = _tensor_files(dump) if is_folder else ([os.path.basename(root)], [])
+    for manifest in manifests:
+        files = recording.add(dump, manifest, files)
+        _check_size(root, len(dump.entries))
     log = flashinfer.Log(dump)
     for done, file in enumerate(files):
         if progress:
@@ -68,19 +71,23 @@ def number_occurrences(dump: Dump) -> None:
         seen[key] += 1
 
 
-def _tensor_files(dump: Dump) -> list[str]:
+def _tensor_files(dump: Dump) -> tuple[list[str], list[str]]:
+    """And the recorder's manifests."""
     files: list[str] = []
+    manifests: list[str] = []
     strays: list[str] = []
     for count, file in enumerate(_walk(dump, "", ())):
         _check_size(dump.root, count)
         if not os.path.basename(file).startswith("._") and file.lower().endswith(SUFFIXES):
             files.append(file)
+        elif os.path.basename(file) == recording.MANIFEST:
+            manifests.append(file)
         elif not file.endswith(flashinfer.BOOKKEEPING):
             strays.append(file)
     if strays:
         examples = ", ".join(sorted(strays)[:3])
         dump.notes.append(f"ignored in {dump.label}, as not tensor files: {len(strays)}, such as {examples}")
-    return sorted(files, key=names.natural)
+    return sorted(files, key=names.natural), sorted(manifests, key=names.natural)
 
 
 def _walk(dump: Dump, folder: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[str]:

@@ -26,7 +26,10 @@ _PARAMETERS = {
     "PrefillWithPagedKVCacheWrapper.plan": ("self", "qo_indptr", *_PAGED_PLAN),
     "DecodeWithPagedKVCacheWrapper.plan": ("self", *_PAGED_PLAN),
     "PagedKVCacheWrapper.run": ("self", "q", "paged_kv_cache"),
-    "MLAPagedAttentionWrapper.plan": ("self", "qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr"),
+    "MLAPagedAttentionWrapper.plan": (
+        *("self", "qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr", "num_heads", "head_dim_ckv"),
+        *("head_dim_kpe", "page_size", "causal", "sm_scale", "q_data_type", "kv_data_type"),
+    ),
     "MLAPagedAttentionWrapper.run": ("self", "q_nope", "q_pe", "ckv_cache", "kpe_cache"),
 }
 
@@ -65,6 +68,7 @@ class Log:
     def _call(self, folder: _Folder, key: Key) -> tuple[Call, tuple[str, ...]]:
         call = Call(key.name, folder.match[4])
         metadata = self._metadata(folder.match[1], key)
+        call.captured = bool(metadata.get("graph_capture"))
         known = next((found for end, found in _PARAMETERS.items() if call.function.endswith(end)), ())
         parameters = _parameters(str(metadata.get("function_signature"))) or known
         if default := re.search(r"kv_layout[^,=]*= ?'(\w+)'", str(metadata.get("function_signature"))):

@@ -1,0 +1,40 @@
+"""The options that `diff` and `replay` share."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from checksame.errors import ChecksameError
+
+RECOMPUTING = "Recomputing attention calls"
+Texts = list[str] | None
+
+
+def option(metavar: str | None, text: str, panel: str | None, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+SmScale = Annotated[
+    str | None, option("X", "The softmax scale, where the dump lacks it: 0.0722 or 192**-0.5.", RECOMPUTING)
+]
+KvLen = Annotated[
+    str | None,
+    option("N[@STEP]", "The keys at the first step, or at STEP, where the dump lacks them.", RECOMPUTING),
+]
+KvCache = Annotated[
+    Texts, option("DIR", "ktransformers' cache folder, if it is not beside the dump.", RECOMPUTING)
+]
+Causal = Annotated[bool, option(None, "A logged plan that does not say is causal.", RECOMPUTING, "--causal")]
+Strict = Annotated[bool, option(None, "Fail a call whose scores have only 16 bits.", RECOMPUTING, "--strict")]
+Save = Annotated[Path | None, option("DIR", "Save wrong calls as cases for `check`.", RECOMPUTING)]
+Json = Annotated[Path | None, option("FILE", "Also write the report as JSON.", None, "--json")]
+
+
+def keep_out_of_dumps(outputs: Sequence[Path | None], dumps: Sequence[str | None]) -> None:
+    for output in filter(None, outputs):
+        for dump in filter(None, dumps):
+            if Path(os.path.realpath(output)).is_relative_to(os.path.realpath(dump)):
+                raise ChecksameError(f"{output} lies in the dump {dump}, and nothing is written there")

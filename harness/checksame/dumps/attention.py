@@ -1,0 +1,74 @@
+"""An attention call as a dump holds it, whoever wrote it. The tensors still lie in their files."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from checksame.dumps.tensors import Tensor
+
+
+class NotReplayable(Exception):
+    """The call uses something that the reference does not compute. The message says what."""
+
+
+class Lacking(NotReplayable):
+    """The dump lacks something that an option can give. The message names the option."""
+
+
+class InvalidCall(Exception):
+    """The call's own arguments do not fit together, which is a fault of the run."""
+
+
+@dataclass(frozen=True)
+class Pages:
+    """A page table as it was dumped, not yet validated."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    last_page_len: np.ndarray | None = None
+    lengths: np.ndarray | None = None  # in place of last_page_len; a request may then hold spare pages
+    ids: np.ndarray | None = None  # where only some pages of the pool were kept: which, ascending
+
+
+@dataclass(frozen=True)
+class Settings:
+    """flashinfer's names and meanings."""
+
+    sm_scale: float
+    causal: bool
+    window_left: int = -1
+    logits_soft_cap: float = 0.0
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    rope: dict[str, Any] | None = None  # the fields of a Rope, where the kernel rotates
+
+
+@dataclass(frozen=True)
+class Dumped:
+    """`q` and `k` are one tensor each, or in MLA the two parts that lie side by side."""
+
+    q: dict[str, Tensor]  # [rows, q_heads, dim], by name; rows past qo_indptr are padding
+    k: dict[str, Tensor]  # [pages, page_size, kv_heads, dim]; without a table, [keys, kv_heads, dim]
+    v: Tensor | None  # None in MLA, where V is the first part of K
+    qo_indptr: np.ndarray
+    table: Pages | np.ndarray  # or where each request's keys begin
+    settings: Settings
+    out: Tensor | None  # None where the call never returned
+    lse: Tensor | None = None  # [rows, q_heads]
+    sinks: Tensor | None = None
+    lse_base: str = "e"
+
+
+def integers(tensor: Tensor) -> np.ndarray:
+    if "int" not in tensor.dtype:
+        raise InvalidCall(f"its page table or lengths are {tensor.dtype}, not integers")
+    return tensor.raw.astype(np.int64).reshape(-1)
+
+
+def indexed(tensor: Tensor, index: Any) -> Tensor:
+    return Tensor(tensor.raw[index], tensor.dtype)
+
+
+def swapped(tensor: Tensor, first: int, second: int) -> Tensor:
+    return Tensor(tensor.raw.swapaxes(first, second), tensor.dtype)

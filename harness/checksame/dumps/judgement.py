@@ -1,0 +1,36 @@
+"""What recomputing one attention call showed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Standing = Literal["right", "lower precision", "wrong", "invalid", "not replayed"]
+STANDINGS: tuple[Standing, ...] = ("right", "lower precision", "wrong", "invalid", "not replayed")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    standing: Standing
+    cause: str | None = None  # a sentence: "it leaves out the newest key", or why it was not replayed
+    lines: tuple[str, ...] = ()
+    share: float | None = None  # the largest error, as a share of its bound
+    part: str = "out"  # or "lse"
+    explained: bool = False  # a hypothesis reproduces the wrong result
+    call: str = ""  # its shape and options, in words
+
+    @property
+    def faulty(self) -> bool:
+        return self.standing in ("wrong", "invalid")
+
+    @property
+    def cleared(self) -> bool:
+        return self.standing in ("right", "lower precision")
+
+    @property
+    def gravity(self) -> tuple[bool, bool, int, float]:
+        return self.faulty, self.explained, STANDINGS.index(self.standing), self.share or 0.0
+
+    def __str__(self) -> str:
+        if self.cleared:
+            bound = "the bound" if self.standing == "right" else "the bound for 16-bit scores"
+            return f"right ({self.share:.2f} of {bound})"
+        return self.standing + (f": {self.cause}" if self.cause else "")

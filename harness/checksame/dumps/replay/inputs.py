@@ -1,0 +1,56 @@
+"""Why two calls that are both right gave different results."""
+
+from dataclasses import fields
+
+import torch
+
+from checksame.dumps.judge import percent
+from checksame.dumps.replay.loading import Loaded
+from checksame.explain.scene import widen
+from checksame.explain.suspect import rounding_in
+
+_NAMES = {"scale": "sm_scale"}
+_LISTED = 8
+
+
+def difference(a: Loaded, b: Loaded) -> str:
+    if given := _settings(a, b):
+        return f"they were given different {given}"
+    others = b.inputs()
+    errors = {
+        name: _worst_row(tensor, others[name])
+        for name, tensor in a.inputs().items()
+        if name in others and tensor.shape == others[name].shape
+    }
+    if len(errors) < len(others):
+        return "their inputs are laid out differently"
+    worst = max(errors.values())
+    if not worst:
+        return "their inputs are the same, and rounding alone parts them"
+    names = [
+        name for name in sorted(errors, key=errors.__getitem__, reverse=True) if errors[name] > worst / 4
+    ]
+    slight = "slightly " if worst < 8 * rounding_in(a.evidence).u else ""
+    listed = " and ".join(f"{name} ({percent(errors[name])})" for name in names)
+    return f"their inputs already differ {slight}in {listed}"
+
+
+def _settings(a: Loaded, b: Loaded) -> str | None:
+    first, second = a.evidence, b.evidence
+    for name in ("qo_lens", "kv_lens"):
+        if (x := list(getattr(first, name))) != (y := list(getattr(second, name))):
+            return f"{name}: {x} in A, {y} in B" if max(len(x), len(y)) <= _LISTED else name
+    for name in (field.name for field in fields(first.options)):
+        x, y = (getattr(side.options, name) for side in (first, second))
+        x, y = (f"{value:.6g}" if isinstance(value, float) else value for value in (x, y))
+        if x != y:
+            return f"{_NAMES.get(name, name)}: {x} in A, {y} in B"
+    return None
+
+
+def _worst_row(a: torch.Tensor, b: torch.Tensor) -> float:
+    if not a.numel():
+        return 0.0
+    a, b = widen(a), widen(b)
+    norms = torch.maximum(a.norm(dim=-1), b.norm(dim=-1))
+    return float(((a - b).norm(dim=-1) / norms.clamp(min=max(float(norms.median()) / 4, 1e-300))).max())

@@ -1,0 +1,240 @@
+"""Turns a dumped call into the reference's inputs: validates its page table and gathers its live keys."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, Pages, indexed
+from checksame.dumps.dtypes import FLOATS, RAW16, coarser, widened_from
+from checksame.dumps.tensors import Tensor
+from checksame.explain import Evidence, Paging
+from checksame.explain.scene import widen
+from checksame.page_tables import PageTable, PageTableError, validate
+from checksame.problem import Rope, Tokens
+from checksame.problem.tensors import FP8, bits, offsets, ragged
+from checksame.reference import Options, Rounding
+
+_MOST_POOL_ELEMENTS = 2**25  # that hypotheses on other pages and unused slots get to see
+_QUERY_TYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    dumped: Dumped
+    evidence: Evidence  # its `out` is zeros where the call never returned
+    pages: list[np.ndarray] | None  # each request's live page ids
+    poisoned: tuple[int, ...] = ()  # requests whose inputs are not finite; they are all zeros here
+
+    @property
+    def is_mla(self) -> bool:
+        return self.dumped.v is None
+
+    @property
+    def page_size(self) -> int | None:
+        return None if self.pages is None else next(iter(self.dumped.k.values())).shape[1]
+
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """By the names that the dump gives them."""
+        tokens, found = self.evidence.tokens, {}
+        for whole, parts in ((tokens.q, self.dumped.q), (tokens.k, self.dumped.k)):
+            found |= dict(
+                zip(parts, whole.split([part.shape[-1] for part in parts.values()], -1), strict=True)
+            )
+        others = {"v": None if self.is_mla else tokens.v, "sinks": tokens.sinks}
+        return found | {name: tensor for name, tensor in others.items() if tensor is not None}
+
+    def paging(self) -> Paging | None:
+        """With the whole pool if that is small, or else the stretch of it that is in use, or none."""
+        if self.pages is None or not self.page_size or not isinstance(self.dumped.table, Pages):
+            return None
+        bare = Paging(self.page_size, [pages.tolist() for pages in self.pages])
+        pool, used = next(iter(self.dumped.k.values())), np.concatenate(self.pages)
+        ids = np.arange(len(pool.raw)) if self.dumped.table.ids is None else self.dumped.table.ids
+        per_page = math.prod(pool.shape[1:-1]) * self.evidence.tokens.k.shape[-1]
+        spans = (range(some.min(), some.max() + 1) for some in (ids, used) if len(some))
+        span = next((span for span in spans if len(span) * per_page <= _MOST_POOL_ELEMENTS), None)
+        if span is None:
+            return bare
+        kept = np.flatnonzero((ids >= span.start) & (ids < span.stop))
+        pools = []
+        for part in _keys_and_values(self.dumped, kept, self.evidence.tokens.q.device):
+            pools.append(bits(part).new_zeros(len(span), *part.shape[1:]))
+            pools[-1][torch.from_numpy(ids[kept] - span.start)] = bits(part)
+            pools[-1] = pools[-1].view(part.dtype)
+        return replace(bare, k_pool=pools[0], v_pool=pools[1], first_page=span.start)
+
+
+def load(dumped: Dumped, device: torch.device, precision: str | None = None) -> Loaded:
+    """`precision` is the type that wider tensors were computed in."""
+    _check_shapes(dumped)
+    qo_lens, kv_lens, pages, index = _live_keys(dumped)
+    rows = np.s_[: sum(qo_lens)]
+    q = _joined(dumped.q.values(), rows, device)
+    k, v = _keys_and_values(dumped, index, device)
+    shape = (*next(iter(dumped.q.values())).shape[:2], v.shape[-1])
+    out = _result("output", dumped.out, shape, device)
+    lse = _result("LSE", dumped.lse, shape[:2], device)
+    sinks = _result("sinks", dumped.sinks, shape[1:2], device)
+    settings = dumped.settings
+    options = Options(
+        *(settings.sm_scale, settings.causal, settings.window_left, settings.logits_soft_cap),
+        *(Rope(**settings.rope) if settings.rope else None, settings.k_scale, settings.v_scale),
+    )
+    evidence = Evidence(
+        Tokens(q, k, v, None if sinks is None else sinks.float()),
+        *(qo_lens, kv_lens, options, _rounding(dumped, k, precision)),
+        out=q.new_zeros(len(q), *shape[1:]) if out is None else out[rows],
+        lse=None if lse is None else lse[rows].double() * (math.log(2) if dumped.lse_base == "2" else 1),
+    )
+    return _without_poison(Loaded(dumped, evidence, pages))
+
+
+def _check_shapes(dumped: Dumped) -> None:
+    queries, keys = list(dumped.q.values()), [*dumped.k.values(), *filter(None, [dumped.v])]
+    axes = 4 if isinstance(dumped.table, Pages) else 3
+    if not (
+        all(q.raw.ndim == 3 and q.shape[:2] == queries[0].shape[:2] for q in queries)
+        and all(k.raw.ndim == axes and k.shape[:-1] == keys[0].shape[:-1] and all(k.shape[1:]) for k in keys)
+        and sum(q.shape[-1] for q in queries) == sum(k.shape[-1] for k in dumped.k.values())
+        and queries[0].shape[1] % keys[0].shape[-2] == 0
+    ):
+        shapes = [" and ".join(str(list(tensor.shape)) for tensor in group) for group in (queries, keys)]
+        raise NotReplayable("queries of {} do not fit keys and values of {}".format(*shapes))
+    for name, tensor in (*dumped.q.items(), ("output", dumped.out)):
+        if tensor and tensor.dtype not in (*_QUERY_TYPES, RAW16):
+            raise NotReplayable(f"the reference does not take a {name} of {tensor.dtype}")
+    if odd := [tensor.dtype for tensor in keys if tensor.dtype not in (*FLOATS, RAW16)]:
+        raise NotReplayable(f"the reference does not take a cache of {odd[0]}")
+
+
+def _live_keys(dumped: Dumped) -> tuple[list[int], list[int], list[np.ndarray] | None, object]:
+    """Each request's queries, keys and page ids, and the index that gathers the keys."""
+    table, cache = dumped.table, next(iter(dumped.k.values()))
+    if not isinstance(table, Pages):  # as pages of one slot
+        ones = np.minimum(np.diff(table), 1)
+        kv_lens = _validated(dumped, Pages(table, np.arange(len(cache.raw)), ones), 1, len(cache.raw))
+        return np.diff(dumped.qo_indptr).tolist(), kv_lens.tolist(), None, np.s_[: kv_lens.sum()]
+    page_size = cache.shape[1]
+    table = _without_spare_pages(table, page_size)
+    kv_lens = _validated(dumped, table, page_size, len(cache.raw) if table.ids is None else None)
+    used = table.indices[: table.indptr[-1]]
+    if table.ids is not None and len(absent := np.setdiff1d(used, table.ids)):
+        request = np.searchsorted(table.indptr, np.argmax(used == absent[0]), side="right") - 1
+        raise InvalidCall(
+            f"its page table is faulty: request {request}: page {absent[0]} is outside the pool"
+        )
+    kept = used if table.ids is None else np.searchsorted(table.ids, used)
+    request, position = ragged(kv_lens)
+    index = kept[table.indptr[request] + position // page_size], position % page_size
+    return np.diff(dumped.qo_indptr).tolist(), kv_lens.tolist(), np.split(used, table.indptr[1:-1]), index
+
+
+def _without_spare_pages(table: Pages, page_size: int) -> Pages:
+    """From lengths to last page lengths."""
+    if (lengths := table.lengths) is None:
+        return table
+    held, needed = np.diff(table.indptr), -(-lengths // page_size)
+    if len(held) != len(lengths):
+        raise InvalidCall(f"its page table has pages for {len(held)} requests and lengths for {len(lengths)}")
+    held = np.minimum(held, len(table.indices) - table.indptr[:-1]) * (table.indptr[:-1] >= 0)
+    for at in np.flatnonzero((lengths < 0) | (needed > held))[:1]:
+        fault = f"request {at} has a length of {lengths[at]}, and {held[at]} pages of {page_size}"
+        raise InvalidCall(f"its page table is faulty: {fault}")
+    request, entry = ragged(needed)
+    last = np.where(lengths > 0, (lengths - 1) % page_size + 1, 0)
+    return Pages(offsets(needed), table.indices[table.indptr[request] + entry], last, ids=table.ids)
+
+
+def _validated(dumped: Dumped, table: Pages, page_size: int, pool_pages: int | None) -> np.ndarray:
+    """Each request's keys."""
+    arrays = (dumped.qo_indptr, table.indptr, table.indices, np.asarray(table.last_page_len))
+    qo_indptr, indptr, indices, last = (torch.tensor(a.clip(-(2**31), 2**31 - 1)).int() for a in arrays)
+    try:
+        validate(PageTable(qo_indptr, indptr, indices, last, page_size), pool_pages)
+    except PageTableError as error:
+        raise InvalidCall(f"its page table is faulty: {error}") from error
+    if (wanted := dumped.qo_indptr[-1]) > (rows := len(next(iter(dumped.q.values())).raw)):
+        raise InvalidCall(f"its qo_indptr ends at {wanted}, and q has {rows} rows")
+    if not wanted:
+        raise NotReplayable("it has no queries")
+    held = np.diff(table.indptr)
+    return np.where(held > 0, (held - 1) * page_size + arrays[3], 0)
+
+
+def _as_torch(tensor: Tensor, device: torch.device) -> torch.Tensor:
+    """A copy. fp8 other than e4m3 becomes fp32, which holds it exactly."""
+    if tensor.dtype in ("bfloat16", RAW16, "float8_e4m3fn"):
+        raw, dtype = tensor.raw, FP8 if tensor.raw.itemsize == 1 else torch.bfloat16
+        integers = raw.astype(f"=u{raw.itemsize}", order="C").view(f"i{raw.itemsize}")
+        return torch.from_numpy(integers).view(dtype).to(device)
+    numbers = tensor.numbers()
+    return torch.from_numpy(numbers.astype(numbers.dtype.newbyteorder("="), order="C")).to(device)
+
+
+def _joined(parts: Iterable[Tensor], index: object, device: torch.device) -> torch.Tensor:
+    tensors = [_as_torch(indexed(part, index), device) for part in parts]
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        return torch.cat([widen(tensor) for tensor in tensors], -1)
+    return torch.cat([bits(tensor) for tensor in tensors], -1).view(tensors[0].dtype)
+
+
+def _keys_and_values(
+    dumped: Dumped, index: object, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    k = _joined(dumped.k.values(), index, device)
+    if dumped.v is None:
+        return k, k[..., : next(iter(dumped.k.values())).shape[-1]]
+    return k, _as_torch(indexed(dumped.v, index), device)
+
+
+def _result(name: str, tensor: Tensor | None, shape: tuple, device: torch.device) -> torch.Tensor | None:
+    """Engines dump an output with its heads merged, or under further axes of size 1."""
+    if tensor is None:
+        return None
+    if tensor.raw.size != math.prod(shape):
+        raise NotReplayable(
+            f"its {name} has the shape {list(tensor.shape)}, where {list(shape)} was expected"
+        )
+    return _as_torch(tensor, device).view(shape)
+
+
+def _rounding(dumped: Dumped, k: torch.Tensor, precision: str | None) -> Rounding:
+    """Of the coarsest type among queries, cache and output. fp32 made from 16 bits counts as that."""
+    dtype = "float32"
+    for tensor in (*dumped.q.values(), *dumped.k.values(), *filter(None, [dumped.out])):
+        own = "bfloat16" if tensor.dtype == RAW16 else tensor.dtype
+        if own in ("float32", "float64"):
+            own = widened_from(tensor.flat(0, 4096)) or own
+        dtype = coarser(dtype, own if own in _QUERY_TYPES else dtype) or dtype
+    rounded_inside = precision in _QUERY_TYPES and coarser(dtype, precision) != dtype
+    return Rounding(
+        getattr(torch, precision if precision and rounded_inside else dtype),
+        "low" if rounded_inside else "fp32",
+        quantised=k.dtype == FP8 or dumped.settings.v_scale != 1,
+    )
+
+
+def _without_poison(call: Loaded) -> Loaded:
+    """Such a request has no right answer, but its batch mates have."""
+    evidence, tokens = call.evidence, call.evidence.tokens
+    by_query, by_key = ragged(evidence.qo_lens)[0], ragged(evidence.kv_lens)[0]
+    poisoned: set[int] = set()
+    for tensor, request in ((tokens.q, by_query), (tokens.k, by_key), (tokens.v, by_key)):
+        finite = (tensor.half() if tensor.dtype == FP8 else tensor).isfinite().flatten(1).all(1)
+        poisoned |= set(request[~finite.cpu().numpy()].tolist())
+    if not poisoned:
+        return call
+    if poisoned >= set(by_query.tolist()):
+        names = [name for name, tensor in call.inputs().items() if not widen(tensor).isfinite().all()]
+        raise InvalidCall(f"its inputs already hold NaN or infinity, in {' and '.join(names)}")
+    for tensor, request in (
+        (tokens.q, by_query),
+        (evidence.out, by_query),
+        (tokens.k, by_key),
+        (tokens.v, by_key),
+    ):
+        bits(tensor)[torch.from_numpy(np.isin(request, list(poisoned)))] = 0
+    return replace(call, evidence=replace(evidence, lse=None), poisoned=tuple(sorted(poisoned)))

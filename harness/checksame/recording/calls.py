@@ -1,0 +1,105 @@
+"""Cuts an engine's attention call down to what is live: its real query rows, and the pages that it uses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from checksame.errors import ChecksameError
+from checksame.problem.tensors import bits
+
+Part = Tensor | tuple[Tensor, Tensor]  # in MLA, a pair
+_MLA_ROPE_DIM = 64
+_TABLES = "kv_indptr, kv_indices and kv_last_page_len (or kv_lens), or block_table and kv_lens"
+
+
+def live_inputs(
+    q: Part, k: Part, v: Tensor | None, layout: str, whole_cache: bool, table: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """By the names that the dump uses. The table is kept as it is, faults included, for `replay` to judge."""
+    given = {name: _integers(name, value) for name, value in table.items() if value is not None}
+    paged = bool(given.keys() & {"kv_indices", "block_table"})
+    queries, caches = _named_parts(q, k, v, paged)
+    if layout.upper() not in ("NHD", "HND"):
+        raise ChecksameError(f"layout is {layout!r}; use NHD or HND")
+    if layout.upper() == "HND" and v is not None:
+        caches = {name: cache.transpose(-3, -2) for name, cache in caches.items()}
+    rows, size = len(next(iter(queries.values()))), len(next(iter(caches.values())))
+    found = _page_table(given, next(iter(caches.values())).shape[1]) if paged else _spans(given, size)
+    found["qo_indptr"] = _qo_indptr(given, len(found["kv_indptr"]) - 1, rows)
+    if paged:
+        used = found["kv_indices"].unique()
+        found["page_ids"] = ids = torch.arange(size) if whole_cache else used[(used >= 0) & (used < size)]
+        caches = {name: bits(x)[ids.to(x.device)].view(x.dtype) for name, x in caches.items()}
+    else:
+        caches = {name: cache[: int(found["kv_indptr"][-1])] for name, cache in caches.items()}
+    return {**found, **{name: x[: int(found["qo_indptr"][-1])] for name, x in queries.items()}, **caches}
+
+
+def _integers(name: str, value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).detach().cpu()
+    if tensor.is_floating_point() and tensor.numel():
+        raise ChecksameError(f"{name} is {tensor.dtype}; it must hold integers")
+    return tensor.long() if name == "block_table" else tensor.long().flatten()
+
+
+def _named_parts(
+    q: Part, k: Part, v: Tensor | None, paged: bool
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    axes = 4 if paged else 3
+    if v is None:
+        q_nope, q_pe = _halves(q)
+        ckv, k_pe = (half.unsqueeze(-2) if half.ndim == axes - 1 else half for half in _halves(k))
+        queries, caches = {"q_nope": q_nope, "q_pe": q_pe}, {"ckv": ckv, "k_pe": k_pe}
+    elif isinstance(q, Tensor) and isinstance(k, Tensor):
+        queries, caches = {"q": q}, {"k": k, "v": v}
+    else:
+        raise ChecksameError("q and k are pairs only in MLA, which takes no v")
+    for name, tensor in queries.items():
+        if tensor.ndim != 3:
+            raise ChecksameError(f"{name} has the shape {list(tensor.shape)}; expected [tokens, heads, dim]")
+    for name, tensor in caches.items():
+        if tensor.ndim != axes:
+            wanted = (
+                "[pages, page_size, kv_heads, dim]" if paged else "[keys, kv_heads, dim], or a page table"
+            )
+            raise ChecksameError(f"{name} has the shape {list(tensor.shape)}; expected {wanted}")
+    return queries, caches
+
+
+def _halves(part: Part) -> tuple[Tensor, Tensor]:
+    return (part[..., :-_MLA_ROPE_DIM], part[..., -_MLA_ROPE_DIM:]) if isinstance(part, Tensor) else part
+
+
+def _starts(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def _page_table(given: dict[str, Tensor], page_size: int) -> dict[str, Tensor]:
+    if {"block_table", "kv_lens"} <= given.keys():
+        lengths, rows = given["kv_lens"], torch.atleast_2d(given["block_table"])
+        rows = rows[: len(lengths)]
+        live = torch.arange(rows.shape[1]) * page_size < lengths[: len(rows), None]
+        return {"kv_indptr": _starts(live.sum(1)), "kv_indices": rows[live], "kv_lens": lengths}
+    length = "kv_last_page_len" if "kv_last_page_len" in given else "kv_lens"
+    if not {"kv_indptr", "kv_indices", length} <= given.keys() or not len(given["kv_indptr"]):
+        raise ChecksameError(f"a page table is {_TABLES}")
+    indices = given["kv_indices"][: int(given["kv_indptr"].max())]  # a buffer's tail holds anything
+    return {"kv_indptr": given["kv_indptr"], "kv_indices": indices, length: given[length]}
+
+
+def _spans(given: dict[str, Tensor], keys: int) -> dict[str, Tensor]:
+    if "kv_indptr" in given:
+        return {"kv_indptr": given["kv_indptr"]}
+    return {"kv_indptr": _starts(given.get("kv_lens", torch.tensor([keys])))}
+
+
+def _qo_indptr(given: dict[str, Tensor], requests: int, rows: int) -> Tensor:
+    if "qo_indptr" in given:
+        return given["qo_indptr"]
+    if "qo_lens" in given:
+        return _starts(given["qo_lens"])
+    if requests not in (1, rows):
+        raise ChecksameError(f"q has {rows} rows for {requests} requests: give qo_indptr or qo_lens")
+    return torch.tensor([0, rows]) if requests == 1 else torch.arange(rows + 1)

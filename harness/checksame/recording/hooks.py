@@ -1,0 +1,58 @@
+"""Hooks on a module and its submodules. They turn each input and output into named tensors."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from checksame.dumps import names
+
+Keep = Callable[[str, Tensor, int | None], None]  # name, tensor, layer
+_MOST_NESTING = 4
+
+
+def layer_of(path: str) -> int | None:
+    """The number after "layers" or the like, or else the first part that is a number."""
+    number = next((int(part) for part in path.split(".") if part.isdecimal()), None)
+    layer = names.key_of(path).layer
+    return number if layer is None else layer
+
+
+def attach(
+    model: nn.Module, keep: Keep, begin_step: Callable[[], None], inputs: bool, stack: ExitStack
+) -> None:
+    """The model's own inputs are always kept. `stack` removes the hooks."""
+
+    def before(path: str, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        for name, tensor in (*_tensors("input", args), *_tensors("", kwargs)):
+            keep(f"{path}.{name}" if path else name, tensor, layer_of(path))
+
+    def after(path: str, layer: int | None, _module: nn.Module, _args: tuple, output: Any) -> None:
+        for name, tensor in _tensors(path or ("" if isinstance(output, Mapping) else "output"), output):
+            keep(name, tensor, layer)
+
+    stack.enter_context(model.register_forward_pre_hook(lambda *_: begin_step()))
+    for path, module in model.named_modules():
+        if inputs or not path:
+            stack.enter_context(module.register_forward_pre_hook(partial(before, path), with_kwargs=True))
+        stack.enter_context(module.register_forward_hook(partial(after, path, layer_of(path))))
+
+
+def _tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """A tuple's first item takes the bare name, so that `(out, None)` pairs with `out`."""
+    if isinstance(value, Tensor):
+        yield name, value
+    if depth == _MOST_NESTING:
+        return
+    children: list[tuple[Any, Any]] = []
+    if isinstance(value, Mapping):
+        children = list(value.items())
+    elif isinstance(value, tuple | list):
+        children = [(at or "", item) for at, item in enumerate(value)]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    for part, child in children:
+        yield from _tensors(".".join(filter(None, (name, str(part)))), child, depth + 1)

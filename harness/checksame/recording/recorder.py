@@ -1,0 +1,191 @@
+"""The recorder: what to keep, under which step, layer and name."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from checksame.dumps.attention import Settings
+from checksame.dumps.entries import Key
+from checksame.dumps.options import Options, PathLike
+from checksame.errors import ChecksameError
+from checksame.problem import Rope
+from checksame.recording import hooks
+from checksame.recording.calls import Part, live_inputs
+from checksame.recording.writer import Writer, byte_count
+
+Result = Callable[..., None]
+_GRAPHS = "hooks and recorder calls do not fire in a CUDA-graph replay: run eagerly to record those steps"
+_open: list["Recorder"] = []
+
+
+def current_recorder() -> "Recorder | None":
+    """The innermost one that is open, for code deep inside an engine."""
+    return _open[-1] if _open else None
+
+
+class Recorder:
+    """A context manager; docs/recording.md lists the arguments. Each value is copied as it is given."""
+
+    def __init__(
+        self,
+        folder: PathLike,
+        model: nn.Module | None = None,
+        *,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        layers: str | int | Iterable[int] | None = None,
+        steps: str | int | Iterable[int] | None = None,
+        inputs: bool = False,
+        max_bytes: int | float | str | None = "16 GB",
+        rank: int | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self.folder, self._model, self._inputs, self._overwrite = Path(folder), model, inputs, overwrite
+        self._filter = Options(include=include, exclude=exclude, layers=layers, steps=steps)
+        self._max_bytes = None if max_bytes is None else byte_count(max_bytes)
+        self._rank, self._world_size = _rank_and_world(rank)
+        self._stack, self._calls = ExitStack(), count()
+        self._writer: Writer | None = None
+        self.step = 0
+        self._forwards = 0
+        self._by_hand = False
+
+    def __enter__(self) -> "Recorder":
+        if self._model is not None and not isinstance(self._model, nn.Module):
+            raise ChecksameError(f"the model is a {type(self._model).__name__}, not a torch.nn.Module")
+        folder = self.folder if self._rank is None else self.folder / f"rank{self._rank}"
+        header = {"rank": self._rank, "world_size": self._world_size, "torch": str(torch.__version__)}
+        writer = self._writer = Writer(folder, header, self._max_bytes, self._overwrite)
+        replay = torch.cuda.CUDAGraph.replay
+
+        def warn_and_replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            writer.note(_GRAPHS)
+            return replay(graph, *args, **kwargs)
+
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(torch.cuda.CUDAGraph, "replay", warn_and_replay))
+            if self._model is not None:
+                hooks.attach(self._model, self.tensor, self._begin_forward, self._inputs, stack)
+            self._stack = stack.pop_all()
+        _open.append(self)
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        assert self._writer is not None
+        _open.remove(self)
+        self._stack.close()
+        try:
+            if error is None and not self._writer.files and not self._writer.stopped:
+                self._writer.note(f"nothing was recorded: check the filters; {_GRAPHS}")
+        finally:
+            self._writer.close(finished=error is None)
+
+    def next_step(self, step: int | None = None) -> None:
+        """Goes on to the next step, or to `step`. From then on, forward passes no longer count as steps."""
+        self.step, self._by_hand = self.step + 1 if step is None else int(step), True
+
+    def _begin_forward(self) -> None:
+        if not self._by_hand and not _capturing():
+            self.step, self._forwards = self._forwards, self._forwards + 1
+
+    def tensor(self, name: str, value: Any, layer: int | None = None, *, dims: str | None = None) -> None:
+        """`dims` says how ranks share it, as SGLang does: "t h[tp] d", or "t h[tp:partial]" for a sum."""
+        if (writer := self._writer_for(name, layer)) is not None:
+            record = {**self._place(name, layer), **({"dims": dims} if dims else {})}
+            writer.write({".": torch.as_tensor(value)}, record)
+
+    def attention(
+        self,
+        q: Part,
+        k: Part,
+        v: Tensor | None = None,
+        out: Tensor | None = None,
+        *,
+        sm_scale: float,
+        causal: bool = True,
+        layer: int | None = None,
+        name: str = "attention",
+        layout: str = "NHD",
+        window_left: int = -1,
+        logits_soft_cap: float | None = 0.0,
+        k_scale: float = 1.0,
+        v_scale: float = 1.0,
+        sinks: Tensor | None = None,
+        rope: Rope | None = None,
+        lse: Tensor | None = None,
+        lse_base: str | int = "e",
+        whole_cache: bool = False,
+        qo_indptr: Any = None,
+        qo_lens: Any = None,
+        kv_indptr: Any = None,
+        kv_indices: Any = None,
+        kv_last_page_len: Any = None,
+        kv_lens: Any = None,
+        block_table: Any = None,
+    ) -> Result:
+        """Records a call's inputs, and returns `result(out, lse=None)` for a call that has yet to run."""
+        if str(lse_base) not in ("e", "2"):
+            raise ChecksameError(f"lse_base is {lse_base!r}; use 'e' or 2")
+        if (writer := self._writer_for(name, layer)) is None:
+            return lambda out, lse=None: None
+        table = {"qo_indptr": qo_indptr, "qo_lens": qo_lens, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
+        table |= {"kv_last_page_len": kv_last_page_len, "kv_lens": kv_lens, "block_table": block_table}
+        tensors = live_inputs(q, k, v, layout, whole_cache, table)
+        settings = Settings(
+            *(float(sm_scale), bool(causal), int(window_left), float(logits_soft_cap or 0)),
+            *(float(k_scale), float(v_scale), asdict(rope) if rope else None),
+        )
+        record = {**self._place(name, layer), "call": next(self._calls), "lse_base": str(lse_base)}
+        writer.write(_present({**tensors, "sinks": sinks}), {**record, "settings": asdict(settings)})
+        rows, heads = (q if isinstance(q, Tensor) else q[0]).shape[:2]
+        live = int(tensors["qo_indptr"][-1])
+
+        def result(out: Tensor, lse: Tensor | None = None) -> None:
+            lse = None if lse is None else lse.reshape(rows, heads)[:live]
+            writer.write(_present({"out": out.reshape(rows, heads, -1)[:live], "lse": lse}), record)
+
+        if out is not None:
+            result(out, lse)
+        return result
+
+    def _place(self, name: str, layer: int | None) -> dict[str, Any]:
+        return {"step": self.step, "layer": None if layer is None else int(layer), "name": str(name)}
+
+    def _writer_for(self, name: str, layer: int | None) -> Writer | None:
+        """None for what is not to be kept."""
+        if self._writer is None:
+            raise ChecksameError("a recorder records only inside its `with` block")
+        if self._writer.stopped:
+            return None
+        if _capturing():  # nothing has been computed yet, and a copy to the host would break the capture
+            self._writer.note(_GRAPHS)
+            return None
+        return self._writer if self._filter.selects(Key(self.step, layer, str(name)), "") else None
+
+
+record = Recorder
+
+
+def _present(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _rank_and_world(rank: int | None) -> tuple[int | None, int | None]:
+    """A process that runs alone has no rank."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        own, world = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    else:
+        own, world = (int(os.environ.get(name) or 0) for name in ("RANK", "WORLD_SIZE"))
+    return (own if world > 1 else None) if rank is None else rank, world or None
