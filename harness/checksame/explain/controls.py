@@ -11,8 +11,10 @@ from checksame.explain.scene import widen
 from checksame.explain.suspect import Suspect, shares
 from checksame.explain.words import named
 from checksame.problem import Batch, Case
+from checksame.problem.cache import page_elements
 from checksame.problem.tensors import bits
 
+_HIGH_PAGE = 64
 _MARKS = (-208.0, 352.0)  # exact in every output dtype
 _FILLS = {"nan": "NaN", "inf": "infinity", "large": "large values", "noise": "noise"}
 
@@ -92,13 +94,23 @@ class Controls:
                 lines.append(f"{fill} in {name} at page {page}, {slots}, just past the last key, is enough")
         return lines or ["the unused slots of the request's last page are not enough"]
 
+    def high_pages(self) -> Explanation | None:
+        """Against a low first page rather than none, so that page 0 stays unused in both."""
+        first = self.case.first_page
+        if first < _HIGH_PAGE or not self._cured_by(replace(self.case, first_page=1)):
+            return None
+        line = (
+            f"{self.suspect.where}: right on pages from 1, wrong on pages from {first}, "
+            f"which begin at element {first * page_elements(self.case):,} of the pool"
+        )
+        return Explanation("page-placement", "is right only on low pages", (line,))
+
     def circumstances(self) -> Explanation | None:
         case = self.case
         plain_pages = replace(case, first_page=0, page_gap=0, page_order="consecutive")
         pools = 2 if case.kind == "paged" and not case.pointers else case.pools
         dense = replace(case, q_layout="contiguous", page_padding=0, layers=1, layer=0, pools=pools)
         for cause, variant, change in (
-            ("page-placement", replace(case, first_page=0), f"on pages from 0, not from {case.first_page}"),
             ("page-placement", plain_pages, "on consecutive pages"),
             ("strides", dense, "in contiguous tensors"),
         ):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from checksame.backends.adapters.own_kernels import OwnKernels
 from checksame.errors import ChecksameError
-from checksame.problem import Batch
+from checksame.problem import Batch, Case, Request
 from checksame_kernels.build import SOURCES, using_sources
 
 
@@ -44,6 +44,13 @@ class Edited(OwnKernels):
         )
         for edit in self.edits:
             edit.apply(self._sources)
+
+    def compile(self, device: torch.device) -> None:
+        """Both tiles and the append, so that no later call is mistaken for slow."""
+        for queries in (1, 64):
+            batch = Batch(Case((Request(queries, 64),), q_heads=1, head_dim=64), device)
+            self.plan(batch)
+        self.append(batch)
 
     def plan(self, batch: Batch) -> None:
         with using_sources(self._sources):

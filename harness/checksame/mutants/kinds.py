@@ -39,6 +39,11 @@ class Mutant:
         return inspect.cleandoc(self.kernel.__doc__ or "")
 
     @property
+    def original(self) -> type:
+        """The right kernel that it was made from."""
+        return self.kernel.__bases__[0]
+
+    @property
     def target(self) -> str:
         """For --backend."""
         return f"{self.kernel.__module__}:{self.kernel.__name__}"

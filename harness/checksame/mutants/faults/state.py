@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import resource
 import signal
 import time
 from dataclasses import replace
@@ -145,11 +146,12 @@ class HangsOnEmptyLastRequest(Model):
 
 @mutant(Kind.RACE)
 class DiesOnOddPages(Model):
-    """Takes its process down on odd page sizes above 1 in HND."""
+    """Segfaults on odd page sizes above 1 in HND."""
 
     def caches(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if batch.layout == "HND" and batch.page_size > 1 and batch.page_size % 2:
-            os.kill(os.getpid(), signal.SIGKILL)  # a segfault would leave core files
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.kill(os.getpid(), signal.SIGSEGV)
         return super().caches(batch)
 
 

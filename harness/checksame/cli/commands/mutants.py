@@ -1,0 +1,63 @@
+"""`checksame mutants`"""
+
+import math
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from checksame.cli.exits import errors_reported
+from checksame.cli.running import Device, Json, finish
+from checksame.errors import ChecksameError
+
+
+def mutants(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Names or shell patterns. By default, all.")
+    ] = None,
+    time: Annotated[float, typer.Option(help="Seconds of fuzzing for each mutant.")] = 20,
+    seed: Annotated[int, typer.Option(help="For the fuzzer and the suites.")] = 0,
+    suite_examples: Annotated[
+        int, typer.Option(min=0, help="For each other project's suite; 0 skips them.")
+    ] = 100,
+    listing: Annotated[bool, typer.Option("--list", help="Only list the mutants and their faults.")] = False,
+    device: Device = None,
+    json_path: Json = None,
+) -> None:
+    """Test the tester: fuzz kernels with planted faults, and count what other suites would catch."""
+    with errors_reported(json_path, {"mutants": []}):
+        if not 0 < time < math.inf:
+            raise ChecksameError(f"--time must be positive and finite, not {time}")
+
+        from checksame.backends.registry import choose_device
+        from checksame.mutants import catalogue
+        from checksame.mutants.hunt import hunt, require_runnable
+        from checksame.mutants.rivals import run_suite
+        from checksame.mutants.suites import SUITES
+        from checksame.report.mutants import MutantsReport, catalogue_lines
+        from checksame.report.progress import progress_line
+
+        chosen = catalogue.mutants(names or ())
+        if listing:
+            print("\n".join(catalogue_lines(chosen)))
+            return
+        where = choose_device(device)
+        require_runnable(chosen, where)
+        report = MutantsReport(seed, str(where), time, suite_examples)
+        with progress_line() as show:
+            for number, mutant in enumerate(chosen, 1):
+                show(f"mutant {number} of {len(chosen)}: {mutant.name}")
+                report.hunts.append(hunt(mutant, where, time, seed))
+
+            def on_example(suite: str, number: int) -> None:
+                show(f"the suite of {suite}: example {number} of {suite_examples}")
+
+            for suite in SUITES if suite_examples else ():
+                report.suites[suite] = run_suite(
+                    suite, chosen, suite_examples, seed, where, partial(on_example, suite)
+                )
+        finish(report.verdict, report.lines(), report.json(), json_path)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(mutants)

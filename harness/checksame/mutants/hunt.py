@@ -1,0 +1,54 @@
+"""Sets the fuzzer on a mutant, as it would be set on any user's kernel."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from checksame.checks import Finding, IsolatedRunner, Runner
+from checksame.errors import ChecksameError
+from checksame.fuzz import Budget, Campaign
+from checksame.mutants.edited import Edited
+from checksame.mutants.kinds import Kind, Mutant
+from checksame.mutants.rivals import HANG_SECONDS
+from checksame_kernels import unavailable_reason
+
+
+@dataclass(frozen=True)
+class Hunt:
+    mutant: Mutant
+    examples: int  # up to the first failure
+    seconds: float
+    finding: Finding | None
+    false_alarm: bool = False  # the right kernel fails the finding's case too
+
+    @property
+    def caught(self) -> bool:
+        return self.finding is not None and not self.false_alarm
+
+
+def require_runnable(mutants: Sequence[Mutant], device: torch.device) -> None:
+    if any(issubclass(m.kernel, Edited) for m in mutants) and (reason := unavailable_reason(device)):
+        raise ChecksameError(f"the cuda-* mutants cannot run: {reason}")
+
+
+def hunt(mutant: Mutant, device: torch.device, seconds: float, seed: int) -> Hunt:
+    """Only mutants that can take a process down pay for a worker of their own."""
+    if issubclass(mutant.kernel, Edited):
+        mutant.kernel(device).compile(device)
+    with ExitStack() as stack:
+        if mutant.kind is Kind.RACE or issubclass(mutant.kernel, Edited):
+            runner: Runner = stack.enter_context(
+                IsolatedRunner([mutant.kernel], str(device), known=[], timeout=HANG_SECONDS)
+            )
+        else:
+            runner = Runner([mutant.kernel], str(device), known=[])
+        summary = Campaign(runner, Budget(seconds=seconds, shrink_seconds=0, findings=1), seed).run()
+    if summary.cut_short == "interrupted":
+        raise KeyboardInterrupt
+    if not summary.groups:
+        return Hunt(mutant, summary.examples, summary.seconds, None)
+    first = summary.groups[0]
+    control = Runner([mutant.original], str(device), known=[]).run(first.finding.case, explain=False)
+    return Hunt(mutant, first.example, first.seconds, first.finding, bool(control.with_outcome("fail")))
