@@ -1,5 +1,7 @@
 import json
+import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -39,7 +41,8 @@ def test_flow_1_passes_with_its_append_its_second_run_and_the_pairs(run):
 def test_every_named_case_passes_a_right_kernel(run):
     result, report = run("check", "-b", FLASH)
     assert result.exit_code == 0
-    assert {case["results"][0]["outcome"] for case in report["cases"]} == {"pass"}
+    others = [case["name"] for case in report["cases"] if case["results"][0]["outcome"] != "pass"]
+    assert others == ["serving-step/dim-192"]  # a head dim that this kernel does not declare
     assert "mla/twins (reduced)" in result.output
 
 
@@ -62,11 +65,11 @@ def test_a_known_fault_does_not_fail_and_does_not_count_as_compared(run):
 
 
 def test_fuzz_saves_a_case_that_check_replays(run):
-    words = ["-b", f"{KERNELS}:DropsFullLastPage", "--examples", "100", "--save", "my failures"]
+    words = ["-b", f"{KERNELS}:DropsFullLastPage", "--max-findings", "1", "--save", "my failures"]
     result, report = run("fuzz", *words, *QUICK)
     assert (result.exit_code, report["verdict"]) == (1, "fail")
     (finding,) = report["findings"]
-    assert list(Path("my failures").iterdir()) == [Path(finding["file"])]
+    assert set(Path("my failures").iterdir()) == {Path(finding["file"]), Path(finding["script"])}
 
     command = shlex.split(result.output.split("again: ")[1].splitlines()[0])
     result, replayed = run(*command[1:])
@@ -77,6 +80,24 @@ def test_fuzz_passes_a_plain_function_and_saves_nothing(run):
     result, report = run("fuzz", "-b", f"{KERNELS}:plain", "--examples", "15", *QUICK)
     assert (result.exit_code, report["examples"], report["results"][0]["pass"]) == (0, 15, 15)
     assert not Path("failures").exists()
+
+
+def test_fuzz_warns_of_a_listed_fault_that_never_shows(run):
+    Path("known.toml").write_text('[[fault]]\ntitle = "mended"\nbackends = "*:plain"')
+    result, _ = run("fuzz", "-b", f"{KERNELS}:plain", "--examples", "3", "--known", "known.toml", *QUICK)
+    assert "stale known fault: 'mended' never showed in 3 examples" in result.output
+
+
+def test_ctrl_c_keeps_the_findings_so_far(tmp_path):
+    words = [sys.executable, "-m", "checksame", "fuzz", "-b", f"{KERNELS}:raises", "--device", "cpu"]
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, start_new_session=True, **options) as campaign:
+        assert "1 finding" in campaign.stderr.readline()
+        os.killpg(campaign.pid, signal.SIGINT)  # as a terminal does
+        output, errors = campaign.communicate()
+    assert (campaign.returncode, "Traceback" in errors) == (1, False)
+    assert "ended early: interrupted" in output
+    assert list(tmp_path.glob("failures/*.toml"))
 
 
 def test_a_finding_that_cannot_be_saved_is_printed(run):
@@ -97,6 +118,7 @@ def test_a_finding_that_cannot_be_saved_is_printed(run):
         (["check", "mla", "-b", f"{KERNELS}:plain"], "nothing was compared"),
         (["fuzz", "-b", f"{KERNELS}:declines", "--examples", "3"], "not today"),
         (["fuzz", "--time", "0"], "--time must be positive"),
+        (["fuzz", "--timeout", "0"], "--timeout must be positive"),
         (["fuzz", "--options", "softcap"], "did you mean 'soft_cap'"),
         (["fuzz", "--head-dim", "64x"], "--head-dim takes whole numbers"),
     ],

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -63,7 +63,19 @@ class Goldens:
 def _testify_from(
     paths: Sequence[Path], selected: Selected, problem: Problem, outputs: Mapping[str, Output]
 ) -> Testimony:
-    return testify([each for path in paths for each in matching(read_file(path), selected)], problem, outputs)
+    held = (recording for path in paths for recording in _read_once(path, _stamp(path)))
+    return testify(matching(held, selected), problem, outputs)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    """A write replaces the file, and so changes this."""
+    status = path.stat()
+    return status.st_ino, status.st_ctime_ns
+
+
+@lru_cache(maxsize=32)
+def _read_once(path: Path, _stamp: tuple[int, int]) -> list[Recording]:
+    return read_file(path)
 
 
 def testify(recordings: Sequence[Recording], problem: Problem, outputs: Mapping[str, Output]) -> Testimony:

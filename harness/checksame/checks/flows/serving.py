@@ -92,8 +92,10 @@ class _Pipeline:
         if refusal := self._backend.contract.refusal(batch.case):
             raise Unsupported(refusal)
         tokens = self._sequences.tokens(batch.case, batch.q.clone())
+        altered = self.serving.bias or self.serving.rope  # a pattern's equal scores are then no longer equal
+        case = replace(batch.case, values="normal") if altered else batch.case
         try:
-            return _judged(Trial(Problem(batch.case, batch.device, tokens), self._backend, batch))
+            return _judged(Trial(Problem(case, batch.device, tokens), self._backend, batch))
         finally:
             if route := getattr(self._backend.kernel, "route", ""):
                 self.notes[f"{'prefill' if batch.max_qo_len > 1 else 'decode'} by {route}"] = None
