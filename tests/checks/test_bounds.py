@@ -30,7 +30,7 @@ OPTIONS = {
 
 def result_of(kernel, case, **options):
     kernel = f"{KERNELS}:{kernel}" if isinstance(kernel, str) else kernel
-    (result,) = Runner([kernel], "cpu", **options).run(case).results.values()
+    (result,) = Runner([kernel], "cpu", **options).run(case, explain=False).results.values()
     return result
 
 

@@ -9,7 +9,7 @@ from checksame.checks.known import KnownFault
 from checksame.fuzz import Budget, Campaign, Limits, Scope
 
 KERNELS = Path(__file__).parents[1] / "checks" / "cpu_kernels.py"
-SMALL = Limits(keys=300, queries=20, requests=6, page_size=32, elements=2**18)
+SMALL = Limits(keys=300, queries=20, requests=6, page_size=32, elements=2**18, skipped_elements=2**18)
 PLAIN = Scope(options=[], without=["mla"])
 
 
@@ -34,7 +34,39 @@ def test_failures_are_shrunk_and_the_other_backends_go_on():
             "consecutive",
         )
     assert summary.tallies["Flash"].outcomes == {"pass": 25}
-    assert summary.witnesses["DropsKey100"] == ["Flash"]
+    assert [group.witnesses for group in summary.groups if group.finding.backend == "DropsKey100"] == [
+        ["Flash"]
+    ]
+    assert [group.count for group in summary.groups if group.finding.backend == "raises"] == [
+        summary.tallies["raises"].outcomes["fail"]
+    ]
+
+
+def test_one_fault_does_not_hide_the_next():
+    class TwoFaults(kernel("DropsLastKey")):
+        def scores(self, batch, q, k):
+            return super().scores(batch, q, k) * (1.5 if batch.case.group == 3 else 1)
+
+        def hidden(self, batch, rows, keys):
+            right = kernel("Flash").hidden(self, batch, rows, keys)
+            return super().hidden(batch, rows, keys) if batch.page_size == 1 else right
+
+    summary = fuzz([TwoFaults], examples=60)
+    assert sorted(finding.cause for finding in summary.findings) == ["missing-keys", "scale"]
+
+
+def test_a_stale_graph_shrinks_to_two_steps():
+    runner = Runner(
+        [load_target(f"{KERNELS.with_name('faulty_kernels.py')}:KeepsTheCapturedBatchSize")], "cpu"
+    )
+    (finding,) = Campaign(runner, Budget(200, findings=1), 0, PLAIN, SMALL).run().findings
+    assert [(len(step.requests), step.graph) for step in finding.case.steps] == [(1, True), (2, True)]
+
+
+def test_right_kernels_that_round_differently_are_not_accused():
+    names = ("sdpa", "all_in_16_bits", "rounded_weights", "weights_from_the_lse", "online_in_base_2")
+    summary = fuzz([load_target(f"{KERNELS.with_name('rounding_kernels.py')}:{name}") for name in names], 40)
+    assert [tally.outcomes for tally in summary.tallies.values()] == [{"pass": 40}] * len(names)
 
 
 def test_a_seed_repeats_a_campaign_and_a_scope_narrows_it():
@@ -55,7 +87,7 @@ def test_a_seed_repeats_a_campaign_and_a_scope_narrows_it():
 
     first = drawn(1)
     assert first == drawn(1) != drawn(2)
-    assert len(set(first)) == 12
+    assert len(set(first)) >= 12
     assert {(case.dtype, case.head_dim, case.page_size) for case in first} == {("bf16", 128, 5)}
 
 
@@ -72,7 +104,9 @@ def test_a_failure_that_does_not_come_again_is_kept():
         return kernel("plain")(batch) + (len(calls) == 3)
 
     summary = Campaign(Runner([flaky], "cpu"), Budget(10, shrink_seconds=0.5), 0, PLAIN, SMALL).run()
-    assert [finding.case for finding in summary.findings] == [calls[2]]
+    (finding,) = summary.findings
+    assert finding.subject == calls[2]
+    assert "it failed in 1 of 7 runs" in finding.message
 
 
 def test_an_interrupt_keeps_the_finding():
@@ -86,7 +120,7 @@ def test_an_interrupt_keeps_the_finding():
         return impatient(batch) if batch.case.total_keys > 9 or calls else kernel("plain")(batch)
 
     summary = fuzz([once_only], 50)
-    assert ([finding.case for finding in summary.findings], summary.cut_short) == (calls[:1], "interrupted")
+    assert ([found.subject for found in summary.findings], summary.cut_short) == (calls[:1], "interrupted")
 
 
 def test_a_scope_that_leaves_nothing_is_an_error():

@@ -1,13 +1,23 @@
+import random
+from itertools import islice
+from pathlib import Path
+from typing import get_args
+
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import run_state_machine_as_test
 
 from checksame.backends import Contract
+from checksame.checks import Runner
 from checksame.fuzz import Scope
-from checksame.problem.case import FEATURES
-from checksame.problem.placement import place
-from checksame.problem.size import flops
-from checksame.strategies import Limits, cases
+from checksame.fuzz.cases import draw_case
+from checksame.fuzz.reach import EDGES, edges
+from checksame.fuzz.stream import Source, stream
+from checksame.problem.case import FEATURES, Values
+from checksame.problem.case_file import from_table, to_table
+from checksame.problem.size import flops, memory_needed
+from checksame.strategies import Limits, Space, cases, server_machine
 
 EVERYTHING = Contract(head_dims=(64, (192, 128)), **dict.fromkeys(FEATURES, True))
 CONTRACTS = [
@@ -32,24 +42,41 @@ def test_cases_keep_to_the_contract_and_the_limits(contract, data):
     assert max(case.kv_lens) <= limits.keys
 
 
-def test_cases_reach_every_feature_and_kind_of_layout():
-    reached = set()
+@pytest.mark.parametrize("contract", CONTRACTS)
+def test_a_campaigns_cases_keep_to_the_contract_and_survive_a_file(contract):
+    for case in islice(stream([Source(Space(contract), stateful=True, graphs=True)], seed=0), 150):
+        assert contract.refusal(case) is None
+        assert from_table(to_table(case)) == case
 
-    @settings(max_examples=400)
-    @given(cases(contract=EVERYTHING))
-    def collect(case):
-        pages, size = place(case).kv_indices.tolist(), case.page_size
-        kinds = {
-            "shared pages": len(set(pages)) < len(pages),
-            "shuffled": pages not in (sorted(pages), sorted(pages, reverse=True)),
-            "gaps": case.page_gap > 0,
-            "full last page": any(n > size > 4 and n % size == 0 for n in case.kv_lens),
-            "one past a page": any(n > size > 4 and n % size == 1 for n in case.kv_lens),
-            "long": max(case.kv_lens) > 1024,
-            "crowd": len(case.requests) > 20,
-        }
-        reached.update(case.features, (name for name, there in kinds.items() if there))
 
-    collect()
-    layouts = {"shared pages", "shuffled", "gaps", "full last page", "one past a page", "long", "crowd"}
-    assert reached == {*FEATURES, *layouts}
+def drawn_for_a_gpu(contract, examples):
+    source = Source(Space(contract, Limits.on("cuda", 79 << 30)), stateful=True, graphs=True)
+    return list(islice(stream([source], seed=0), examples))
+
+
+def test_a_campaign_reaches_every_feature_edge_and_pattern():
+    drawn = drawn_for_a_gpu(EVERYTHING, 1300)
+    assert {name for case in drawn for name in case.features} == set(FEATURES)
+    assert {name for case in drawn for name in edges(case)} == set(EDGES)
+    assert {case.values for case in drawn} == set(get_args(Values))
+
+
+def test_high_pages_are_drawn_only_where_memory_allows():
+    dice, space = random.Random(0), Space(Contract(), Limits.on("cuda", 16 << 30))
+    assert max(memory_needed(draw_case(dice.randint, space)) for _ in range(1000)) < 4 << 30
+
+
+def test_the_state_machine_finds_a_stale_graph_and_passes_a_right_one():
+    def machine(name):
+        runner = Runner([f"{Path(__file__).parents[1]}/checks/faulty_kernels.py:{name}"], "cpu")
+
+        def check(case):
+            for result in runner.run(case, explain=False).with_outcome("fail"):
+                raise AssertionError(result.finding.message)
+
+        return server_machine(check, Space(limits=Limits(keys=40, queries=8)))
+
+    brief = settings(max_examples=30, stateful_step_count=12, phases=[Phase.generate])
+    run_state_machine_as_test(machine("Graphs"), settings=settings(brief, max_examples=10))
+    with pytest.raises(AssertionError, match="a replay"):
+        run_state_machine_as_test(machine("KeepsTheCapturedBatchSize"), settings=brief)

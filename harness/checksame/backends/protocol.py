@@ -82,6 +82,7 @@ class Contract:
     strided: bool = True  # q and the caches may be views; the last stride is always 1
     nan_slots: bool = True  # slots that no request owns may hold NaN or infinity
 
+    freed_pages: bool = False  # whole pages left of every row's window count as unused
     precision: Literal["fp32", "low"] = "fp32"  # of the scores
     lse_base: Literal["e", "2"] = "e"
     empty_lse: float | None = -math.inf  # of a row that sees no key; None: anything
@@ -122,6 +123,8 @@ class Contract:
             return next(filter(None, map(self.refusal, case.calls)), None)
         if missing := sorted(name for name in case.features if not getattr(self, name)):
             return f"does not declare {', '.join(missing)}"
+        if case.freed_pages and not self.freed_pages:
+            return "does not declare freed_pages"
         if case.dtype not in self.dtypes:
             return f"does not declare {case.dtype}"
         if not self.serves_page_size(case.page_size):

@@ -11,7 +11,7 @@ from checksame.backends.adapters import BUILT_IN
 from checksame.backends.kernel import Backend, accepted_keywords
 from checksame.backends.loading import load_target, summarise
 from checksame.backends.protocol import BuiltIn, Unavailable
-from checksame.errors import ChecksameError
+from checksame.errors import ChecksameError, UnavailableError
 from checksame.problem.spelling import suggestion
 
 ENTRY_POINTS = "checksame.backends"
@@ -74,13 +74,18 @@ def resolve(specs: Sequence[Any], device: torch.device, also: Sequence[str] = ()
         roster = _resolve_one(spec, table, device)
         if not roster.backends:
             reasons = "; ".join(dict.fromkeys(roster.unavailable.values()))
-            raise ChecksameError(f"backend {spec} is unavailable: {reasons}")
+            raise UnavailableError(f"backend {spec} is unavailable: {reasons}")
         for backend in roster.backends:
             while not isinstance(spec, str) and backend.name in backends:  # two closures of one name
                 backend.name += "'"
             backends.setdefault(backend.name, backend)
         unavailable |= roster.unavailable
     return Roster(list(backends.values()), unavailable)
+
+
+def names_of(spec: str) -> list[str]:
+    """The backends that a spec stands for, without loading them."""
+    return [spec] if ":" in spec else list(_family(spec, registered()))
 
 
 def _resolve_one(spec: Any, table: Mapping[str, BuiltIn], device: torch.device) -> Roster:

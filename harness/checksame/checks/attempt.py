@@ -72,7 +72,7 @@ def _gravity(measure: Measure) -> tuple[bool, bool, float]:
 
 
 def _serve(case: Case, backend: Backend, strict: bool, result: Result) -> Trial | None:
-    """The case's own checks apply to the last step, whose trial this gives."""
+    """The case's own checks apply to the last step, unless it is a replay. Gives that step's trial."""
     trials, trial = steps.trials(case, backend, result.skipped), None
     for number, (step, call) in enumerate(zip(case.steps, case.calls, strict=True), start=1):
         try:
@@ -82,9 +82,10 @@ def _serve(case: Case, backend: Backend, strict: bool, result: Result) -> Trial 
             result.finding, trial = Finding(backend.name, check, str(error), call), None
         else:
             names = [*ALWAYS, *["twins"] * are_twins(call)]
-            if number == len(case.steps):  # those that use the plan need one that is no graph's
-                backend_planned = not step.graph or "graph" in result.skipped
-                names += [n for n in checks_of(case) if n not in names and backend_planned]
+            if step.graph and "graph" not in result.skipped:  # a graph has its own plan and buffers
+                names.remove("guards")
+            elif number == len(case.steps):
+                names += [name for name in checks_of(case) if name not in names]
             _apply(names, trial, strict, result)
         replayed = step.graph and "graph" not in result.skipped
         if replayed:
@@ -120,7 +121,7 @@ def _unforgiving(problem: Problem) -> Iterator[Problem]:
     case = problem.case
     if case.values == "shifted":
         yield problem.edited(values="level", focus=0)
-    elif case.values != "flat":
+    elif case.values not in ("normal", "flat"):
         yield problem.edited(values="flat")
     if case.values != "tally" and not case.steps:
         yield from (other for _, other in sweep(problem))

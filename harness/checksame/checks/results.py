@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from checksame.backends import Contract
+from checksame.explain import SeenKeys
 from checksame.problem import Case
 
 Outcome = Literal["pass", "fail", "known", "unsupported", "unavailable"]
@@ -38,6 +39,7 @@ class Finding:
     variant: Case | None = None  # the call, derived from `case`, whose result was itself wrong
     symptom: str = ""  # the check that this result failed, if it is not `check`
     cause: str = ""  # the explanation's key; empty until it has been looked for
+    seen: SeenKeys | None = field(default=None, compare=False)  # the keys that wrong rows read, if known
 
     @property
     def subject(self) -> Case:

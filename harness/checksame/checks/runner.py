@@ -201,7 +201,8 @@ def _explained(finding: Finding, backend: Backend, trial: Trial | None) -> Findi
         explanation = explain(replace(finding.subject, checks=()), backend, output)
     if explanation is None:
         return replace(finding, cause=finding.check)
-    return replace(finding, message="\n".join([finding.message, *explanation.lines]), cause=explanation.cause)
+    message = "\n".join([finding.message, *explanation.lines])
+    return replace(finding, message=message, cause=explanation.cause, seen=explanation.seen)
 
 
 def _differences(problem: Problem, outputs: dict[str, Output]) -> dict[tuple[str, str], float]:

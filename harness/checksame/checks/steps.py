@@ -1,4 +1,4 @@
-"""A server's sequence of calls on one pool: each is as right as a fresh call, replayed from a graph or not."""
+"""A server's sequence of calls on one pool: each is as right as a fresh call, a graph's replay too."""
 
 from collections.abc import Callable, Iterator
 

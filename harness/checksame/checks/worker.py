@@ -18,7 +18,7 @@ from typing import Any
 
 from checksame.backends import Contract
 from checksame.checks.runner import Runner, Setup
-from checksame.errors import ChecksameError
+from checksame.errors import ChecksameError, UnavailableError
 
 # A call with one of these in its Python stack is compiling or loading, which is no hang.
 _COMPILERS = (
@@ -111,6 +111,8 @@ def _stack(thread: int) -> list[tuple[str, int]]:
 
 
 def _plain_error(error: Exception) -> Exception:
+    if isinstance(error, UnavailableError):
+        return UnavailableError(str(error))
     if isinstance(error, ChecksameError):
         return ChecksameError(str(error))
     return RuntimeError(f"in the worker process:\n{''.join(traceback.format_exception(error))}")

@@ -13,7 +13,7 @@ from checksame.report.files import Verdict, write_json
 from checksame.report.text import printable
 
 if TYPE_CHECKING:
-    from checksame.checks import Runner
+    from checksame.checks import Finding, Runner
 
 TIMEOUT = 20.0
 
@@ -43,6 +43,7 @@ InProcess = Annotated[
     ),
 ]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write the report to this file.")]
+Html = Annotated[Path | None, typer.Option("--html", help="Also write the findings as one page.")]
 
 
 def start_runner(
@@ -75,7 +76,12 @@ def warm_up(in_process: bool) -> None:
 
 
 def finish(
-    verdict: Verdict, lines: Sequence[str], fields: Mapping[str, Any], json_path: Path | None
+    verdict: Verdict,
+    lines: Sequence[str],
+    fields: Mapping[str, Any],
+    json_path: Path | None,
+    html: Path | None = None,
+    findings: Sequence["Finding"] = (),
 ) -> NoReturn:
     """Prints first, so that a report file that cannot be written loses nothing."""
     try:
@@ -83,6 +89,10 @@ def finish(
     finally:
         if json_path is not None:
             write_json(json_path, verdict, fields)
+        if html is not None:
+            from checksame.report.html_findings import write_findings_page
+
+            write_findings_page(html, verdict, findings, lines)
     if verdict == "error":
         print(f"checksame: {printable(fields['error'])}", file=sys.stderr)
     exit_with(verdict)

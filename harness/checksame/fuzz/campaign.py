@@ -37,7 +37,10 @@ class Campaign:
         scope: Scope | None = None,
         limits: Limits | None = None,
         on_progress: Callable[[Summary], None] = lambda summary: None,
+        only: str | None = None,
     ) -> None:
+        """`only` fuzzes one property: an optional check, "output" (none of those) or "steps"."""
+        self._only = only
         self._runner, self._budget, self._on_progress = runner, budget, on_progress
         self._scope = scope or Scope()
         self._limits = limits or Limits.on(runner.device.type, runner.free_bytes)
@@ -57,8 +60,11 @@ class Campaign:
 
     def _source(self, info: BackendInfo) -> Source:
         checks = rotation(info.abilities, self._runner.device.type == "cuda")
+        if self._only:
+            checks = () if self._only in ("output", "steps") else (self._only,)
+        steps = self._only == "steps" if self._only else None
         space = Space(self._scope.narrow(info.contract), self._limits, self._scope.options_at_once, checks)
-        return Source(space, bool(info.abilities - {"out"}), "capture" in info.abilities)
+        return Source(space, bool(info.abilities - {"out"}), "capture" in info.abilities, steps)
 
     def run(self) -> Summary:
         """Ctrl-C ends it, and keeps what was found."""

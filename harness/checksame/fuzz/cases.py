@@ -12,13 +12,26 @@ from checksame.fuzz.choosing import Between, drawing, pick, rarely
 from checksame.fuzz.lengths import draw_requests, fit
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Request
+from checksame.problem.size import flops
 
-_PARTS_OF_THE_LIMITS = (8, 8, 8, 8, 4, 4, 2, 1)  # most faults show in small cases, which cost less
-_MOST_HEADS = (8, 8, 16, 16, 32, 32, 64, 128)
+_PARTS_OF_THE_LIMITS = (
+    16,
+    16,
+    16,
+    16,
+    16,
+    16,
+    8,
+    8,
+    4,
+    1,
+)  # most faults show in small cases, which cost less
+_MOST_HEADS = (8, 16, 16, 16, 32, 32, 64, 128)
 _FOR_ANY_KERNEL = (
     *("census", "census", "census", "poison", "poison", "relocate", "relocate", "rerun", "rerun"),
     *("plan-reuse", "twins", "alone", "chunks", "merge"),
 )
+_COSTLY = ("plan-reuse", "twins", "alone", "chunks", "merge")
 
 
 def rotation(abilities: Collection[str] = ("append", "workspace"), gpu: bool = False) -> tuple[str, ...]:
@@ -71,50 +84,64 @@ def draw_case(between: Between, space: Space) -> Case:
     requests = draw_requests(between, contract, limits, page_size)
     part = pick(between, _PARTS_OF_THE_LIMITS)
     most_heads = pick(between, _MOST_HEADS) * (4 if kind == "mla" else 1)
-    # Mostly the heads give way to the lengths, which then keep their edges and may take all the room.
-    lengths_first = not rarely(between, 4)
-    if lengths_first:
-        most_heads = min(most_heads, _room_for_heads(requests, limits, part))
+    if not rarely(between, 5):  # the heads give way to the lengths, which then keep their edges
+        room, least = _room_for_heads(requests, limits) // part, pick(between, (2, 2, 4, 4, 8))
+        most_heads, part = min(most_heads, max(least, room)), part if room >= least else 1
     heads = settings.draw_heads(between, contract, kind, most_heads)
-    requests = _fitted(requests, heads, page_size, limits, 1 if lengths_first and most_heads <= 4 else part)
-    fields = draw_settings(between, space, heads, page_size, max(request.keys for request in requests))
-    case = Case(requests, **fields)
+    requests = _fitted(between, requests, heads, page_size, limits, part)
+    fields = draw_settings(between, space, heads, page_size, max(requests, key=_length))
+    freed = contract.freed_pages and "window_left" in fields and rarely(between, 2)
+    case = Case(requests, freed_pages=freed, **fields)
     useful = [name for name in space.checks if _has_work(name, case)]
+    if flops(case) > limits.flops / 8:  # each of those would cost as much again, or more
+        useful = [name for name in useful if name not in _COSTLY] or useful
     case = replace(case, checks=(pick(between, useful),)) if useful else case
     return settings.with_high_pages(between, case, limits)
 
 
 def draw_settings(
-    between: Between, space: Space, heads: dict[str, Any], page_size: int, keys: int
+    between: Between, space: Space, heads: dict[str, Any], page_size: int, longest: Request
 ) -> dict[str, Any]:
-    """Every field but the requests and the checks, for requests of up to so many keys."""
+    """Every field but the requests and the checks."""
     contract, dim = space.contract, heads["head_dim"]
     fields = heads | {"page_size": page_size}
     if heads["kind"] == "paged":
-        fields |= settings.draw_options(between, contract, space.options_at_once, dim, keys)
+        fields |= settings.draw_options(between, contract, space.options_at_once, dim, longest, page_size)
     fields |= settings.draw_memory(between, contract, heads["kind"], dim == heads["v_head_dim"])
-    return fields | settings.draw_arithmetic(between, contract, keys, page_size)
+    return fields | settings.draw_arithmetic(between, contract, longest.keys, page_size)
 
 
-def _room_for_heads(requests: Sequence[Request], limits: Limits, part: int) -> int:
-    """Of 128 channels, in groups of 4. Never fewer than 4, which many a fault of head mapping needs."""
+def _length(request: Request) -> tuple[bool, int]:
+    return request.queries > 0, request.keys
+
+
+def _room_for_heads(requests: Sequence[Request], limits: Limits) -> int:
+    """Of 128 channels, in groups of 2."""
     by_flops = limits.flops / (512 * max(1, sum(r.queries * r.keys for r in requests)))
-    by_keys = 4 * limits.elements / (128 * max(1, sum(r.keys for r in requests)))
+    by_keys = 2 * limits.elements / (128 * max(1, sum(r.keys for r in requests)))
     by_queries = limits.elements / 4 / (128 * sum(r.queries for r in requests))
-    return max(4, int(min(by_flops, by_keys, by_queries) / part))
+    return int(min(by_flops, by_keys, by_queries))
 
 
 def _fitted(
-    requests: tuple[Request, ...], heads: dict[str, Any], page_size: int, limits: Limits, part: int
+    between: Between,
+    requests: tuple[Request, ...],
+    heads: dict[str, Any],
+    page_size: int,
+    limits: Limits,
+    part: int,
 ) -> tuple[Request, ...]:
     q_heads, kv_heads, dim = heads["q_heads"], heads["kv_heads"], heads["head_dim"]
     # Each request takes a whole page, however short it is.
-    most = requests[: max(8, 4 * limits.elements // (page_size * kv_heads * dim))]
+    most = requests[: max(8, 2 * limits.elements // (page_size * kv_heads * dim))]
     return fit(
         most if any(request.queries for request in most) else requests,
-        pairs=limits.flops / part / (2 * q_heads * (dim + heads["v_head_dim"])),
+        pairs=limits.flops
+        / max(part, pick(between, (4, 4, 2, 1)))
+        / (2 * q_heads * (dim + heads["v_head_dim"])),
         keys=limits.elements // part // (kv_heads * dim),
         queries=max(4, limits.elements // 4 // part // (q_heads * dim)),
+        keep_keys=rarely(between, 2),
     )
 
 

@@ -14,7 +14,7 @@ _RESETS = (
     *("checks", "first_page", "splits", "window_left", "logits_soft_cap", "sinks", "rope", "sm_scale"),
     *("k_scale", "v_scale", "fp8_cache k_scale v_scale", "fp8_out out_scale", "pointers pools"),
     *("layers layer", "layout", "pools", "page_order", "page_gap", "page_padding", "q_layout", "unused"),
-    *("values focus", "values", "focus", "page_size", "causal", "dtype", "seed"),
+    *("freed_pages", "values focus", "values", "focus", "page_size", "causal", "dtype", "seed"),
 )
 
 

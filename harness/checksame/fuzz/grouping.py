@@ -6,7 +6,6 @@ from checksame.checks import Finding
 from checksame.fuzz.shrinking import kind_of
 from checksame.problem import Case
 
-_SILENT = ("", "unexplained")
 # Causes that one fault takes turns in, from case to case.
 _FAMILIES = {"missing-keys": "keys", "extra-keys": "keys", "wrong-keys": "keys", "wrong-page": "keys"}
 
@@ -19,6 +18,9 @@ def traits(case: Case) -> frozenset[str]:
         "scattered": case.page_order != "consecutive" or case.page_gap > 0,
         "batch": len(case.requests) > 1,
         "group": case.group > 1,
+        "page size 1": case.page_size == 1,
+        "other page size": case.page_size not in (1, 16),
+        "long": max(case.kv_lens) > 64,
         "steps": bool(case.steps),
         "high pages": case.first_page > 8,
         "extreme scores": case.values in ("shifted", "level"),
@@ -43,9 +45,11 @@ class Group:
         own = self.finding
         if (other.backend, kind_of(other)) != (own.backend, kind_of(own)):
             return False
-        alike = other.cause in _SILENT or _family(other) in {_family(own), *self.causes}
-        needs = traits(own.case) <= traits(other.case) | traits(other.subject)
-        return other.case == own.case or own.cause == "intermittent" or (alike and needs)
+        if other.case == own.case or own.cause == "intermittent":
+            return True
+        if not other.cause or _family(other) in {_family(own), *self.causes}:
+            return traits(own.case) <= traits(other.case) | traits(other.subject)
+        return "unexplained" in (own.cause, other.cause) and traits(own.case) == traits(other.case)
 
     def absorb(self, other: Finding) -> None:
         self.causes.add(_family(other))

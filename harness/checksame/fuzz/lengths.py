@@ -11,11 +11,11 @@ from checksame.fuzz.limits import Limits
 from checksame.problem import Request
 
 _TILES = (16, 32, 64, 64, 128, 128, 256, 512, 1024, 2048, 4096)
-_SHAPES = ("decode", "decode", "mixed", "mixed", "mixed", "mixed", "prompt", "equal")
+_SHAPES = ("decode", "decode", "mixed", "mixed", "mixed", "append", "append", "prompt", "equal")
 _BESIDE = (0, 0, 1, 1, -1)
 # A batch first draws how long its requests may be: each of these lies just past a power of two.
-_KEY_SCALES = (8, 20, 40, 70, 70, 140, 140, 280, 280, 560, 560, 1100, 1100, 2200, 2200, 4500, 4500)
-_QUERY_SCALES = (4, 4, 9, 20, 20, 40, 40, 70, 70, 140, 140, 300, 300, 600, 600)
+_KEY_SCALES = (8, 20, 20, 40, 40, 70, 70, 140, 140, 140, 280, 280, 560, 560, 1100, 1100, 2200, 4500)
+_QUERY_SCALES = (4, 4, 9, 9, 20, 20, 40, 40, 70, 70, 140, 140, 300)
 _COUNTS = (1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 8)
 _DISTINCT = 9  # requests of a crowd that are drawn one by one
 
@@ -51,15 +51,15 @@ def draw_length(between: Between, most: int, page_size: int = 16) -> int:
     return length if 1 <= length <= most else between(1, most)
 
 
-def _scale(between: Between, scales: tuple[int, ...], most: int) -> int:
-    """Past the listed scales, each doubling up to the limit is as likely as the next."""
-    if most > scales[-1] and rarely(between, 10 if most > 4 * scales[-1] else 20):
+def _scale(between: Between, scales: tuple[int, ...], most: int, one_in: int) -> int:
+    """Once in so many times it is past the listed scales, where each doubling is as likely as the next."""
+    if most > scales[-1] and rarely(between, one_in):
         return min(most, scales[-1] << between(1, (most // scales[-1]).bit_length()))
     return min(most, pick(between, scales))
 
 
 def _count(between: Between, most: int) -> int:
-    if most > 8 and rarely(between, 6):
+    if most > 8 and rarely(between, 8):
         edge = pick(between, [n for n in (8, 8, 16, 16, 32, 32, 64, 64, 128, 256, 512) if n < most])
         return min(most, edge + pick(between, (1, 0, between(1, edge // 2))))
     return min(most, pick(between, _COUNTS))
@@ -84,6 +84,15 @@ def _mixed(between: Between, contract: Contract, limits: Limits, page_size: int)
     return Request(min(queries, keys), keys) if rarely(between, 4) else Request(queries, max(keys, queries))
 
 
+def _long_prefill(between: Between, limits: Limits, page_size: int, overflow: bool) -> Request:
+    """After some context; or with more queries than keys."""
+    queries = max(draw_length(between, limits.queries, page_size) for _ in range(2))
+    if overflow:
+        return Request(queries, draw_length(between, max(1, (queries - 1) // between(1, 3)), page_size))
+    keys = draw_length(between, limits.keys, page_size)
+    return Request(queries, keys if keys > queries else min(keys + queries, max(limits.keys, queries)))
+
+
 def _alike(between: Between, contract: Contract, limits: Limits, page_size: int, queries: int) -> Request:
     if contract.no_keys and rarely(between, 10):
         return Request(queries, 0)
@@ -96,25 +105,36 @@ def _alike(between: Between, contract: Contract, limits: Limits, page_size: int,
 def draw_requests(
     between: Between, contract: Contract, limits: Limits, page_size: int
 ) -> tuple[Request, ...]:
-    shape = pick(between, _SHAPES) if contract.prefill else "decode"
+    shapes = (*_SHAPES, *["overflow"] * contract.more_queries_than_keys) if contract.prefill else ["decode"]
+    shape = pick(between, shapes)
     count = _count(between, limits.requests)
-    keys = _scale(between, _KEY_SCALES, limits.keys)
-    queries = _scale(between, _QUERY_SCALES, min(limits.queries, limits.keys))
+    keys = _scale(between, _KEY_SCALES, limits.keys, 6 if limits.keys > 2**14 else 30)
+    queries = _scale(between, _QUERY_SCALES, min(limits.queries, limits.keys), 3)
     if page_size > keys // 2 and rarely(between, 2):  # or large pages would seldom be filled
         keys = min(limits.keys, 3 * page_size)
+    if (shape == "overflow" or (shape == "append" and contract.window)) and not rarely(between, 3):
+        count, queries = min(count, 2), max(queries, 300)  # masks go wrong past the first tile of rows
+    if shape == "append":
+        keys = max(keys, min(limits.keys, 2 * queries))
     if count > 8:
         keys, queries = min(keys, 2 + limits.keys // count), min(queries, 2 + limits.queries // count)
     scaled = replace(limits, keys=min(keys, limits.keys), queries=min(queries, limits.queries, limits.keys))
     each = 1 if shape == "decode" else draw_length(between, min(scaled.queries, 33))
 
-    def one() -> Request:
+    def one(scale: Limits) -> Request:
         if shape == "prompt":
-            return Request(length := draw_length(between, scaled.queries, page_size), length)
-        if shape == "mixed":
-            return _mixed(between, contract, scaled, page_size)
-        return _alike(between, contract, scaled, page_size, each)
+            return Request(length := draw_length(between, scale.queries, page_size), length)
+        if shape in ("append", "overflow") and scale is scaled:
+            return _long_prefill(between, scale, page_size, shape == "overflow")
+        if shape in ("mixed", "append", "overflow"):
+            return _mixed(between, contract, scale, page_size)
+        return _alike(between, contract, scale, page_size, each)
 
-    requests = [one() for _ in range(1 if rarely(between, 12) else min(count, _DISTINCT))]
+    # Mostly one request is long and the others short: that is an edge too, and leaves it room.
+    short = replace(scaled, keys=min(scaled.keys, 140), queries=min(scaled.queries, 20))
+    others = scaled if rarely(between, 4) else short
+    requests = [one(others) for _ in range(0 if rarely(between, 16) else min(count, _DISTINCT) - 1)]
+    requests.insert(between(0, len(requests)), one(scaled))
     requests = list(islice(cycle(requests), count))
     if not any(request.queries for request in requests):
         requests[0] = Request(1, max(1, requests[0].keys))
@@ -134,7 +154,9 @@ def _related(between: Between, requests: list[Request], page_size: int) -> tuple
     return tuple(requests)
 
 
-def fit(requests: tuple[Request, ...], *, pairs: float, keys: int, queries: int) -> tuple[Request, ...]:
+def fit(
+    requests: tuple[Request, ...], *, pairs: float, keys: int, queries: int, keep_keys: bool = False
+) -> tuple[Request, ...]:
     """Cuts a batch down to so many query-key pairs, keys and queries in all. A cut keeps a length's edge."""
 
     def cut(length: int) -> int:
@@ -144,6 +166,7 @@ def fit(requests: tuple[Request, ...], *, pairs: float, keys: int, queries: int)
     while True:
         too_many_queries = sum(r.queries for r in requests) > queries
         area = sum(r.queries * r.keys for r in requests)
+        too_many_queries |= keep_keys and area > pairs and max(r.queries for r in requests) > 2
         if not too_many_queries and area <= pairs and sum(r.keys for r in requests) <= keys:
             return requests
         longest = max(r.queries if too_many_queries else max(r.keys, r.queries) for r in requests)

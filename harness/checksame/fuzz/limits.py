@@ -30,7 +30,7 @@ class Limits:
         cpu = device_type == "cpu"  # where untouched pages cost only addresses
         room = free_bytes * 0.75 if cpu else free_bytes / 4
         vast = next((size for size in (9 << 30, 5 << 30) if size <= room), 0)
-        return cls(vast_bytes=vast) if cpu else cls(131072, 1100, 700, 1024, 2e10, 2**25, 2**27, vast, 100)
+        return cls(vast_bytes=vast) if cpu else cls(131072, 1100, 700, 1024, 2e10, 2**25, 2**27, vast, 60)
 
 
 @dataclass(frozen=True)

@@ -39,19 +39,25 @@ class Scheduler:
         self._longest = max(1, min(space.limits.keys, room, pick(between, (20, 70, 70, 300, 1100, 4500))))
         rows = space.limits.flops / 16 / (4 * heads["q_heads"] * heads["head_dim"] * self._longest)
         self._chunk = max(2, min(space.limits.queries, int(rows), pick(between, (4, 20, 70))))
-        fields = draw_settings(between, replace(space, contract=contract), heads, self._size, self._longest)
+        fields = draw_settings(
+            between, replace(space, contract=contract), heads, self._size, Request(1, self._longest)
+        )
         self._fields = fields | {"focus": max(0, fields.get("focus", 0))}
-        self._graphs = graphs and not rarely(between, 4)
+        self._graphs = graphs and not rarely(between, 6)
         self.live: list[_Live] = []
         self.steps: list[Step] = []
         self._freed: list[int] = []
-        self._admitted = 0
-        self.admit(between)
+        self._admitted, self._most_requests = 0, space.limits.requests
+        self.admit(between, pick(between, (self._longest, 4)))  # a graph is often captured on next to nothing
 
-    def admit(self, between: Between) -> None:
+    def admit(self, between: Between, most: int = 0) -> None:
         """What two chunks cannot prefill arrives in the cache, as from another machine."""
-        prompt = draw_length(between, self._longest, self._size)
+        prompt = draw_length(between, min(most or self._longest, self._longest), self._size)
         self._add(max(0, prompt - (2 * self._chunk if self._contract.prefill else 1)), prompt)
+
+    def admit_a_crowd(self, between: Between) -> None:
+        for _ in range(min(between(4, 36), self._most_requests - len(self.live))):
+            self.admit(between, 4)
 
     def fork(self, between: Between) -> None:
         owners = [live for live in self.live if live.stored and not live.prefix]
@@ -66,7 +72,9 @@ class Scheduler:
         self._admitted += 1
 
     def free(self, between: Between) -> None:
-        self._freed.append(self.live.pop(between(0, len(self.live) - 1)).id)
+        """One request, or all but a few of a crowd."""
+        for _ in range(max(1, len(self.live) - _MOST_LIVE + 3)):
+            self._freed.append(self.live.pop(between(0, len(self.live) - 1)).id)
 
     def step(self, between: Between) -> None:
         """Prefills a chunk of each prompt and decodes the rest. Some requests may wait, or swap places."""
@@ -81,7 +89,7 @@ class Scheduler:
             queries = min(left, draw_length(between, self._chunk, self._size)) if left > 0 else 1
             live.stored += queries
             requests.append(Request(queries, live.stored, live.id, live.prefix, live.prefix_id))
-        self.steps.append(Step(tuple(requests), self._graphs and not rarely(between, 4), tuple(self._freed)))
+        self.steps.append(Step(tuple(requests), self._graphs and not rarely(between, 6), tuple(self._freed)))
         self._freed = []
 
     def case(self) -> Case:
@@ -91,9 +99,12 @@ class Scheduler:
 def draw_serving(between: Between, space: Space, graphs: bool = True) -> Case:
     scheduler = Scheduler(between, space, graphs)
     for _ in range(between(2, _MOST_STEPS - 2)):
-        for _ in range(between(0, 2)):
-            moves = [scheduler.admit, scheduler.fork] * (len(scheduler.live) < _MOST_LIVE)
-            pick(between, moves + [scheduler.free] * bool(scheduler.live))(between)
+        for _ in range(between(0, 2) if scheduler.steps or rarely(between, 3) else 0):
+            moves: list[Callable[[Between], None]] = [scheduler.free, scheduler.free] * bool(scheduler.live)
+            if len(scheduler.live) < _MOST_LIVE:
+                moves += [scheduler.admit, scheduler.admit, scheduler.admit, scheduler.fork, scheduler.fork]
+                moves.append(scheduler.admit_a_crowd)
+            pick(between, moves)(between)
         if not scheduler.live:
             scheduler.admit(between)
         scheduler.step(between)

@@ -11,6 +11,11 @@ def _any_length(holds: Callable[[int, int], bool]) -> Callable[[Case], bool]:
     return lambda case: any(keys > 1 and holds(keys, case.page_size) for keys in case.kv_lens)
 
 
+def _last_page(case: Case) -> int:
+    """As if no page were shared."""
+    return case.first_page + sum(-(-keys // case.page_size) for keys in case.kv_lens) - 1
+
+
 EDGES: dict[str, Callable[[Case], bool]] = {
     "page size 1": lambda case: case.page_size == 1,
     "odd page size": lambda case: case.page_size & (case.page_size - 1) != 0,
@@ -26,9 +31,9 @@ EDGES: dict[str, Callable[[Case], bool]] = {
     "odd group": lambda case: case.group & (case.group - 1) != 0,
     "shuffled pages": lambda case: case.page_order == "shuffled",
     "shared pages": shares_pages,
-    "page id 2^16": lambda case: case.first_page >= 2**16,
-    "offset 2^31": lambda case: case.first_page > 2**8 and case.first_page * page_elements(case) >= 2**31,
-    "offset 2^32": lambda case: case.first_page > 2**8 and case.first_page * page_elements(case) >= 2**32,
+    "page id 2^16": lambda case: _last_page(case) >= 2**16,
+    "offset 2^31": lambda case: _last_page(case) * page_elements(case) >= 2**31,
+    "offset 2^32": lambda case: _last_page(case) * page_elements(case) >= 2**32,
     "extreme scores": lambda case: case.values in ("shifted", "level"),
     "server steps": lambda case: bool(case.steps),
     "graph replays": lambda case: sum(step.graph for step in case.steps) > 1,

@@ -7,7 +7,7 @@ from checksame.backends import Contract
 from checksame.fuzz.choosing import Between, pick, rarely
 from checksame.fuzz.lengths import draw_length
 from checksame.fuzz.limits import Limits
-from checksame.problem import Case, Rope
+from checksame.problem import Case, Request, Rope
 from checksame.problem.cache import page_elements
 from checksame.problem.case import INT32_MAX, MLA_LATENT_DIM, MLA_ROPE_DIM, OPTIONS
 
@@ -15,12 +15,14 @@ _T = TypeVar("_T")
 _PAGE_SIZES = (16, 16, 16, 1, 1, 1, 2, 4, 8, 32, 32, 64, 64, 128, 128, 256, 3, 5, 7, 17, 24, 48, 512, 1024)
 _COMMON_DIMS = ((64, 64), (128, 128), (128, 128))
 _GROUPS = (1, 1, 1, 2, 2, 2, 4, 4, 8, 8, 3, 3, 5, 6, 7, 7, 9, 10, 12, 16, 24, 32)
+_KV_HEADS = (1, 1, 1, 2, 2, 2, 3, 4, 5, 8, 16, 32)
 _MLA_HEADS = (16, 16, 1, 2, 4, 8, 32, 64, 128, 3, 20, 40, 65, 96)
-_SCALES = (1.0, 0.5, 0.3, 0.037, 2.5)
+_SCALES = (1.0, 0.5, 0.5, 0.3, 0.3, 0.037, 2.5, 2.5)
 _VALUES = (
     *("normal", "normal", "normal", "normal", "sharp", "sharp", "flat", "flat", "offset", "offset"),
     *("outliers", "shifted", "level", "level", "needle", "needle", "census", "tally", "tally"),
 )
+_FOR_LONG_ROWS = ("offset",) * 5 + ("tally", "tally", "flat")  # sums that drift, and keys that weigh little
 _HIGH_IDS = (2**7, 2**8, 2**8, 2**10, 2**11, 2**12, 2**15, 2**16, 2**16)
 
 
@@ -60,25 +62,45 @@ def draw_heads(between: Between, contract: Contract, kind: str, most: int) -> di
     common = [pair for pair in _COMMON_DIMS if pair in pairs]
     qk_dim, v_dim = pick(between, common if common and len(pairs) > 2 and not rarely(between, 2) else pairs)
     groups = _GROUPS if contract.groups is None else sorted(contract.groups)
-    group = pick(between, [n for n in groups if n <= most] or groups[:1])
+    several = most >= 4 and rarely(between, 2)  # a wrong mapping needs groups and several KV heads
+    group = pick(between, [n for n in groups if n <= most // (1 + several)] or groups[:1])
     if contract.groups is None and rarely(between, 16):
         group = between(1, max(1, min(most, 72)))
-    kv_heads = pick(between, [n for n in (1, 1, 2, 2, 2, 3, 4, 5, 8, 16, 32) if n * group <= most] or [1])
+    kv_heads = pick(between, [n for n in _KV_HEADS if several < n <= most // group] or [1])
     heads = {"q_heads": group * kv_heads, "kv_heads": kv_heads}
     return {"kind": kind, **heads, "head_dim": qk_dim, "v_head_dim": v_dim}
 
 
-def draw_options(between: Between, contract: Contract, at_once: int, dim: int, keys: int) -> dict[str, Any]:
+def _chosen_options(between: Between, contract: Contract, at_once: int, longest: Request) -> list[str]:
     offered = [name for name in ("window", *OPTIONS) if getattr(contract, name)]  # a window has most edges
-    count = min(pick(between, [0, 0, 0, 1, 1, 1, 2, at_once]), at_once) if offered else 0
-    chosen = {pick(between, offered) for _ in range(count)}
+    count = min(pick(between, [0, 0, 0, 1, 1, 2, 2, 2, at_once]), at_once)
+    chosen = ["window"] if at_once and contract.window and longest.queries > 64 and rarely(between, 2) else []
+    while len(chosen) < count and (left := [name for name in offered if name not in chosen]):
+        chosen.append(pick(between, left))
+    return chosen
+
+
+def _window(between: Between, longest: Request, page_size: int) -> int:
+    """Either its width or its first key lies at an edge; or it just covers all keys."""
+    keys = max(1, longest.keys)
+    way = pick(between, ("width", "width", "narrow", "narrow", "start", "start", "start", "all"))
+    if way == "start":
+        context = max(1, keys - longest.queries)
+        return context - draw_length(between, context, page_size)
+    if way == "all":
+        return max(0, keys - between(0, 2))
+    return draw_length(between, keys // (2 if way == "width" else 8) + 1, page_size) - pick(between, (1, 0))
+
+
+def draw_options(
+    between: Between, contract: Contract, at_once: int, dim: int, longest: Request, page_size: int
+) -> dict[str, Any]:
+    chosen = _chosen_options(between, contract, at_once, longest)
     fields: dict[str, Any] = {"sinks": "sinks" in chosen}
     if "window" in chosen:
-        reach = pick(between, [keys // 2 + 1, keys // 2 + 1, keys // 8 + 1, keys + 2])
-        window = draw_length(between, reach) - pick(between, (1, 0))
-        fields["window_left"] = max(0, keys - between(0, 2)) if rarely(between, 12) else window
+        fields["window_left"] = _window(between, longest, page_size)
     if "soft_cap" in chosen:
-        fields["logits_soft_cap"] = pick(between, [30.0, 50.0, 5.0, 1.0])
+        fields["logits_soft_cap"] = pick(between, [30.0, 50.0, 5.0, 5.0, 1.0, 2.0])
     if "rope" in chosen:
         fields["rope"] = Rope(
             base=pick(between, [1e4, 5e5, 1e6]),
@@ -117,7 +139,7 @@ def draw_memory(between: Between, contract: Contract, kind: str, equal_dims: boo
 
 
 def draw_arithmetic(between: Between, contract: Contract, keys: int, page_size: int) -> dict[str, Any]:
-    values = pick(between, _VALUES)
+    values = pick(between, _VALUES + _FOR_LONG_ROWS * (keys > 250))
     fields = {
         "values": values,
         "dtype": pick(between, list(contract.dtypes)),

@@ -71,6 +71,8 @@ class Shrinker:
         finding = self._failure(case, explain=False)
         if finding is None or (finding.case != case and not case.steps):  # or that of a follow-up case
             return False
+        if (self.best.kind, finding.kind) == ("output", "lse"):  # a wrong output explains more
+            return False
         self.best = finding
         return True
 

@@ -25,6 +25,7 @@ class Source:
     space: Space
     stateful: bool  # the backend plans, appends or has a workspace, so sequences deserve more turns
     graphs: bool
+    steps: bool | None = None  # only sequences of steps, or only single calls; None: both
 
 
 def stream(sources: Sequence[Source], seed: int) -> Iterator[Case]:
@@ -33,7 +34,8 @@ def stream(sources: Sequence[Source], seed: int) -> Iterator[Case]:
     while True:
         for _ in range(_EVEN):
             source = dice.choice(sources)
-            if dice.random() < (0.08 if source.graphs else 0.05 if source.stateful else 0.02):
+            by_chance = dice.random() < (0.12 if source.graphs else 0.07 if source.stateful else 0.02)
+            if by_chance if source.steps is None else source.steps:
                 yield draw_serving(dice.randint, source.space, source.graphs)
             else:
                 yield draw_case(dice.randint, source.space)
@@ -62,7 +64,9 @@ def _hypothesis_round(source: Source, seed: int) -> list[Case]:
     def collect(case: Case) -> None:
         drawn.append(case)
 
-    collect()
-    machine = hypothesis.seed(seed)(server_machine(drawn.append, source.space, source.graphs))
-    run_state_machine_as_test(machine, settings=_settings(_LIVES))
+    if not source.steps:
+        collect()
+    if source.steps is not False:
+        machine = hypothesis.seed(seed)(server_machine(drawn.append, source.space, source.graphs))
+        run_state_machine_as_test(machine, settings=_settings(_LIVES))
     return drawn

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from checksame.problem.cache import Cache, fill_unused
 from checksame.problem.case import MLA_LATENT_DIM, Case
-from checksame.problem.placement import Placement, place
+from checksame.problem.placement import Placement, freed_keys, place
 from checksame.problem.tensors import DTYPES, FP8, bits, offsets, upload
 from checksame.problem.values import Tokens
 
@@ -58,7 +58,10 @@ class Batch:
 
         self.cache = cache or Cache(case, host.pool_pages, self.kv_dtype, self.device)
         if cache is None:
-            self.store(None if appended else np.setdiff1d(np.arange(case.total_keys), host.new_keys()))
+            absent = np.concatenate(
+                [freed_keys(case), np.empty(0, np.int64) if appended else host.new_keys()]
+            )
+            self.store(np.setdiff1d(np.arange(case.total_keys), absent) if len(absent) else None)
         # Pointer pages: separate allocations of [layers, 2, kv_heads, page_size, dim], by page index.
         self.pages = [page.clone() for page in self.cache.pools[0]] if case.pointers else []
         self._lay_out_queries(tokens.q)

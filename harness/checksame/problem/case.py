@@ -158,6 +158,7 @@ class Case:
     layer: int = 0
     q_layout: QueryLayout = "contiguous"
     unused: Unused = "noise"
+    freed_pages: bool = False  # whole pages left of every row's window hold `unused` too
 
     values: Values = "normal"
     focus: int = -1  # the needle's key, or the census's first; negative counts from each request's end

@@ -63,6 +63,15 @@ def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
     )
 
 
+def freed_keys(case: Case) -> np.ndarray:
+    """Among all keys: those that a server with a sliding window no longer keeps."""
+    if not case.freed_pages or case.window_left < 0:
+        return np.empty(0, np.int64)
+    request, position = ragged(case.kv_lens)
+    first_seen = np.array(case.kv_lens) - np.array(case.qo_lens) - case.window_left
+    return np.flatnonzero(position < (first_seen // case.page_size * case.page_size)[request])
+
+
 def shares_pages(case: Case) -> bool:
     if not any(request.prefix >= case.page_size for request in case.requests):
         return False

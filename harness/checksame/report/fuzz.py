@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class FuzzReport:
     summary: Summary
     files: dict[Finding, Path] = field(default_factory=dict)
     scripts: dict[Finding, Path] = field(default_factory=dict)
+    write: Callable[[Path, str], None] = write_text
 
     def save_new_findings(self, folder: Path) -> None:
         for finding in self.summary.findings:
@@ -39,15 +41,15 @@ class FuzzReport:
         backend = re.sub(r"[^\w-]+", "-", re.split("[/:]", finding.backend)[-1], flags=re.ASCII)[:40]
         stem = folder / f"{digest(finding.case)}-{backend}"
         comment = "".join(f"# {line}\n" for line in finding_lines(finding))
-        write_text(path := stem.with_suffix(".toml"), comment + to_toml(finding.case))
+        self.write(path := stem.with_suffix(".toml"), comment + to_toml(finding.case))
         self.files[finding] = path
         if text := self._script(finding):
-            write_text(path := stem.with_suffix(".py"), text)
+            self.write(path := stem.with_suffix(".py"), text)
             self.scripts[finding] = path
 
     def _script(self, finding: Finding) -> str | None:
         """Only for what one plain call shows."""
-        if finding.check not in _IN_ONE_CALL or finding.case.checks:
+        if finding.check not in _IN_ONE_CALL or finding.case.checks or finding.case.freed_pages:
             return None
         from checksame.explain.script import script
 
@@ -75,14 +77,14 @@ class FuzzReport:
         summary = self.summary
         sections = [self._table(), self._notes()]
         sections += [finding_lines(finding) for finding in summary.known.values()]
-        sections += map(self._group, summary.groups)
+        sections += map(self.group_lines, summary.groups)
         total = (
             f"{count(summary.examples, 'example')} in {summary.seconds:.1f} s on {self.runner.device_name}"
         )
         sections.append([f"{self.verdict.upper()}: {total}, seed {summary.seed}"])
         return [line for section in sections if section for line in (*section, "")][:-1]
 
-    def _group(self, group: Group) -> list[str]:
+    def group_lines(self, group: Group) -> list[str]:
         finding, path = group.finding, self.files.get(group.finding)
         lines = finding_lines(
             finding, group.witnesses, again(str(path), finding, self.runner) if path else ""

@@ -15,6 +15,7 @@ from checksame.cli.running import (
     TIMEOUT,
     Backends,
     Device,
+    Html,
     InProcess,
     Json,
     Known,
@@ -26,6 +27,7 @@ from checksame.cli.running import (
     warm_up,
 )
 from checksame.errors import ChecksameError
+from checksame.report.html import page_on_error
 from checksame.report.text import printable
 
 _DEFAULT_SECONDS = 60.0
@@ -62,9 +64,10 @@ def fuzz(
     timeout: Timeout = TIMEOUT,
     in_process: InProcess = False,
     json_path: Json = None,
+    html: Html = None,
 ) -> None:
     """Draw page layouts, check backends on them, and shrink and save what fails."""
-    with errors_reported(json_path, {"findings": []}):
+    with errors_reported(json_path, {"findings": []}), page_on_error(html):
         for flag, value in (("--time", time), ("--max-keys", max_keys)):
             if value is not None and not value > 0:
                 raise ChecksameError(f"{flag} must be positive, not {value}")
@@ -107,7 +110,7 @@ def fuzz(
             report.save_new_findings(save)
         except ChecksameError as error:  # the report then holds the cases themselves
             print(f"checksame: {printable(str(error))}", file=sys.stderr)
-        finish(report.verdict, report.lines(), report.json(), json_path)
+        finish(report.verdict, report.lines(), report.json(), json_path, html, report.summary.findings)
 
 
 def _words(values: _Words) -> list[str]:
