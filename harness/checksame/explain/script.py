@@ -19,7 +19,7 @@ _FLASH_BUILDS = ("vllm-fa3", "vllm-fa2", "standalone", "upstream")
 
 
 def script(case: Case, backend: str, message: str = "", contract: Contract | None = None) -> str | None:
-    """The script exits with status 1 if the output or the LSE of one call is wrong, in any of a few runs.
+    """The script exits with status 1 if the output or the LSE of one call is wrong, in any of 20 runs.
 
     None for a sequence of steps, for recorded values, and for a backend that cannot be imported without checksame.
     """
@@ -90,7 +90,7 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         undefined=jinja2.StrictUndefined,
-        line_statement_prefix="%%",
+        trim_blocks=True,
         keep_trailing_newline=True,
     )
     environment.filters.update(comment=_comment, literal=_literal, page_list=_page_list)
