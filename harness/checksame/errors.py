@@ -3,3 +3,7 @@
 
 class ChecksameError(Exception):
     """The job cannot be done as asked. The message is one line that names the cause; the CLI exits with 2."""
+
+
+class UnavailableError(ChecksameError):
+    """A backend was asked for by name, and cannot run here."""
