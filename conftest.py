@@ -1,22 +1,10 @@
-"""Skips GPU tests where there is no GPU, and makes property tests repeatable."""
+"""Runs the tests under checksame's own plugin. `--checksame-require` turns a missing GPU into a failure."""
 
 import pytest
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=50,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("quick")
+pytest_plugins = ["checksame.plugin"]
 
 
-def pytest_runtest_setup(item):
+def pytest_itemcollected(item):
     if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+        item.add_marker(pytest.mark.checksame_needs("gpu"))

@@ -11,6 +11,7 @@ import typer
 
 from checksame.errors import ChecksameError
 from checksame.report.files import Verdict, write_json
+from checksame.report.junit import error_entries, write_junit
 from checksame.report.text import printable
 
 _STATUS = {"pass": 0, "fail": 1, "error": 2}
@@ -21,7 +22,9 @@ def exit_with(verdict: Verdict) -> NoReturn:
 
 
 @contextmanager
-def errors_reported(json_path: Path | None = None, empty: Mapping[str, Any] | None = None) -> Iterator[None]:
+def errors_reported(
+    json_path: Path | None = None, empty: Mapping[str, Any] | None = None, junit_path: Path | None = None
+) -> Iterator[None]:
     """Ends a command that raised with status 2, never 1, which would claim a difference.
 
     The JSON report then has the verdict "error", the message, and the command's `empty` fields.
@@ -39,4 +42,7 @@ def errors_reported(json_path: Path | None = None, empty: Mapping[str, Any] | No
         if json_path is not None:
             with suppress(ChecksameError):
                 write_json(json_path, "error", {"error": message, **(empty or {})})
+        if junit_path is not None:
+            with suppress(ChecksameError):
+                write_junit(junit_path, error_entries(message))
         exit_with("error")

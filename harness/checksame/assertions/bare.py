@@ -1,0 +1,167 @@
+"""Assertions on a user's own tensors and page table. Nothing is assumed of the values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checksame.assertions.verdict import hold, results
+from checksame.backends import Contract
+from checksame.explain import Evidence, Paging
+from checksame.explain.scene import widen
+from checksame.page_tables import PageTable, PageTableError, validate
+from checksame.problem import Case, Request, Rope, Tokens
+from checksame.problem.describe import count
+from checksame.problem.tensors import FP8, bits, ragged
+from checksame.reference import Options, Precision, Rounding
+
+__tracebackhide__ = True
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_MOST_POOL_ELEMENTS = 2**25  # that hypotheses on other pages and unused slots get to see
+
+
+def assert_paged_attention(
+    out: Tensor | tuple[Tensor, Tensor],
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    table: PageTable,
+    *,
+    causal: bool = True,
+    sm_scale: float | None = None,
+    layout: str = "NHD",
+    window_left: int = -1,
+    logits_soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    rope: Rope | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    lse: Tensor | None = None,
+    lse_base: str | int = "e",
+    precision: Precision = "fp32",
+    strict: bool = False,
+) -> float:
+    """As `assert_attention`, on q `[queries, q_heads, dim]` and caches `[pages, page_size, kv_heads, dim]`.
+
+    In HND the caches' middle axes change places. Without `v_cache`, `k_cache` is one pool `[pages, 2, ...]`.
+    """
+    if layout.upper() not in ("NHD", "HND"):
+        raise ValueError(f"layout must be NHD or HND, not {layout!r}")
+    if v_cache is None:
+        if _tensor("the one pool k_cache", k_cache, 5).shape[1] != 2:
+            raise ValueError(f"without v_cache, k_cache must be [pages, 2, ...], not {list(k_cache.shape)}")
+        k_cache, v_cache = k_cache.unbind(1)
+    q, k, v = _tensor("q", q, 3), _tensor("k_cache", k_cache, 4), _tensor("v_cache", v_cache, 4)
+    if layout.upper() == "HND":
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+    if sinks is not None and len(_tensor("sinks", sinks, 1)) != q.shape[1]:
+        raise ValueError(f"sinks has {len(sinks)} entries for {q.shape[1]} query heads")
+    scale = q.shape[2] ** -0.5 if sm_scale is None else sm_scale
+    options = Options(scale, causal, window_left, logits_soft_cap, rope, float(k_scale), float(v_scale))
+    contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
+    case, evidence = _evidence((out, lse), q, [k], v, table, options, contract, sinks)
+    return hold(case, evidence, strict, _title(case, evidence))
+
+
+def assert_mla_attention(
+    out: Tensor | tuple[Tensor, Tensor],
+    q_nope: Tensor,
+    q_pe: Tensor,
+    ckv: Tensor,
+    k_pe: Tensor,
+    table: PageTable,
+    *,
+    sm_scale: float,
+    causal: bool = True,
+    lse: Tensor | None = None,
+    lse_base: str | int = "e",
+    precision: Precision = "fp32",
+    strict: bool = False,
+) -> float:
+    """For queries `[queries, heads, dim]` and caches `[pages, page_size, dim]`. V is `ckv`."""
+    named = {"q_nope": q_nope, "q_pe": q_pe, "ckv": ckv, "k_pe": k_pe}
+    q_nope, q_pe, ckv, k_pe = (_tensor(name, tensor, 3) for name, tensor in named.items())
+    if q_nope.shape[:2] != q_pe.shape[:2] or q_nope.shape[2] != ckv.shape[2]:
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in named.items())
+        raise ValueError(f"these shapes do not fit: {shapes}")
+    q, keys = torch.cat([q_nope, q_pe], dim=-1), [ckv[:, :, None], k_pe[:, :, None]]
+    contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
+    case, evidence = _evidence((out, lse), q, keys, keys[0], table, Options(sm_scale, causal), contract)
+    return hold(case, evidence, strict, f"MLA, {_title(case, evidence)}")
+
+
+def _tensor(name: str, value: Any, axes: int) -> Tensor:
+    if not isinstance(value, Tensor) or value.ndim != axes:
+        found = f"of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"{name} must be a tensor with {count(axes, 'axis', 'axes')}, not {found}")
+    if value.dtype not in _DTYPES and not (value.dtype == FP8 and "cache" in name):
+        raise ValueError(f"{name} is {value.dtype}; expected fp16, bf16 or fp32, or in a paged cache e4m3")
+    return value.detach()
+
+
+def _evidence(
+    result: tuple[Any, Any],
+    q: Tensor,
+    keys: list[Tensor],
+    v: Tensor,
+    table: PageTable,
+    options: Options,
+    contract: Contract,
+    sinks: Tensor | None = None,
+) -> tuple[Case, Evidence]:
+    """`keys` are the parts of K along its channels. They and `v` are [pages, page_size, kv_heads, dim]."""
+    _check_fit(q, keys, v, table)
+    qo_lens, kv_lens = table.qo_indptr.diff().tolist(), table.kv_lens().tolist()
+    requests = tuple(map(Request, qo_lens, kv_lens))
+    shape = {"q_heads": q.shape[1], "kv_heads": v.shape[2], "head_dim": q.shape[2], "page_size": v.shape[1]}
+    settings = {"sm_scale": options.scale, "window_left": options.window_left, "rope": options.rope}
+    case = Case(requests, **shape, **settings, logits_soft_cap=options.logits_soft_cap)  # type: ignore[arg-type]
+
+    starts, indices = table.kv_indptr.cpu().numpy(), table.kv_indices.cpu().numpy()
+    request, key = ragged(kv_lens)
+    places = (indices[starts[request] + key // table.page_size], key % table.page_size)
+    live = tuple(torch.from_numpy(np.asarray(part, np.int64)).to(v.device) for part in places)
+    tokens = Tokens(
+        q,
+        torch.cat([bits(part)[live] for part in keys], dim=-1).view(v.dtype).to(q.device),
+        bits(v)[live].view(v.dtype).to(q.device),
+        None if sinks is None else sinks.detach().to(q.device, torch.float32),
+    )
+    for name, tensor in (("q", tokens.q), ("K", tokens.k), ("V", tokens.v)):
+        if not (widen(tensor) if tensor.dtype == FP8 else tensor).isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity for a request's own tokens, so there is no truth")
+
+    paging = Paging(table.page_size, [part.tolist() for part in np.split(indices, starts[1:])[:-1]])
+    if sum(part.numel() for part in keys) <= _MOST_POOL_ELEMENTS:
+        k = torch.cat([bits(part) for part in keys], dim=-1).view(v.dtype)
+        paging = Paging(paging.page_size, paging.pages, k.to(q.device), v.to(q.device))
+    out, lse = results(*result, (*q.shape[:2], v.shape[3]), q.device, contract)
+    if out.dtype not in _DTYPES and out.dtype != torch.float64:
+        raise ValueError(f"the output is {out.dtype}; only assert_attention judges an fp8 output")
+    coarsest = max(q.dtype, out.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+    rounding = Rounding(coarsest, contract.precision, quantised=v.dtype == FP8)
+    return case, Evidence(tokens, qo_lens, kv_lens, options, rounding, out, lse, paging)
+
+
+def _check_fit(q: Tensor, keys: list[Tensor], v: Tensor, table: PageTable) -> None:
+    validate(table, pool_pages=len(v))
+    if table.kv_indices.dtype != torch.int32:
+        raise PageTableError("kv_indices holds addresses; give table.from_pointers(pages) and one pool")
+    alike = all((k.shape[:3], k.dtype, k.device) == (v.shape[:3], v.dtype, v.device) for k in keys)
+    if not alike or sum(k.shape[3] for k in keys) != q.shape[2]:
+        k, v_shape = (" and ".join(f"{x.dtype} {list(x.shape)}" for x in part) for part in (keys, [v]))
+        raise ValueError(f"q {list(q.shape)} does not fit K of {k} and V of {v_shape}")
+    if v.shape[1] != table.page_size:
+        raise ValueError(
+            f"the table's pages hold {table.page_size} tokens, the cache's {v.shape[1]}: layout?"
+        )
+    if len(q) != int(table.qo_indptr[-1]):
+        raise ValueError(f"q has {len(q)} rows, but the table has {int(table.qo_indptr[-1])} queries")
+
+
+def _title(case: Case, evidence: Evidence) -> str:
+    parts = ["causal" if evidence.options.causal else "non-causal", count(len(case.requests), "request")]
+    parts += [count(case.total_queries, "query", "queries"), count(case.total_keys, "key")]
+    parts += [f"{case.q_heads}/{case.kv_heads} heads", f"page {case.page_size}", f"scale {case.scale:.4g}"]
+    return ", ".join(parts)

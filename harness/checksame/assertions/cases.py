@@ -1,0 +1,72 @@
+"""Assertions on the harness's own cases."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from checksame.assertions.verdict import WrongAttention, hold, results
+from checksame.backends import Contract, Unsupported
+from checksame.checks import Result, Runner
+from checksame.explain import Evidence
+from checksame.explain.finding import paging_of
+from checksame.problem import Batch, Case, Tokens
+from checksame.problem.describe import describe
+from checksame.problem.tensors import bits
+from checksame.reference import Options, Precision, rounding_of
+from checksame.report.findings import finding_lines
+
+__tracebackhide__ = True
+_CHANGED = (
+    "the batch's {} changed after it was built, and the reference took the first values: either the kernel "
+    "writes to its inputs, or the test does and needs assert_paged_attention"
+)
+
+
+def assert_attention(
+    out: Tensor | tuple[Tensor, Tensor],
+    batch: Batch,
+    *,
+    lse: Tensor | None = None,
+    lse_base: str | int = "e",
+    precision: Precision = "fp32",
+    strict: bool = False,
+) -> float:
+    """Raises WrongAttention unless `out`, or `(out, lse)`, is the attention of the batch within its bounds.
+
+    Gives the output's largest error as a share of its bound.
+    """
+    if not isinstance(batch, Batch):
+        raise TypeError(f"batch is a {type(batch).__name__}; for bare tensors use assert_paged_attention")
+    contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
+    case, tokens = batch.case, Tokens.generate(batch.case, batch.device)
+    evidence = Evidence(
+        *(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding_of(case, tokens, precision)),
+        *results(out, lse, batch.out_shape, batch.device, contract),
+        paging=paging_of(batch),
+        out_scale=case.out_scale if case.fp8_out else None,
+    )
+    hints = [_CHANGED.format(name) for name in _changed(batch, tokens)]
+    return hold(case, evidence, strict, describe(case), hints)
+
+
+def _changed(batch: Batch, tokens: Tokens) -> list[str]:
+    pairs = zip("qKV", (batch.q, *batch.unpaged()), (tokens.q, tokens.k, tokens.v), strict=True)
+    return [name for name, now, first in pairs if not torch.equal(bits(now), bits(first))]
+
+
+def assert_backend(
+    kernel: Any, case: Case, *, device: torch.device | str | None = None, strict: bool = False
+) -> Result:
+    """Takes a function, class, object or backend name through all checks of the case, in this process.
+
+    Raises WrongAttention for a finding, and Unsupported if nothing was compared.
+    """
+    with Runner([kernel], None if device is None else str(device), strict=strict, known=[]) as runner:
+        runner.admit(case)
+        ran = runner.run(case)
+    if findings := [result.finding for result in ran.results.values() if result.finding]:
+        raise WrongAttention("\n".join(line for finding in findings for line in finding_lines(finding)))
+    if passes := ran.with_outcome("pass"):
+        return passes[0]
+    raise Unsupported("; ".join(f"{result.backend}: {result.reason}" for result in ran.results.values()))
