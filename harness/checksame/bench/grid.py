@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from checksame.bench.results import Work
+from checksame.bench.results import Decode, Work
 from checksame.problem import Case, Request
 
 OTHER_GROUP = "cases"
@@ -42,6 +42,19 @@ GRID = (
     _mla("mla-1x4023", [(1, 4023)]),
     _mla("mla-2x128", 2 * [(128, 512)]),
 )
+
+
+def case_of(decode: Decode) -> Case:
+    return _shape(
+        decode.name,
+        decode.batch * [(1, decode.keys)],
+        q_heads=decode.group * decode.kv_heads,
+        kv_heads=decode.kv_heads,
+        head_dim=decode.head_dim,
+        page_size=decode.page_size,
+        fp8_cache=decode.cache == "fp8",
+        causal=False,
+    )
 
 
 def shapes_named(name: str) -> list[Case]:

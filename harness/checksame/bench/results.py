@@ -9,12 +9,40 @@ Status = Literal["pass", "fail", "unsupported"]
 
 
 @dataclass(frozen=True)
+class Decode:
+    """A batch of equal requests with one bf16 query each, and no mask."""
+
+    group: int
+    keys: int
+    batch: int
+    page_size: int
+    cache: str  # "bf16" or "fp8"
+    kv_heads: int
+    head_dim: int = 128
+
+    @property
+    def name(self) -> str:
+        return f"{self.batch}x{self.keys}-group{self.group}-page{self.page_size}-{self.cache}"
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.batch * self.keys * self.kv_heads * 2 * self.head_dim * (1 if self.cache == "fp8" else 2)
+
+    @property
+    def row_bytes(self) -> int:
+        """Of the queries, and also of the output."""
+        return self.batch * self.kv_heads * self.group * self.head_dim * 2
+
+
+@dataclass(frozen=True)
 class Job:
-    shapes: tuple[str, ...] = ()  # names or prefixes in the grid, named cases or files; none: the grid
-    backends: tuple[str, ...] = ()  # none: ours and the available peers
+    # A word is a name or prefix in the grid, a named case or a file. None: the grid.
+    shapes: tuple[str | Decode, ...] = ()
+    backends: tuple[str, ...] = ()  # none: those of `defaults` that are available
     device: str | None = None
     repeats: int = 30
     timeout: float = 600.0  # seconds for one backend on one shape, compilation included
+    defaults: tuple[str, ...] = ()  # none: ours and the peers
 
 
 @dataclass(frozen=True)
@@ -79,11 +107,15 @@ class Benchmark:
     versions: dict[str, str]
     works: list[Work] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
+    unavailable: dict[str, str] = field(default_factory=dict)  # backend: reason
+    interrupted: bool = False
 
     @property
     def verdict(self) -> Literal["pass", "fail", "error"]:
         statuses = {timing.status for timing in self.timings}
-        return "fail" if "fail" in statuses else "pass" if "pass" in statuses else "error"
+        if "fail" in statuses:
+            return "fail"
+        return "pass" if "pass" in statuses and not self.interrupted else "error"
 
     def on(self, work: Work) -> Sequence[Timing]:
         return [timing for timing in self.timings if timing.shape == work.shape]

@@ -1,7 +1,7 @@
 """Measures each backend on each shape, in this process."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 from checksame.backends import Unsupported
 from checksame.backends.kernel import Backend
 from checksame.backends.loading import summarise
-from checksame.backends.registry import choose_device, load_all, registered, resolve
-from checksame.bench.grid import GRID, shapes_named, work_of
-from checksame.bench.results import Benchmark, Job, Message, Starting, Timing
+from checksame.backends.registry import Roster, choose_device, load_all, registered, resolve
+from checksame.bench.grid import GRID, case_of, shapes_named, work_of
+from checksame.bench.results import Benchmark, Decode, Job, Message, Starting, Timing
 from checksame.bench.sample import Sample
 from checksame.bench.stopwatch import Stopwatch
 from checksame.errors import ChecksameError
@@ -22,6 +22,9 @@ from checksame.problem.size import reduced, require_room
 
 # Second opinions, not built for speed: timed only when named.
 _SLOW = ("torch", "triton", "flash-attn-unpaged")
+
+# A new instance, by name. Each shape gets one, since a captured wrapper is bound to that shape's settings.
+Renew = Callable[[str], Backend]
 
 
 class DeviceLost(Exception):
@@ -40,17 +43,20 @@ def measure_all(job: Job, done: Collection[tuple[str, str]] = ()) -> Iterator[Me
         raise ChecksameError("there is no GPU to time; --device cpu times by the wall clock")
     for case in cases:
         require_room(case, device)
-    backends, stopwatch = _backends(job.backends, device), Stopwatch(device, job.repeats)
-    yield Benchmark(
-        stopwatch.machine(), {b.name: b.version for b in backends}, [work_of(case) for case in cases]
-    )
+    (roster, renew), stopwatch = _backends(job, device), Stopwatch(device, job.repeats)
+    versions, works = {b.name: b.version for b in roster.backends}, [work_of(case) for case in cases]
+    yield Benchmark(stopwatch.machine(), versions, works, unavailable=roster.unavailable)
     for case in cases:
-        yield from _measure_shape(case, [b for b in backends if (case.name, b.name) not in done], stopwatch)
+        left = [backend for backend in roster.backends if (case.name, backend.name) not in done]
+        yield from _measure_shape(case, left, renew, stopwatch)
 
 
-def _cases(words: Sequence[str], device: torch.device) -> list[Case]:
+def _cases(words: Sequence[str | Decode], device: torch.device) -> list[Case]:
     cases: list[Case] = [] if words else list(GRID)
     for word in words:
+        if isinstance(word, Decode):
+            cases.append(case_of(word))
+            continue
         cases += shapes_named(word) or [
             replace(found.case, name=found.case.name or found.source)
             for found in select([word], device, full=True)
@@ -66,16 +72,24 @@ def _cases(words: Sequence[str], device: torch.device) -> list[Case]:
     return list(named.values())
 
 
-def _backends(specs: Sequence[str], device: torch.device) -> list[Backend]:
-    if specs:
-        return resolve(specs, device).backends
-    fast = {
-        name: entry for name, entry in registered().items() if entry.default and not name.startswith(_SLOW)
-    }
-    return load_all(fast, device).backends
+def _backends(job: Job, device: torch.device) -> tuple[Roster, Renew]:
+    table = registered()
+
+    def renew(name: str) -> Backend:
+        roster = load_all({name: table[name]}, device) if name in table else resolve([name], device)
+        if not roster.backends:
+            raise ChecksameError(f"does not start a second time: {roster.unavailable[name]}")
+        return roster.backends[0]
+
+    if job.backends:
+        return resolve(job.backends, device), renew
+    names = job.defaults or [name for name, e in table.items() if e.default and not name.startswith(_SLOW)]
+    return load_all({name: table[name] for name in names}, device), renew
 
 
-def _measure_shape(case: Case, backends: Sequence[Backend], stopwatch: Stopwatch) -> Iterator[Message]:
+def _measure_shape(
+    case: Case, backends: Sequence[Backend], renew: Renew, stopwatch: Stopwatch
+) -> Iterator[Message]:
     tokens = None
     for backend in backends:
         if reason := backend.contract.refusal(case):
@@ -87,7 +101,7 @@ def _measure_shape(case: Case, backends: Sequence[Backend], stopwatch: Stopwatch
         batch = Batch(case, tokens=tokens)  # its own, in case an earlier kernel wrote to its inputs
         yield Starting(case.name, backend.name)
         try:
-            yield _measure(backend, batch, sample, stopwatch)
+            yield _measure(renew(backend.name), batch, sample, stopwatch)
         except Unsupported as reason:
             yield Timing(case.name, backend.name, "unsupported", str(reason))
         except Exception as error:
@@ -105,12 +119,14 @@ def _measure(backend: Backend, batch: Batch, sample: Sample, stopwatch: Stopwatc
         share = sample.error_share(out, backend.contract.precision)
         if share == math.inf:
             raise _Wrong(f"{what} holds NaN or infinity, or is partly unwritten")
-        if share > 1:
+        if not share <= 1:
             hint = "; if it has 16-bit scores, declare so" if sample.error_share(out, "low") <= 1 else ""
             raise _Wrong(f"{what} is off by {share:.3g} times the error bound{hint}")
         return share
 
-    backend.plan(batch)
+    backend.plan(batch)  # may compile
+    # Before the capture, after which a planner has fewer choices to weigh.
+    plan_us = stopwatch.host_time(lambda: backend.plan(batch)) if backend.has("plan") else None
     judge("the output", backend.run(batch).out)
     run = _Run(backend, batch)
     replay = stopwatch.captured(run)
@@ -118,7 +134,6 @@ def _measure(backend: Backend, batch: Batch, sample: Sample, stopwatch: Stopwatc
         run.out.copy_(torch.full((), math.nan, device=batch.device))
     run_us = stopwatch.device_time(replay or run)
     share = judge("the output of the timed calls", run.out)
-    plan_us = stopwatch.host_time(lambda: backend.plan(batch)) if backend.has("plan") else None
     return Timing(
         batch.case.name, backend.name, "pass", "", share, run_us, plan_us, graphed=replay is not None
     )
@@ -132,6 +147,7 @@ class _Run:
         self._backend, self._batch = backend, batch
 
     def __call__(self) -> None:
-        result = self._backend.launch(self._batch, self._buffer)
+        # Kept whole, since a graph goes on writing to the LSE too.
+        self._result = result = self._backend.launch(self._batch, self._buffer)
         out = result[0] if isinstance(result, tuple | list) else result
         self.out = self._buffer if out is None else out

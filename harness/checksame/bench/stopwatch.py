@@ -1,5 +1,6 @@
 """Times device work, and measures the device's own limits in the same way. Times are in microseconds."""
 
+import gc
 import time
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from checksame.bench.results import Machine
 FLUSH_BYTES = 256 << 20
 SLOW_SECONDS = 0.25  # a call that would take longer than this to repeat in full is repeated less
 FEWEST_REPEATS = 3
+HEAD_START = 16  # flushes, which keep the device busy while the host queues the timed calls
 
 Call = Callable[[], object]
 
@@ -35,6 +37,8 @@ class Stopwatch:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
         self.wait()
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
+        collecting = gc.isenabled()
+        gc.disable()  # a destructor that calls CUDA would spoil the capture
         try:
             with torch.cuda.stream(stream):
                 graph.capture_begin()
@@ -44,6 +48,9 @@ class Stopwatch:
                     graph.capture_end()
         except RuntimeError:
             return None
+        finally:
+            if collecting:
+                gc.enable()
         return graph.replay
 
     def device_time(self, call: Call) -> float:
@@ -51,6 +58,11 @@ class Stopwatch:
             return self.host_time(call)
         repeats = self._repeats_for(call)
         marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+        for start, end in marks:  # an event is created by its first use
+            start.record()
+            end.record()
+        for _ in range(HEAD_START):
+            self._flush.sum()
         for start, end in marks:
             self._flush.sum()  # a read, which leaves no dirty lines for the timed kernel to write back
             start.record()

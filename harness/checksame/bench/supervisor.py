@@ -4,6 +4,7 @@ All backends are timed in that one child. This side never imports torch.
 """
 
 import multiprocessing
+import signal
 import traceback
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -18,6 +19,7 @@ class _Lost(Exception):
 
 
 def run_benchmark(job: Job, progress: Callable[[Starting], None] = lambda starting: None) -> Benchmark:
+    """If it is interrupted, gives what has been measured."""
     benchmark: Benchmark | None = None
     while True:
         running: Starting | None = None
@@ -35,10 +37,26 @@ def run_benchmark(job: Job, progress: Callable[[Starting], None] = lambda starti
                         running = None
             assert benchmark
             return benchmark
+        except KeyboardInterrupt:
+            if not benchmark:
+                raise
+            benchmark.interrupted = True
+            return benchmark
         except _Lost as lost:
             if not (benchmark and running):
                 raise ChecksameError(f"the benchmark's process {lost}, outside any kernel") from None
             benchmark.timings.append(Timing(running.shape, running.backend, "fail", str(lost)))
+            _excuse(benchmark, running)
+
+
+def _excuse(benchmark: Benchmark, lost: Starting) -> None:
+    """A new process takes seconds, so the backend sits out the later shapes of that group."""
+    place = [work.shape for work in benchmark.works].index(lost.shape)
+    benchmark.timings += [
+        Timing(work.shape, lost.backend, "unsupported", f"left out after its failure on {lost.shape}")
+        for work in benchmark.works[place + 1 :]
+        if work.group == benchmark.works[place].group
+    ]
 
 
 def _messages(job: Job, done: frozenset[tuple[str, str]]) -> Generator[Message, None, None]:
@@ -66,6 +84,7 @@ def _messages(job: Job, done: frozenset[tuple[str, str]]) -> Generator[Message, 
 
 
 def _serve(job: Job, done: frozenset[tuple[str, str]], sender: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports, and ends this process
     from checksame.bench.session import DeviceLost, measure_all
 
     try:

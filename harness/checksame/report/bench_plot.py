@@ -2,10 +2,14 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from checksame.bench.results import Benchmark
 from checksame.errors import ChecksameError
 from checksame.report.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -39,11 +43,15 @@ def write_plot(path: Path, benchmark: Benchmark) -> None:
             row += 1
         row += 1
     axes.axvline(100, color="grey", linewidth=0.8, linestyle="--")
-    axes.set_yticks(ticks, [_literal(work.shape) for work in timed])
-    axes.set(xlabel="floor / time (%)", title=_literal(benchmark.machine.device), ylim=(row - 1, -1))
+    axes.set_yticks(ticks, [literal(work.shape) for work in timed])
+    axes.set(xlabel="floor / time (%)", title=literal(benchmark.machine.device), ylim=(row - 1, -1))
     axes.set_xlim(0, max(112, axes.get_xlim()[1] * 1.05))
     patches = [Patch(color=colour) for colour in colours.values()]
-    figure.legend(patches, list(map(_literal, colours)), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(patches, list(map(literal, colours)), loc="outside lower center", ncols=4, frameon=False)
+    save(figure, path)
+
+
+def save(figure: "Figure", path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=130)
@@ -51,5 +59,6 @@ def write_plot(path: Path, benchmark: Benchmark) -> None:
         raise ChecksameError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
+    """Keeps matplotlib from reading a name as mathematics."""
     return printable(text).replace("$", r"\$")

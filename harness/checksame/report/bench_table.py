@@ -14,6 +14,8 @@ def bench_fields(benchmark: Benchmark) -> dict[str, Any]:
     return {
         "machine": asdict(benchmark.machine),
         "backends": benchmark.versions,
+        "unavailable": benchmark.unavailable,
+        "interrupted": benchmark.interrupted,
         "shapes": [
             {
                 **asdict(work),
@@ -27,17 +29,17 @@ def bench_fields(benchmark: Benchmark) -> dict[str, Any]:
 
 
 def bench_text(benchmark: Benchmark) -> str:
+    return framed(benchmark, _times(benchmark), _summaries(benchmark))
+
+
+def framed(benchmark: Benchmark, *tables: list[str]) -> str:
+    """The tables, between the machine's description and the notes on what was not timed."""
     machine = benchmark.machine
     limits = (
         f"{machine.gb_per_s:.0f} GB/s, {machine.tflop_per_s:.4g} TFLOP/s, {machine.launch_us:.1f} us a launch"
     )
     versions = ", ".join(f"{name} {version}".strip() for name, version in benchmark.versions.items())
-    parts = [
-        [f"{machine.device}: {limits}", versions],
-        _times(benchmark),
-        _summaries(benchmark),
-        _notes(benchmark),
-    ]
+    parts = [[f"{machine.device}: {limits}", versions], *tables, _notes(benchmark)]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in parts if lines)
 
 
@@ -59,7 +61,7 @@ def _times(benchmark: Benchmark) -> list[str]:
     for work in benchmark.works:
         rows.append((work.shape, "(floor)", f"{benchmark.machine.floor_us(work):.1f}"))
         rows += [_row(benchmark, work, t) for t in benchmark.on(work) if t.status != "unsupported"]
-    return _aligned([_HEADINGS, *rows], text_columns=2)
+    return aligned([_HEADINGS, *rows], text_columns=2)
 
 
 def _row(benchmark: Benchmark, work: Work, timing: Timing) -> Sequence[str]:
@@ -91,11 +93,12 @@ def _summaries(benchmark: Benchmark) -> list[str]:
         for s in benchmark.summaries()
     ]
     headings = ("group", "backend", "shapes", "mean speed-up", "worst", "on")
-    return _aligned([headings, *rows], text_columns=2) if rows else []
+    return aligned([headings, *rows], text_columns=2) if rows else []
 
 
 def _notes(benchmark: Benchmark) -> list[str]:
-    notes = []
+    notes = ["interrupted: the remaining shapes were not timed"] * benchmark.interrupted
+    notes += [f"unavailable: {name}: {reason}" for name, reason in benchmark.unavailable.items()]
     if any(timing.run_us and not timing.graphed for timing in benchmark.timings):
         notes.append("* timed outside a CUDA graph, so with the host's share of each call")
     declined: dict[tuple[str, str], list[str]] = {}
@@ -110,7 +113,7 @@ def _notes(benchmark: Benchmark) -> list[str]:
     ]
 
 
-def _aligned(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
     """Plain columns, which no terminal width cuts short. Numbers align right; a row may end early."""
     widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))]
     return [

@@ -1,15 +1,22 @@
 """checksame bench"""
 
+import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from checksame.bench.results import Job, Starting
+from checksame.bench.results import Benchmark, Job, Starting
+from checksame.bench.study import FULL, NAME, SMALL, TILES, Study
 from checksame.bench.supervisor import run_benchmark
 from checksame.cli.exits import errors_reported, exit_with
+from checksame.errors import ChecksameError
 from checksame.report.bench_plot import check_plottable, write_plot
+from checksame.report.bench_saved import read_saved
+from checksame.report.bench_study import study_fields, study_text
+from checksame.report.bench_study_plot import write_study_plot
 from checksame.report.bench_table import bench_fields, bench_text
 from checksame.report.files import write_json
 from checksame.report.text import printable
@@ -22,7 +29,10 @@ def register(app: typer.Typer) -> None:
 def bench(
     shapes: Annotated[
         list[str] | None,
-        typer.Argument(help="Shapes by name or prefix (decode, prefill, mla), named cases or TOML files."),
+        typer.Argument(
+            help="Shapes by name or prefix (decode, prefill, mla), named cases or TOML files; "
+            f"or the study {NAME}."
+        ),
     ] = None,
     backends: Annotated[
         list[str] | None, typer.Option("--backend", help="Repeatable. Default: ours and the installed peers.")
@@ -36,25 +46,54 @@ def bench(
     ] = Job.timeout,
     json: Annotated[Path | None, typer.Option(help="Write the report to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw a chart: .png, .svg or .pdf.")] = None,
+    saved: Annotated[
+        Path | None, typer.Option("--from", help="Time nothing: show and draw this saved JSON report.")
+    ] = None,
 ) -> None:
     """Check each backend's output, then time it against the device's floor and its fastest peer."""
+    if saved and json:  # outside the block below, whose error report could overwrite the saved one
+        raise typer.BadParameter("--from reads a report and writes none", param_hint="--json")
     with errors_reported(json, {"shapes": [], "summaries": []}):
         if plot:
             check_plottable(plot)
-        try:
-            job = Job(tuple(shapes or ()), tuple(backends or ()), device, repeats, timeout)
-            benchmark = run_benchmark(job, _show_progress)
-        finally:
-            _show_progress(None)
-        print(bench_text(benchmark))
+        job = Job(tuple(shapes or ()), tuple(backends or ()), device, repeats, timeout)
+        benchmark, study = _read(saved, job) if saved else _measure(job)
+        print(study_text(benchmark, study) if study else bench_text(benchmark))
         if json:
-            write_json(json, benchmark.verdict, bench_fields(benchmark))
-    with errors_reported():  # a plot that cannot be written must not cost the measurements in the JSON file
-        if benchmark.verdict == "error":
-            print("checksame: no backend serves these shapes, so nothing was timed", file=sys.stderr)
+            fields = study_fields(benchmark, study) if study else {}
+            write_json(json, benchmark.verdict, bench_fields(benchmark) | fields)
+    with errors_reported():  # from here on, no error may cost the measurements in the JSON file
+        if not any(timing.run_us for timing in benchmark.timings):
+            print("checksame: no backend served these shapes, so nothing was timed", file=sys.stderr)
+        elif plot and study:
+            write_study_plot(plot, benchmark, study)
         elif plot:
             write_plot(plot, benchmark)
     exit_with(benchmark.verdict)
+
+
+def _read(path: Path, job: Job) -> tuple[Benchmark, Study | None]:
+    if job.backends or set(job.shapes) - {NAME}:
+        raise ChecksameError("--from shows a whole report, so it takes no shapes and no --backend")
+    benchmark, study = read_saved(path)
+    if job.shapes and not study:
+        raise ChecksameError(f"{path} is no report of {NAME}")
+    return benchmark, study
+
+
+def _measure(job: Job) -> tuple[Benchmark, Study | None]:
+    study = None
+    if NAME in job.shapes:
+        if len(set(job.shapes)) > 1:
+            raise ChecksameError(f"{NAME} is a study with shapes of its own: run it alone")
+        study = SMALL if (job.device or "").lower().startswith("cpu") else FULL
+        job = replace(job, shapes=study.shapes(), defaults=tuple(TILES))
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a time limit keeps the results too
+    try:
+        return run_benchmark(job, _show_progress), study
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        _show_progress(None)
 
 
 def _show_progress(starting: Starting | None) -> None:
