@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,6 +65,16 @@ def test_a_crash_at_import_is_an_error(tmp_path):
     (tmp_path / "mine.py").write_text("import os\nos.abort()")
     with pytest.raises(ChecksameError, match=r"while loading the backends, the process died of SIGABRT"):
         IsolatedRunner([f"{tmp_path}/mine.py:attend"], "cpu")
+
+
+def test_the_fork_server_does_not_touch_cuda():
+    """A process that has asked the driver anything cannot fork one that uses the GPU."""
+    code = (
+        "import torch\n"
+        "torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None\n"
+        "import checksame.checks.worker"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_closing_ends_the_worker(tmp_path):

@@ -84,6 +84,7 @@ class IsolatedRunner(Runner):
         except BaseException:  # after Ctrl-C too: its answer would be taken for the next one
             self._drop_worker()
             raise
+        self.slowest_call = max(self.slowest_call, worker.slowest_call)
         culprit = worker.last_backend if lost_the_gpu else 0
         if lost_the_gpu:
             self._drop_worker()

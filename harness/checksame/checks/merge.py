@@ -8,7 +8,7 @@ import torch
 from checksame.checks.compare import Comparison, judge_at
 from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
-from checksame.checks.variants import run_variant
+from checksame.checks.variants import judge_again, run_variant
 from checksame.problem import Request
 from checksame.reference import Precision, merge
 
@@ -25,13 +25,19 @@ def check(trial: Trial) -> Measure:
     whole = trial.problem.edited(requests=(request,))
     cut = request.queries + case.seed * 7919 % (request.keys - 2 * request.queries + 1)
     parts = [_part(whole, 0, cut), _part(whole, cut, request.keys)]
-    results = [run_variant(trial, part).output for part in parts]
+    runs = [run_variant(trial, part) for part in parts]
+    results = [run.output for run in runs]
     trial.variant, trial.symptom = None, ""
     lses = torch.stack([result.lse.double() for result in results if result.lse is not None])
     nats = math.log(2) if trial.contract.lse_base == "2" else 1.0
     merged, _ = merge(torch.stack([result.out.double() for result in results]), lses * nats)
     what = f"merge of keys 0..{cut - 1} with the rest"
-    return judge_at(whole.case, trial.contract.precision, what, lambda level: _held(merged, parts, level))
+    measure = judge_at(whole.case, trial.contract.precision, what, lambda level: _held(merged, parts, level))
+    for run in runs if measure.fault else ():  # the finding then names the part that is itself wrong
+        trial.variant = run.problem.case
+        if (own := judge_again(trial, run, "in that part")).fault and not own.lower_precision:
+            break
+    return measure
 
 
 def _part(whole: Problem, first: int, end: int) -> Problem:

@@ -37,6 +37,7 @@ class Worker:
         arguments = (other_end, self._status, self._log, dict(os.environ), options)
         self._process = forking.start(serve, *arguments)
         other_end.close()
+        self.slowest_call = 0.0  # that returned, compiling aside; to within a poll or two
         self.close = weakref.finalize(self, _end, self._process, self._log)
 
     @property
@@ -62,6 +63,7 @@ class Worker:
                 calls, began, running_since = status.calls, now, now
             elif status.compiling_at and now - status.compiling_at < _STALE_SAMPLE:
                 running_since = min(now, began + _LONGEST_COMPILE)
+            self.slowest_call = max(self.slowest_call, now - running_since)
             if now - running_since > timeout:
                 place = f" ({status.place.decode(errors='replace')})" if status.place else ""
                 message = f"{status.step.decode()} gave no result within {timeout:.3g} s{place}"

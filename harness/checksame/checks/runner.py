@@ -57,6 +57,7 @@ class Runner:
         self.backends, self.unavailable = setup.backends, setup.unavailable
         self.broken = ""  # why no more cases can run: after an illegal access, CUDA refuses the whole process
         self.timeout = math.inf  # for one call of a kernel; only a worker process can keep it
+        self.slowest_call = 0.0  # of those that returned, compiling aside; likewise
 
     def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str]) -> Setup:
         device = choose_device(wanted)

@@ -125,6 +125,7 @@ def _plain_setup(setup: Setup) -> Setup:
 
 
 def _plain_contract(contract: Contract) -> Contract:
-    fields = vars(contract) | {"declines": None}
+    fields: dict[str, Any] = {**vars(contract), "declines": None}
     lists = ("head_dims", "page_sizes", "groups", "same_bits")
-    return Contract(**fields | {name: tuple(fields[name]) for name in lists if fields[name] is not None})
+    fields.update({name: tuple(fields[name]) for name in lists if fields[name] is not None})
+    return Contract(**fields)

@@ -17,6 +17,7 @@ from checksame.fuzz.tally import Summary, Tally
 from checksame.problem import Case
 
 _MOST_REPEATS = 2000  # in a row, before the cases count as used up
+_PATIENCE = 20  # times the slowest call so far: a slow kernel is not a hung one
 _FIRST_REPEATS = 3  # of a group that are explained; later ones, only while that is a small part of the time
 
 
@@ -56,7 +57,7 @@ class Campaign:
         }
         self._waiting: list[Finding] = []  # failures of the last example, not yet grouped
         self._shrinker: Shrinker | None = None
-        self._start = self._slowest = self._explaining = 0.0
+        self._start = self._explaining = 0.0
 
     def _source(self, info: BackendInfo) -> Source:
         checks = rotation(info.abilities, self._runner.device.type == "cuda")
@@ -102,7 +103,7 @@ class Campaign:
                 self._on_progress(self.summary)
 
     def _try(self, case: Case) -> None:
-        summary, began = self.summary, time.monotonic()
+        summary = self.summary
         ran = self._runner.run(case, only=list(self._active), explain=False)
         summary.examples += 1
         if any(result.measures or result.finding for result in ran.results.values()):
@@ -118,8 +119,7 @@ class Campaign:
             elif result.outcome == "pass":
                 listed = self._listed[result.backend]
                 summary.spared.update(f.title for f in listed if case.features.issuperset(f.features))
-        if not self._waiting and summary.examples > 1:  # the first loads libraries
-            self._slowest = max(self._slowest, time.monotonic() - began)
+        self._runner.timeout = max(self._runner.timeout, _PATIENCE * self._runner.slowest_call)
         while self._waiting:
             self._take_up()
 
@@ -162,7 +162,7 @@ class Campaign:
     def _shrunk(self, finding: Finding) -> Finding:
         """Shrinking may outlast the campaign's time, by a quarter of that at most."""
         budget, runner = self._budget, self._runner
-        left = budget.seconds * 1.25 - self._elapsed()
+        left = max(budget.seconds * 1.25 - self._elapsed(), budget.seconds / 4)
         seconds = min(budget.shrink_seconds, budget.seconds / 2, left)
         self._shrinker = Shrinker(runner, finding, self._active[finding.backend].space.contract, seconds)
         del self._waiting[0]
@@ -170,7 +170,7 @@ class Campaign:
             return finding
         timeout = runner.timeout
         if finding.kind == "hang":  # every try that hangs costs its time-out
-            runner.timeout = min(timeout, max(1.0, 4 * self._slowest))
+            runner.timeout = min(timeout, max(1.0, 4 * runner.slowest_call))
         try:
             return self._shrinker.shrink()
         finally:

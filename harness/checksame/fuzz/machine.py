@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -42,7 +43,7 @@ class Scheduler:
         fields = draw_settings(
             between, replace(space, contract=contract), heads, self._size, Request(1, self._longest)
         )
-        self._fields = fields | {"focus": max(0, fields.get("focus", 0))}
+        self._fields: dict[str, Any] = fields | {"focus": max(0, fields.get("focus", 0))}
         self._graphs = graphs and not rarely(between, 6)
         self.live: list[_Live] = []
         self.steps: list[Step] = []

@@ -56,8 +56,8 @@ def draw_heads(between: Between, contract: Contract, kind: str, most: int) -> di
     """At most so many query heads, if the contract allows as few."""
     if kind == "mla":
         dims = {"head_dim": MLA_LATENT_DIM + MLA_ROPE_DIM, "v_head_dim": MLA_LATENT_DIM}
-        heads = pick(between, [n for n in _MLA_HEADS if n <= max(1, most // 4)])
-        return {"kind": kind, "q_heads": heads, "kv_heads": 1, **dims}
+        q_heads = pick(between, [n for n in _MLA_HEADS if n <= max(1, most // 4)])
+        return {"kind": kind, "q_heads": q_heads, "kv_heads": 1, **dims}
     pairs = sorted(contract.dim_pairs)
     common = [pair for pair in _COMMON_DIMS if pair in pairs]
     qk_dim, v_dim = pick(between, common if common and len(pairs) > 2 and not rarely(between, 2) else pairs)

@@ -6,7 +6,7 @@ coincidences, but covers ground slowly; so most cases make the same choices even
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import hypothesis
 from hypothesis.stateful import run_state_machine_as_test
@@ -15,6 +15,16 @@ from checksame.fuzz.cases import Space, cases, draw_case
 from checksame.fuzz.machine import draw_serving, server_machine
 from checksame.problem import Case
 
+_WARM_UP = (
+    64,
+    64,
+    16,
+    16,
+    16,
+    4,
+    4,
+    4,
+)  # parts of the limits: a slow kernel shows its pace before a large case
 _EVEN = 400  # examples between two of Hypothesis's rounds
 _ROUND = 40
 _LIVES = 6  # of the state machine, in a round
@@ -31,6 +41,11 @@ class Source:
 def stream(sources: Sequence[Source], seed: int) -> Iterator[Case]:
     """`sources` may lose members between two cases."""
     dice = random.Random(seed)
+    for part in _WARM_UP:
+        if (source := dice.choice(sources)).steps is not True:
+            limits = source.space.limits
+            small = replace(limits, flops=limits.flops / part, elements=limits.elements // part)
+            yield draw_case(dice.randint, replace(source.space, limits=small))
     while True:
         for _ in range(_EVEN):
             source = dice.choice(sources)

@@ -1,6 +1,7 @@
 """`checksame fuzz`"""
 
 import math
+import os
 import secrets
 import sys
 from contextlib import suppress
@@ -75,6 +76,9 @@ def fuzz(
             raise ChecksameError(f"--save needs a folder, and {save} is a file")
 
         warm_up(in_process)
+        # Or Hypothesis leaves a folder wherever the command is run.
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches / "checksame" / "hypothesis"))
         from checksame.fuzz import Budget, Campaign, Limits, Scope, Summary
         from checksame.report.fuzz import FuzzReport
         from checksame.report.progress import progress_line
