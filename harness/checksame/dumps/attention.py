@@ -58,6 +58,7 @@ class Dumped:
     lse: Tensor | None = None  # [rows, q_heads]
     sinks: Tensor | None = None
     lse_base: str = "e"
+    fp32_scores: bool = False  # the kernel is known to have them, so that 16-bit scores excuse nothing
 
 
 def integers(tensor: Tensor) -> np.ndarray:

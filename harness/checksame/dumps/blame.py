@@ -44,9 +44,7 @@ class Blame:
                     item.recomputed = sides
                 if item.recomputed and self._fails(item, part):
                     item.status, item.reason, item.suspect = "diverged", "recomputed", False
-                    item.message = (
-                        "the difference lies inside the drift; recomputing the call shows the fault"
-                    )
+                    item.message = "the sides agree up to drift; only recomputing the call shows this"
                     last_step = item.key.step
         self._add_notes()
 

@@ -38,6 +38,12 @@ def lines(report: DiffReport) -> list[Line]:
     return spelled_out(spaced)
 
 
+def opening_and_rest(report: DiffReport) -> tuple[list[Line], list[Line]]:
+    """What stands under the headline, and what follows the map."""
+    rest = [*_other_tensors(report), *_gaps(report), *_totals(report)]
+    return spelled_out(list(_findings(report))), spelled_out(rest)
+
+
 def spelled_out(lines: list[Line]) -> list[Line]:
     return [line if line.text.isprintable() else line._replace(text=repr(line.text)[1:-1]) for line in lines]
 
@@ -92,7 +98,7 @@ def _findings(report: DiffReport) -> Iterator[Line]:
         if report.verdict == "error":
             yield Line(f"among the rest, first divergence at {first.comparison.key}", "fail")
         yield from _blame(first)
-        yield from _tensor(first.comparison)
+        yield from tensor_lines(first.comparison)
         yield Line(f"  {_inputs(first)}")
         files = first.comparison.pair.a.file, first.comparison.pair.b.file
         yield Line(
@@ -163,7 +169,7 @@ def _inputs(first: Divergence) -> str:
     return f"its inputs still agreed: {'; '.join(states)}"
 
 
-def _tensor(item: Comparison) -> Iterator[Line]:
+def tensor_lines(item: Comparison) -> Iterator[Line]:
     if item.message:
         yield Line(f"  {item.message}")
     if not (found := item.details):
@@ -178,10 +184,13 @@ def _tensor(item: Comparison) -> Iterator[Line]:
             )
         )
     yield Line(f"  {_figures(found)}")
-    counts = f"{found.failing_rows:,} of {found.rows:,} rows"
-    counts += f"; {found.differing:,} of {found.elements:,} elements differ"
+    counts = f"{found.differing:,} of {found.elements:,} elements differ"
+    if item.reason != "recomputed":
+        counts = (
+            f"mismatches: {found.mismatches:,} in {found.failing_rows:,} of {found.rows:,} rows; {counts}"
+        )
     lacking = "; not finite: {:,} in A, {:,} in B".format(*found.non_finite) if any(found.non_finite) else ""
-    yield Line(f"  mismatches: {found.mismatches:,} in {counts}{lacking}")
+    yield Line(f"  {counts}{lacking}")
     yield from (Line(f"  pattern: {pattern}") for pattern in found.patterns)
 
 
@@ -221,7 +230,7 @@ def _other_tensors(report: DiffReport) -> Iterator[Line]:
     shown = later[: max(report.options.details - 1, 0)]
     for item in shown:
         yield Line(f"also diverged: {item.key}", "heading")
-        yield from _tensor(item)
+        yield from tensor_lines(item)
     if later[len(shown) :]:
         yield Line(f"and {len(later) - len(shown):,} more diverged (see --details and --json)")
     first = report.first_divergence.comparison if report.first_divergence else None
@@ -232,7 +241,7 @@ def _other_tensors(report: DiffReport) -> Iterator[Line]:
             figures = f"{percent(item.error)}, against a limit of {percent(item.allowance.limit)}"
             figures += ", but as the tail of many rows' drift" if item.error > item.allowance.limit else ""
             yield Line(f"suspect: {item.key}: a row is off by {figures}", "warning")
-            yield from _tensor(item)
+            yield from tensor_lines(item)
     if suspects[_LISTED:]:
         yield Line(f"and {len(suspects) - _LISTED:,} more suspects")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from checksame.dumps.judge import percent
-from checksame.dumps.results import DiffReport
+from checksame.dumps.results import Comparison, DiffReport
 
-_MARKS = {
+MARKS = {
     "=": "identical",
     ".": "rounding",
     "~": "drifted",
@@ -15,19 +15,20 @@ _MARKS = {
     "-": "one side only",
     "!": "unreadable",
 }
-_MARKS |= {"X": "diverged", "N": "new NaN or infinity"}
-_SEVERITY = " " + "".join(_MARKS)
+MARKS |= {"X": "diverged", "N": "new NaN or infinity"}
+_SEVERITY = " " + "".join(MARKS)
 _BY_STATUS = {"identical": "=", "rounding": ".", "drifted": "~", "diverged": "X"}
 _COLUMNS, _LINES, _DRIFT_POINTS = 100, 12, 8
 Cells = dict[int | None, dict[int | None, str]]  # by step, then layer
 
 
+def mark_of(item: Comparison) -> str:
+    return "N" if item.reason == "non-finite" else "?" if item.suspect else _BY_STATUS[item.status]
+
+
 def cells_of(report: DiffReport) -> Cells:
     """The worst mark of each layer in each step."""
-    marks = [
-        (item.key, "N" if item.reason == "non-finite" else "?" if item.suspect else _BY_STATUS[item.status])
-        for item in report.comparisons
-    ]
+    marks = [(item.key, mark_of(item)) for item in report.comparisons]
     marks += [(lost.key, "-") for lost in report.missing]
     marks += [(problem.key, "!") for problem in report.problems if problem.key]
     cells: Cells = defaultdict(dict)
@@ -56,7 +57,7 @@ def map_lines(report: DiffReport) -> Iterator[str]:
     yield f"{'layer' if layers else '':<{width}}{ruler:<{len(columns) + 2}}{other}".rstrip()
     yield from (f"{label:<{width}}{marks}".rstrip() for label, marks in labelled)
     used = {mark for row in cells.values() for mark in row.values()}
-    yield " " * width + "   ".join(f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in used)
+    yield " " * width + "   ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used)
 
 
 def _folded(rows: list[tuple[int | None, str]]) -> list[tuple[str, str]]:

@@ -14,7 +14,7 @@ from checksame.explain.words import named
 from checksame.problem.tensors import ragged
 
 # Those with fewer fitted numbers come first.
-_FAMILIES = (
+FAMILIES = (
     arithmetic.dropped_options,
     masks.hypotheses,
     arithmetic.rope,
@@ -63,7 +63,7 @@ def _matches(suspect: Suspect) -> Iterator[Hypothesis]:
     """One of each family. A rival must differ from the first in more than its name."""
     scene = suspect.sample.scene
     outs: list[torch.Tensor] = []
-    for family in _FAMILIES:
+    for family in FAMILIES:
         match = next(filter(suspect.reproduced_by, family(suspect)), None)
         if match and not (outs and family in (arithmetic.scales, arithmetic.output_factor)):
             out = match.edit(scene).out()

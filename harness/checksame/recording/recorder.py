@@ -1,13 +1,12 @@
 """The recorder: what to keep, under which step, layer and name."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -64,14 +63,8 @@ class Recorder:
         folder = self.folder if self._rank is None else self.folder / f"rank{self._rank}"
         header = {"rank": self._rank, "world_size": self._world_size, "torch": str(torch.__version__)}
         writer = self._writer = Writer(folder, header, self._max_bytes, self._overwrite)
-        replay = torch.cuda.CUDAGraph.replay
-
-        def warn_and_replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
-            writer.note(_GRAPHS)
-            return replay(graph, *args, **kwargs)
-
         with ExitStack() as stack:
-            stack.enter_context(patch.object(torch.cuda.CUDAGraph, "replay", warn_and_replay))
+            stack.enter_context(_graph_replays_noted(writer))
             if self._model is not None:
                 hooks.attach(self._model, self.tensor, self._begin_forward, self._inputs, stack)
             self._stack = stack.pop_all()
@@ -172,6 +165,23 @@ class Recorder:
 
 
 record = Recorder
+
+
+@contextmanager
+def _graph_replays_noted(writer: Writer) -> Iterator[None]:
+    """A graph that was captured earlier runs no Python but this method."""
+    graphs: Any = torch.cuda.CUDAGraph
+    replay = graphs.replay
+
+    def note_and_replay(*args: Any, **kwargs: Any) -> Any:
+        writer.note(_GRAPHS)
+        return replay(*args, **kwargs)
+
+    graphs.replay = note_and_replay
+    try:
+        yield
+    finally:
+        graphs.replay = replay
 
 
 def _present(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from checksame.cli.running import (
     TIMEOUT,
     Backends,
     Device,
+    Html,
     InProcess,
     Json,
     Known,
@@ -20,6 +21,7 @@ from checksame.cli.running import (
     start_runner,
     warm_up,
 )
+from checksame.report.html import page_on_error
 
 if TYPE_CHECKING:
     from checksame.goldens.witness import Goldens
@@ -51,9 +53,10 @@ def check(
         typer.Option(help="A folder of goldens to show, in place of those that come with checksame."),
     ] = None,
     json_path: Json = None,
+    html: Html = None,
 ) -> None:
     """Check backends against the float64 reference on named cases or case files."""
-    with errors_reported(json_path, {"findings": []}):
+    with errors_reported(json_path, {"findings": []}), page_on_error(html):
         warm_up(in_process or list_only)
         from checksame.backends.registry import choose_device
         from checksame.problem.describe import describe
@@ -86,7 +89,8 @@ def check(
                 witness = goldens.witness(selected) if goldens else None
                 rows.append((selected, runner.run(selected.case, only, differences=True, witness=witness)))
         report = CheckReport(runner, rows, Recorded(goldens, rows) if goldens else None)
-        finish(report.verdict, report.lines(verbose), report.json(), json_path)
+        found = [result.finding for _, ran in rows for result in ran.results.values() if result.finding]
+        finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found)
 
 
 def _goldens(folder: Path | None, wanted: bool) -> "Goldens | None":

@@ -21,6 +21,7 @@ from checksame.cli.dump_options import (
 )
 from checksame.cli.exits import errors_reported, exit_with
 from checksame.report.files import write_json
+from checksame.report.html import page_on_error
 
 _PAIRING, _JUDGING, _CACHES = "Pairing", "Judging", "Paged caches"
 
@@ -85,7 +86,7 @@ def diff(
     """
     with errors_reported():
         keep_out_of_dumps([json_path, html, save], [a, b, baseline, *(kv_cache or [])])
-    with errors_reported(json_path, {"first_divergence": None}):
+    with errors_reported(json_path, {"first_divergence": None}), page_on_error(html):
         from checksame import dumps
         from checksame.dumps.describe import lines
         from checksame.report.diff_json import diff_fields

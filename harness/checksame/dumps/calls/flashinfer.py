@@ -87,7 +87,16 @@ def _load(call: Call, options: Options, layout: str | None) -> Dumped:
         swapped(lse, 0, 1) if lse and arguments.get("lse_layout") == "HN" else lse,
         tensors["sinks"].load() if "sinks" in tensors else None,
         lse_base="e" if natural else "2",
+        fp32_scores=_has_fp32_scores(arguments, next(iter(k.values()))),
     )
+
+
+def _has_fp32_scores(arguments: Mapping[str, Any], cache: Tensor) -> bool:
+    """Only what the bound was calibrated on."""
+    plain = (
+        not arguments.get("use_fp16_qk_reduction") and arguments.get("pos_encoding_mode", "NONE") == "NONE"
+    )
+    return plain and arguments.get("backend") in ("fa2", "fa3") and cache.raw.itemsize == 2
 
 
 def _needed(tensors: Mapping[str, Lazy], name: str) -> Tensor:

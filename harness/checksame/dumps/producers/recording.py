@@ -34,12 +34,15 @@ class _Call:
         found = {name: tensor.load() for name, tensor in self.tensors.items()}
         if "qo_indptr" not in found:
             raise NotReplayable("its inputs were not recorded")
-        table: Pages | np.ndarray = integers(found["kv_indptr"])
-        if "kv_indices" in found:
-            parts = ("kv_indptr", "kv_indices", "kv_last_page_len", "kv_lens", "page_ids")
-            table = Pages(*(integers(found[name]) if name in found else None for name in parts))  # type: ignore[arg-type]
+        indptr = integers(found["kv_indptr"])
+        last, lengths, ids = (
+            integers(found[name]) if name in found else None
+            for name in ("kv_last_page_len", "kv_lens", "page_ids")
+        )
+        table = indptr if ids is None else Pages(indptr, integers(found["kv_indices"]), last, lengths, ids)
         return Dumped(
-            *({name: found[name] for name in names if name in found} for names in (_QUERIES, _KEYS)),  # type: ignore[arg-type]
+            q={name: found[name] for name in _QUERIES if name in found},
+            k={name: found[name] for name in _KEYS if name in found},
             v=found.get("v"),
             qo_indptr=integers(found["qo_indptr"]),
             table=table,
@@ -142,9 +145,12 @@ def _comparable(call: _Call, names: list[str]) -> dict[str, tuple[Lazy, Paged | 
         if name in (*_KEYS, "v") and "kv_indices" in names and (live := _live(tensors, name)):
             values[name], found["kv_lens"] = live[:2], (Lazy.of(live[2]), None)
     if "lse" in values and call.lse_base == "2":
-        lse = tensors["lse"]
-        values["lse"] = Lazy(lse.shape, "float32", lambda: np.float32(lse.load().numbers() * np.log(2))), None  # type: ignore[arg-type,return-value]
+        values["lse"] = _in_base_e(tensors["lse"]), None
     return {**found, **values}
+
+
+def _in_base_e(lse: Lazy) -> Lazy:
+    return Lazy(lse.shape, "float32", lambda: (lse.load().numbers() * np.log(2)).astype(np.float32))
 
 
 def _live(tensors: dict[str, Lazy], name: str) -> tuple[Lazy, Paged, np.ndarray] | None:

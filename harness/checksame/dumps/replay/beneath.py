@@ -6,18 +6,18 @@ But rounding is noise, which no hypothesis removes, while the right one removes 
 
 import torch
 
-from checksame.explain import Explanation, arithmetic, masks, pages
+from checksame.explain import Explanation
 from checksame.explain.scene import Hypothesis
+from checksame.explain.search import FAMILIES
 from checksame.explain.suspect import Suspect, shares
 
-_FAMILIES = (masks.hypotheses, pages.leaks, arithmetic.scales, pages.wrong_pages)
-_LEAST_SCALE_ERROR = 0.02  # rounded scores can pass for a smaller one
+_LEAST_FACTOR = 0.02  # rounding can pass for a scale that is off by less
 _LEFT = 0.2  # of the squared error, at most
 _ROWS = 32
 
 
 def fault_beneath(suspect: Suspect) -> Explanation | None:
-    for family in _FAMILIES:
+    for family in FAMILIES:
         for hypothesis in family(suspect):
             if suspect.reproduced_by(hypothesis) and _accounts_for_all_heads(suspect, hypothesis):
                 line = f"{suspect.where}: reproduced within the bound by a kernel that {hypothesis.summary}"
@@ -33,7 +33,8 @@ def _accounts_for_all_heads(suspect: Suspect, hypothesis: Hypothesis) -> bool:
     for heads in torch.arange(suspect.got.shape[1], device=device).split(suspect.group):
         scene = suspect.scene(rows, heads)
         edited, got = hypothesis.edit(scene), suspect.got[rows][:, heads]
-        if 0 < abs(edited.options.scale / scene.options.scale - 1) < _LEAST_SCALE_ERROR:
+        factors = (getattr(edited.options, n) / getattr(scene.options, n) for n in ("scale", "v_scale"))
+        if any(0 < abs(factor - 1) < _LEAST_FACTOR for factor in factors):
             return False
         out, bound = edited.out_and_bound()
         left = shares(got, out, bound)

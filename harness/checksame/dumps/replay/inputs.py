@@ -41,10 +41,10 @@ def _settings(a: Loaded, b: Loaded) -> str | None:
         if (x := list(getattr(first, name))) != (y := list(getattr(second, name))):
             return f"{name}: {x} in A, {y} in B" if max(len(x), len(y)) <= _LISTED else name
     for name in (field.name for field in fields(first.options)):
-        x, y = (getattr(side.options, name) for side in (first, second))
-        x, y = (f"{value:.6g}" if isinstance(value, float) else value for value in (x, y))
-        if x != y:
-            return f"{_NAMES.get(name, name)}: {x} in A, {y} in B"
+        values = (getattr(side.options, name) for side in (first, second))
+        in_a, in_b = (f"{value:.6g}" if isinstance(value, float) else str(value) for value in values)
+        if in_a != in_b:
+            return f"{_NAMES.get(name, name)}: {in_a} in A, {in_b} in B"
     return None
 
 

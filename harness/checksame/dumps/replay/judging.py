@@ -28,13 +28,15 @@ class Reference:
     """One call's truth, for as many results as there are. Real activations get the worst-case bound."""
 
     def __init__(self, call: Loaded, strict: bool = False) -> None:
-        self.call, self._strict = call, strict
+        self.call, self._asked_strict = call, strict
+        self._strict = strict or call.dumped.fp32_scores
         self._truths: dict[Precision, Truth] = {}
         self._paging = call.paging
 
     def on_pages_of(self, batch: Batch) -> "Reference":
         """For a backend, which found the same keys on other pages."""
         other = copy.copy(self)
+        other._strict = self._asked_strict
         other._paging = lambda: paging_of(batch)
         return other
 
@@ -63,7 +65,7 @@ class Reference:
         if found := fault_beneath(self._suspect(declared, largest)):
             return self._wrong(declared, largest, found)
         if self._strict:
-            cause = "it is less precise than fp32 scores allow, which --strict refuses"
+            cause = "it is less precise than fp32 scores allow, and no hypothesis explains it"
             return Judgement("wrong", cause, (self._worst(declared, largest),), share)
         return self._judge_lse(low, low) or Judgement("lower precision", share=float(wider.max()))
 

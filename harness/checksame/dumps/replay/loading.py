@@ -38,7 +38,8 @@ class Loaded:
 
     def inputs(self) -> dict[str, torch.Tensor]:
         """By the names that the dump gives them."""
-        tokens, found = self.evidence.tokens, {}
+        tokens = self.evidence.tokens
+        found: dict[str, torch.Tensor] = {}
         for whole, parts in ((tokens.q, self.dumped.q), (tokens.k, self.dumped.k)):
             found |= dict(
                 zip(parts, whole.split([part.shape[-1] for part in parts.values()], -1), strict=True)
@@ -79,6 +80,8 @@ def load(dumped: Dumped, device: torch.device, precision: str | None = None) -> 
     lse = _result("LSE", dumped.lse, shape[:2], device)
     sinks = _result("sinks", dumped.sinks, shape[1:2], device)
     settings = dumped.settings
+    if not 0 < settings.sm_scale < math.inf:
+        raise InvalidCall(f"its scale is {settings.sm_scale}")
     options = Options(
         *(settings.sm_scale, settings.causal, settings.window_left, settings.logits_soft_cap),
         *(Rope(**settings.rope) if settings.rope else None, settings.k_scale, settings.v_scale),
@@ -122,10 +125,8 @@ def _live_keys(dumped: Dumped) -> tuple[list[int], list[int], list[np.ndarray] |
     kv_lens = _validated(dumped, table, page_size, len(cache.raw) if table.ids is None else None)
     used = table.indices[: table.indptr[-1]]
     if table.ids is not None and len(absent := np.setdiff1d(used, table.ids)):
-        request = np.searchsorted(table.indptr, np.argmax(used == absent[0]), side="right") - 1
-        raise InvalidCall(
-            f"its page table is faulty: request {request}: page {absent[0]} is outside the pool"
-        )
+        owner = np.searchsorted(table.indptr, np.argmax(used == absent[0]), side="right") - 1
+        raise InvalidCall(f"its page table is faulty: request {owner}: page {absent[0]} is outside the pool")
     kept = used if table.ids is None else np.searchsorted(table.ids, used)
     request, position = ragged(kv_lens)
     index = kept[table.indptr[request] + position // page_size], position % page_size

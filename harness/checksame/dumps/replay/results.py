@@ -80,7 +80,10 @@ class ReplayReport:
             return f"FAIL {first.site.key}: {_subject(who, found)} is {found}"
         judged = sum(any(found.cleared for found in call.judgements.values()) for call in self.calls)
         of = f" of {len(self.calls):,}" if judged < len(self.calls) else ""
-        return f"PASS {judged:,}{of} attention {'call is' if len(self.calls) == 1 else 'calls are'} right"
+        low = sum(self.counts(who).get("lower precision", 0) for who in (DUMPED, *self.backends))
+        proviso = f"; {low:,} only if scores have 16 bits (see --strict)" * bool(low)
+        calls = "call is" if len(self.calls) == 1 else "calls are"
+        return f"PASS {judged:,}{of} attention {calls} right{proviso}"
 
     def lines(self) -> list[Line]:
         head = Line(self.headline(), self.verdict)
