@@ -20,7 +20,6 @@ _MLA_ROWS, _MLA_KEYS, _PREFILL_ROWS = 64, 64, 128
 _MERGE_SLICES = 16
 _WGMMA_RATE = 5400.0  # floating-point operations for each multiprocessor and nanosecond, with the softmax
 _L2_RATE = 2500.0  # bytes a nanosecond
-TUNE: dict = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +36,7 @@ class HopperVariant(Variant):
         attention.launch(min(run.tickets, self.workers) * self.cluster, self._params(run))
         if run.has_splits:
             blocks = min(run.tickets * _MERGE_SLICES, 5 * self.workers * self.cluster)
-            merge.launch(blocks, run.params, overlapping=TUNE.get("PDL", 1) == 1)
+            merge.launch(blocks, run.params, overlapping=True)
 
     def _params(self, run: Run) -> HopperParams:
         plain, settings, operands = run.params, run.settings, run.settings.operands
@@ -76,7 +75,7 @@ def obstacle(settings: Settings, chip: Chip) -> str | None:
 def variants_for(settings: Settings, chip: Chip) -> list[Variant]:
     """From narrow to wide."""
     if settings.operands.mla:
-        return [_mla(settings, chip, cluster) for cluster in TUNE.get("CLUSTERS", (1, 2))]
+        return [_mla(settings, chip, cluster) for cluster in (1, 2)]
     return [_prefill(settings, chip)]
 
 
@@ -104,7 +103,7 @@ def _prefill(settings: Settings, chip: Chip) -> Variant:
     operands = settings.operands
     keys = 128 if operands.v_dim <= 128 else 64  # as many scores as fit in registers beside the output
     box_keys = math.gcd(settings.page_size, keys)
-    if box_keys < _MIN_BOX_KEYS or settings.by_address or not TUNE.get("BULK_COPIES", 1):
+    if box_keys < _MIN_BOX_KEYS or settings.by_address:
         box_keys = 0
     stages = (_SHARED_BYTES - 1024 - 2 * _PREFILL_ROWS * operands.qk_dim) // (keys * operands.key_bytes)
     kernel = _specialise(
@@ -127,13 +126,12 @@ def _prefill(settings: Settings, chip: Chip) -> Variant:
         keys=keys,
         workers=chip.multiprocessors,
         costs=_costs(operands, chip, _PREFILL_ROWS, keys, item=1000.0),
-        order=Order(TUNE.get("ORDER", Order.BLENDED)),
+        order=Order.BLENDED,
         box_keys=box_keys,
     )
 
 
 def _specialise(source: str, operands: Operands, **defines: int) -> Specialisation:
-    defines = {name: TUNE.get(name, value) for name, value in defines.items()}
     element = ("ELEMENT", ELEMENT_NAMES[operands.dtype])
     return Specialisation(source, _THREADS, _SHARED_BYTES, (element, *defines.items()))
 

@@ -5,11 +5,16 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from checksame_kernels.errors import BuildError
+
+USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,22 @@ def host_compiler() -> Compiler:
 
 
 def cuda_compiler() -> Compiler:
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
-    candidates = [Path(home, "bin/nvcc") for home in homes if home]
-    candidates += [Path(path) for path in (shutil.which("nvcc"), "/usr/local/cuda/bin/nvcc") if path]
+    """That of CUDA_HOME; else one of torch's major version, whose output the driver can load; else any."""
+    homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
+    named = [nvcc for home in homes if (nvcc := Path(home, "bin/nvcc")).is_file()]
+    candidates = [Path(path) for path in (shutil.which("nvcc"), USUAL_NVCC) if path]
     candidates += [nvcc for folder in sys.path for nvcc in Path(folder).glob("nvidia/cu*/bin/nvcc")]
-    for nvcc in candidates:
-        if nvcc.is_file():
-            return _identify((str(nvcc),))
-    raise BuildError("no nvcc: install the extra `nvcc`, or a CUDA toolkit and set CUDA_HOME")
+    if not (present := named[:1] or [nvcc for nvcc in candidates if nvcc.is_file()]):
+        raise BuildError(
+            "no nvcc: run `pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'` (checksame's extra `nvcc`), "
+            "or install a CUDA toolkit and set CUDA_HOME"
+        )
+    if torch.version.cuda:
+        for nvcc in present:
+            with suppress(BuildError):
+                if f"release {torch.version.cuda.split('.')[0]}." in _identify((str(nvcc),)).version:
+                    return _identify((str(nvcc),))
+    return _identify((str(present[0]),))
 
 
 @cache
