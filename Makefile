@@ -4,13 +4,16 @@ TORCH ?= torch==2.13.0
 BIN ?= .venv/bin
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/ready)
 
-.PHONY: check test lint cubins
+.PHONY: check test test-gpu lint cubins nvcc
 
 check: $(READY)
 	$(BIN)/checksame check
 
-test: $(READY)
-	$(BIN)/python -m pytest -n 2 -q
+test: nvcc
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -q --durations 10
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest -q -m gpu --checksame-require
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -18,8 +21,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs nvcc, but no GPU.
-cubins: $(READY)
+# Installs the extra where there is no CUDA toolkit.
+nvcc: $(READY)
+	$(BIN)/python -c 'from checksame_kernels.toolchain import cuda_compiler; cuda_compiler()' 2>/dev/null \
+		|| $(BIN)/python -m pip install -q -e '.[nvcc]'
+
+# Needs no GPU.
+cubins: nvcc
 	$(BIN)/python -m checksame_kernels.prebuild --arch sm_80 --arch sm_90a
 
 .venv/ready: pyproject.toml

@@ -1,6 +1,8 @@
 """The `checksame` command: gathers the subcommands."""
 
+import io
 import pkgutil
+import sys
 from importlib import import_module
 
 import typer
@@ -23,4 +25,6 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the report
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="checksame")

@@ -112,10 +112,11 @@ class Summary:
         if not (self._records or self._errors):
             return
         lines = [line for backend in self._compared() for line in self._backend_lines(backend)]
-        for found in self._findings.values():
-            lines += ["", *found["lines"], f"  failed {_tests(found['tests'])}"][
-                : -1 if "title" in found else None
-            ]
+        for found in self._listed(known=True):
+            lines += ["", *found["lines"]]
+        for found in self._listed(known=False):
+            shown = len(found["tests"]) == 1 and terminalreporter.config.getoption("tbstyle") != "no"
+            lines += ["", *found["lines"][: 1 if shown else None], f"  failed {_tests(found['tests'])}"]
         lines += [f"error: {error}" for error in dict.fromkeys(self._errors)]
         if self._choices.profile != "quick":
             lines.append(f"to draw the same cases again: --checksame-seed={self._choices.seed}")
