@@ -3,6 +3,7 @@
 The backend runs in a worker process, as under `checksame fuzz`. Only examples that it ran are counted.
 """
 
+import os
 import sys
 
 from checksame.checks import IsolatedRunner
@@ -10,6 +11,7 @@ from checksame.fuzz import Budget, Campaign, Scope
 
 
 def main(backend: str = "torch", seconds: str = "20", head_dim: str = "") -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the worker, as the command does
     scope = Scope(head_dims=[(int(head_dim), int(head_dim))] if head_dim else ())
     with IsolatedRunner([backend]) as runner:
         Campaign(runner, Budget(examples=100), 0, scope).run()  # loads libraries and fills caches

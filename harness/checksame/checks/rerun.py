@@ -6,5 +6,5 @@ from checksame.checks.variants import judge_same
 
 
 def check(trial: Trial) -> Measure:
-    again = Trial(trial.problem, trial.backend, trial.batch, trial.backend.run)
+    again = Trial(trial.problem, trial.backend, trial.batch, trial.backend.run, watch_inputs=False)
     return judge_same(trial, again, "rerun", "in a second run")

@@ -56,10 +56,11 @@ class Trial:
         backend: Backend,
         batch: Batch | None = None,
         call: Callable[[Batch], Output] | None = None,
+        watch_inputs: bool = True,
     ) -> None:
         self.problem, self.backend, self.contract = problem, backend, backend.contract
         self.batch = batch or problem.batch()
-        self.inputs = self.batch.inputs()
+        self.inputs = self.batch.inputs() if watch_inputs else {}
         self.inputs_before = {name: tensor.clone() for name, tensor in self.inputs.items()}
         if call is None:
             backend.plan(self.batch)

@@ -13,7 +13,7 @@ def run_variant(trial: Trial, problem: Problem) -> Trial:
     if refusal := trial.contract.refusal(problem.case):
         raise NotApplicable(refusal)
     trial.variant, trial.symptom = problem.case, "run"
-    return Trial(problem, trial.backend)
+    return Trial(problem, trial.backend, watch_inputs=False)
 
 
 def judge_again(trial: Trial, other: Trial, how: str) -> Measure:

@@ -1,12 +1,13 @@
 """A Case: everything that decides one attention call, as a small frozen value."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, get_args
 
-from checksame.errors import ChecksameError
+from checksame.problem.parts import INT32_MAX, CaseError, Request, Rope, Serving, Step, numbered, require
+
+__all__ = ["FEATURES", "INT32_MAX", "OPTIONS", "Case", "CaseError", "Request", "Rope", "Serving", "Step"]
 
 Kind = Literal["paged", "mla"]
 DType = Literal["fp16", "bf16"]
@@ -20,7 +21,6 @@ Values = Literal[
 
 MLA_LATENT_DIM = 512
 MLA_ROPE_DIM = 64
-INT32_MAX = 2**31 - 1
 
 # The names that Case.features may hold.
 OPTIONS = ("window", "soft_cap", "sinks", "rope", "fp8_cache", "fp8_out")
@@ -45,79 +45,7 @@ _LEAST = {
     "window_left": -1,
     "focus": -INT32_MAX,
 }
-_ROUTED = ("checksame", "triton", "flashinfer", "flashinfer-decode", "flashinfer-fa2", "flashmla")
 _NOT_IN_MLA = {*OPTIONS, "hnd", "pointers"}
-
-
-class CaseError(ChecksameError, ValueError):
-    """The fields of a case do not describe an attention call."""
-
-
-def _require(holds: bool, message: str) -> None:
-    if not holds:
-        raise CaseError(message)
-
-
-@dataclass(frozen=True)
-class Request:
-    """One sequence: `queries` new tokens, aligned with the last of its `keys`."""
-
-    queries: int
-    keys: int
-    id: int = -1  # Names its values; by default its place in the batch. Requests with one id are twins.
-    prefix: int = 0  # So many first keys take the values of request `prefix_id`, and share its whole pages.
-    prefix_id: int = 0
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            least = -1 if name == "id" else 0
-            _require(least <= value <= INT32_MAX, f"a request's {name} must be 0 to 2^31 - 1, not {value}")
-        _require(self.prefix <= self.keys, f"a prefix of {self.prefix} is longer than its {self.keys} keys")
-
-
-def _numbered(requests: Iterable[Request]) -> tuple[Request, ...]:
-    return tuple(r if r.id >= 0 else replace(r, id=place) for place, r in enumerate(requests))
-
-
-@dataclass(frozen=True)
-class Step:
-    """One call of a server. A request keeps its pages from step to step, by its id."""
-
-    requests: tuple[Request, ...]
-    graph: bool = False  # the first such step is captured; it and the others are replays
-    free: tuple[int, ...] = ()  # ids of the requests whose pages go back to the pool before this step
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "requests", _numbered(self.requests))
-        object.__setattr__(self, "free", tuple(self.free))
-        _require(any(r.queries for r in self.requests), "a step needs a request with a query")
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Fused RoPE: pair i of the first `dim` channels turns by position / scale * base^(-2i/dim)."""
-
-    base: float = 1e4
-    scale: float = 1.0
-    dim: int | None = None  # None: the whole head
-    interleaved: bool = False  # pairs are (2i, 2i + 1), not (i, i + dim/2)
-
-
-@dataclass(frozen=True)
-class Serving:
-    """The case is a server's first step, and decode steps follow. See docs/flows.md."""
-
-    decode_steps: int = 3
-    bias: bool = False  # of the QKV projection
-    rope: Rope | None = None  # in place, before the append
-    off: tuple[str, ...] = ()  # backends that `routed` must do without
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "off", tuple(self.off))
-        steps = self.decode_steps
-        _require(0 <= steps <= 4096, f"decode_steps must be 0 to 4096, not {steps}")
-        for name in self.off:
-            _require(name in _ROUTED, f"off may name {', '.join(_ROUTED)}; not {name!r}")
 
 
 @dataclass(frozen=True)
@@ -173,7 +101,7 @@ class Case:
         mla = self.kind == "mla"
         head_dim = self.head_dim or (MLA_LATENT_DIM + MLA_ROPE_DIM if mla else 128)
         settled = {
-            "requests": self.steps[-1].requests if self.steps else _numbered(self.requests),
+            "requests": self.steps[-1].requests if self.steps else numbered(self.requests),
             "steps": tuple(self.steps),
             "kv_heads": self.kv_heads or (1 if mla else self.q_heads),
             "head_dim": head_dim,
@@ -188,57 +116,57 @@ class Case:
         self._validate_together()
 
     def _validate_fields(self) -> None:
-        _require(bool(self.requests), "a case needs at least one request")
+        require(bool(self.requests), "a case needs at least one request")
         for name, choices in _CHOICES.items():
             value, allowed = getattr(self, name), get_args(choices)
-            _require(value in allowed, f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+            require(value in allowed, f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         for name, least in _LEAST.items():
             value = getattr(self, name)
-            _require(least <= value <= INT32_MAX, f"{name} must be {least} to 2^31 - 1, not {value}")
+            require(least <= value <= INT32_MAX, f"{name} must be {least} to 2^31 - 1, not {value}")
         for name in ("scale", "k_scale", "v_scale", "out_scale"):
             value, key = getattr(self, name), "sm_scale" if name == "scale" else name
-            _require(0 < value < math.inf, f"{key} must be positive and finite, not {value}")
+            require(0 < value < math.inf, f"{key} must be positive and finite, not {value}")
         cap = self.logits_soft_cap
-        _require(0 <= cap < math.inf, f"logits_soft_cap must be positive, or 0 for none, not {cap}")
-        _require(self.pools in (1, 2), f"pools must be 1 or 2, not {self.pools}")
-        _require(0 <= self.seed < 2**63, f"seed must be 0 to 2^63 - 1, not {self.seed}")
+        require(0 <= cap < math.inf, f"logits_soft_cap must be positive, or 0 for none, not {cap}")
+        require(self.pools in (1, 2), f"pools must be 1 or 2, not {self.pools}")
+        require(0 <= self.seed < 2**63, f"seed must be 0 to 2^63 - 1, not {self.seed}")
 
     def _validate_together(self) -> None:
         heads = f"q_heads ({self.q_heads}) must be a multiple of kv_heads ({self.kv_heads})"
-        _require(self.q_heads % self.kv_heads == 0, heads)
-        _require(self.total_queries > 0, "no request has a query, so there is nothing to compare")
-        _require(self.layer < self.layers, f"layer {self.layer} is not among {self.layers} layers")
-        _require(self.fp8_cache or self.k_scale == self.v_scale == 1, "k_scale and v_scale need fp8_cache")
-        _require(self.fp8_out or self.out_scale == 1, "out_scale needs fp8_out")
+        require(self.q_heads % self.kv_heads == 0, heads)
+        require(self.total_queries > 0, "no request has a query, so there is nothing to compare")
+        require(self.layer < self.layers, f"layer {self.layer} is not among {self.layers} layers")
+        require(self.fp8_cache or self.k_scale == self.v_scale == 1, "k_scale and v_scale need fp8_cache")
+        require(self.fp8_out or self.out_scale == 1, "out_scale needs fp8_out")
         if self.kind == "mla":
             shape = (self.kv_heads, self.qk_dim, self.v_dim)
-            _require(shape == (1, 576, 512), "MLA has kv_heads 1, head_dim 576 and v_head_dim 512")
+            require(shape == (1, 576, 512), "MLA has kv_heads 1, head_dim 576 and v_head_dim 512")
             foreign = sorted(self.features & _NOT_IN_MLA)
-            _require(not foreign, f"an MLA case cannot have {', '.join(foreign)}")
+            require(not foreign, f"an MLA case cannot have {', '.join(foreign)}")
         else:
-            _require(self.pools == 2 or self.qk_dim == self.v_dim, "one pool needs equal K and V head dims")
+            require(self.pools == 2 or self.qk_dim == self.v_dim, "one pool needs equal K and V head dims")
         if self.pointers:
             punica = (self.layout, self.pools, self.page_padding, self.first_page) == ("HND", 1, 0, 0)
-            _require(punica, 'pointers need layout "HND", one pool, and no page_padding or first_page')
+            require(punica, 'pointers need layout "HND", one pool, and no page_padding or first_page')
         if self.tensors:
             plain = self.values == "normal" and not (self.steps or self.serving)
             plain &= len({r.id for r in self.requests if not r.prefix}) == len(self.requests)
-            _require(plain, "a case with tensors has no values pattern, steps, serving, twins or prefixes")
+            require(plain, "a case with tensors has no values pattern, steps, serving, twins or prefixes")
             cutting = sorted({"alone", "chunks", "merge", "twins", "capacity"} & set(self.checks))
-            _require(not cutting, f"a case with tensors cannot have the check {', '.join(cutting)}")
+            require(not cutting, f"a case with tensors cannot have the check {', '.join(cutting)}")
         if self.steps:
-            _require(not self.pointers, "steps cannot have pointer pages")
-            _require(not self.values_follow_length, f"in steps, {self.values} values need a focus from 0 up")
+            require(not self.pointers, "steps cannot have pointer pages")
+            require(not self.values_follow_length, f"in steps, {self.values} values need a focus from 0 up")
         if self.serving:
-            _require(not self.steps, "a case has either serving or steps, not both")
-            _require(not (self.rope and self.serving.rope), "RoPE is either fused or in place, not both")
+            require(not self.steps, "a case has either serving or steps, not both")
+            require(not (self.rope and self.serving.rope), "RoPE is either fused or in place, not both")
             projected = self.serving.rope or self.serving.bias
-            _require(self.kind == "paged" or not projected, "an MLA step has no bias and no RoPE")
+            require(self.kind == "paged" or not projected, "an MLA step has no bias and no RoPE")
         if rope := self.rope or (self.serving and self.serving.rope):
             dim = self.qk_dim if rope.dim is None else rope.dim
-            _require(0 < dim <= self.qk_dim and dim % 2 == 0, f"rope dim {dim} must be even and fit the head")
+            require(0 < dim <= self.qk_dim and dim % 2 == 0, f"rope dim {dim} must be even and fit the head")
             positive = 0 < rope.base < math.inf and 0 < rope.scale < math.inf
-            _require(positive, "rope base and scale must be positive and finite")
+            require(positive, "rope base and scale must be positive and finite")
 
     @property
     def qk_dim(self) -> int:

@@ -13,6 +13,7 @@ from checksame.problem.recorded import load_tensors
 from checksame.problem.tensors import DTYPES, FP8, bits, narrow_to, ragged, upload
 
 CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 number
+_MARKED = ("census", "tally", "level")  # these overwrite all of V
 _OUTLIERS = slice(3, None, 29)
 # Keys for each channel of a tally: one more or fewer is four times the bound.
 _TALLY_DEPTH = {"fp16": 128, "bf16": 16}
@@ -59,7 +60,13 @@ class Tokens:
             return k * (1 / case.k_scale) if case.fp8_cache else k
 
         def values(part: slice) -> Tensor:
-            v = _shape_values(case, normals(v_rows[part], case.kv_heads, case.v_dim), marks[part])
+            rows, shape = v_rows[part], (case.kv_heads, case.v_dim)
+            v = (
+                torch.empty(len(rows), *shape, dtype=torch.float32, device=device)
+                if case.values in _MARKED
+                else normals(rows, *shape)
+            )
+            v = _shape_values(case, v, marks[part])
             return v * (1 / case.v_scale) if case.fp8_cache else v
 
         k = _in_chunks((case.total_keys, case.kv_heads, case.qk_dim), stored, device, keys)

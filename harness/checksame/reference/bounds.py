@@ -41,7 +41,8 @@ def bounds(block: Dense, exact: Softmax, options: Options, rounding: Rounding) -
     """For the output (bhmgd) and the LSE (bhmg1)."""
     u, low = rounding.u, rounding.precision == "low"
     p, o = exact.weights, exact.out.abs()
-    magnitude = _score_magnitude(block, exact, options)
+    no_scores = rounding.equal_scores and not options.logits_soft_cap
+    magnitude = torch.zeros_like(exact.lse) if no_scores else _score_magnitude(block, exact, options)
     drift = None if rounding.level_scores else _weight_drift(block, exact, options, rounding)
     summing = _SUM * (8 + (~block.hidden).sum(-1, keepdim=True).double() / 16)
     smallest = max(rounding.tiny / 2, 2.0**-126)

@@ -75,22 +75,18 @@ def fuzz(
         if save.exists() and not save.is_dir():
             raise ChecksameError(f"--save needs a folder, and {save} is a file")
 
+        # Examples are small: more threads gain little, and on a busy machine they spin for one another.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
         warm_up(in_process)
         # Or Hypothesis leaves a folder wherever the command is run.
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches / "checksame" / "hypothesis"))
-        from checksame.fuzz import Budget, Campaign, Limits, Scope, Summary
+        from checksame.fuzz import Budget, Campaign, Limits, Summary
+        from checksame.fuzz.words import scope_from
         from checksame.report.fuzz import FuzzReport
         from checksame.report.progress import progress_line
 
-        scope = Scope(
-            dtypes=_words(dtype),
-            head_dims=[_dim_pair(word) for word in _words(head_dim)],
-            page_sizes=[_positive("--page-size", word) for word in _words(page_size)],
-            options=[word for word in _words(options) if word != "none"] if options else None,
-            without=_words(without),
-            options_at_once=max(0, options_at_once),
-        )
+        scope = scope_from(dtype, head_dim, page_size, options or None, without, options_at_once)
         seconds = time or (math.inf if examples else _DEFAULT_SECONDS)
         budget = Budget(examples or math.inf, seconds, shrink_time, max_findings)
         with (
@@ -115,22 +111,6 @@ def fuzz(
         except ChecksameError as error:  # the report then holds the cases themselves
             print(f"checksame: {printable(str(error))}", file=sys.stderr)
         finish(report.verdict, report.lines(), report.json(), json_path, html, report.summary.findings)
-
-
-def _words(values: _Words) -> list[str]:
-    words = (word.strip() for value in values or [] for word in value.split(","))
-    return [word.lower().replace("-", "_") for word in words if word]
-
-
-def _positive(flag: str, word: str) -> int:
-    if not word.isdecimal() or not 0 < int(word) <= 2**16:
-        raise ChecksameError(f"{flag} takes whole numbers from 1 to 65536, not {word!r}")
-    return int(word)
-
-
-def _dim_pair(word: str) -> tuple[int, int]:
-    qk, _, v = word.partition("/")
-    return _positive("--head-dim", qk), _positive("--head-dim", v or qk)
 
 
 def register(app: typer.Typer) -> None:
