@@ -71,6 +71,8 @@ class Settings:
                 return [self._case(word) for word in value]
             case "known":
                 return [self._path(name) for name in value]
+            case "options":
+                return value or ["none"]
             case "save":
                 return self._path(value)
         return value

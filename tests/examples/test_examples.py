@@ -47,8 +47,9 @@ import torch, triton
 torch.cuda.is_available = lambda: True
 from decode import attend
 types = {p.name: "constexpr" if p.is_constexpr else "i32" for p in attend.params}
-types |= dict.fromkeys(["q", "k_cache", "v_cache"], "*bf16") | dict.fromkeys(["block_table", "kv_lens"], "*i32")
-source = triton.compiler.ASTSource(attend, types | {"out": "*fp32", "scale": "fp32"}, dict(DIM=64, HEADS=16, KEYS=32, BUG=1))
+types |= dict.fromkeys(["q", "k_cache", "v_cache"], "*bf16")
+types |= {"block_table": "*i32", "kv_lens": "*i32", "out": "*fp32", "scale": "fp32"}
+source = triton.compiler.ASTSource(attend, types, dict(DIM=64, HEADS=16, KEYS=32, BUG=1))
 assert triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
 """
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

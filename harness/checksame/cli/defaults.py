@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from checksame.cli.exits import errors_reported
+from checksame.report.html import page_on_error
 from checksame.settings import find_settings
 
 _NoSettings = Annotated[
@@ -23,7 +24,10 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(context: typer.Context, no_settings: bool, **arguments: Any) -> None:
-        with errors_reported(arguments["json_path"], {"findings": []}, arguments["junit_path"]):
+        with (
+            errors_reported(arguments["json_path"], {"findings": []}, arguments["junit_path"]),
+            page_on_error(arguments["html"]),
+        ):
             if not no_settings:
                 settings = find_settings(Path.cwd())
                 for name in arguments.keys() - _given(context, arguments):

@@ -1,7 +1,7 @@
 """The options and the ending that `check` and `fuzz` share."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -10,6 +10,7 @@ import typer
 from checksame.cli.exits import exit_with
 from checksame.errors import ChecksameError
 from checksame.report.files import Verdict, write_json
+from checksame.report.junit import Entry, write_junit
 from checksame.report.text import printable
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ InProcess = Annotated[
         help="No worker process, for debuggers and sanitizers. Crashes and hangs are not caught.",
     ),
 ]
+Junit = Annotated[Path | None, typer.Option("--junit", help="Also write JUnit XML to this file.")]
 Json = Annotated[Path | None, typer.Option("--json", help="Also write the report to this file.")]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the findings as one page.")]
 
@@ -82,6 +84,7 @@ def finish(
     json_path: Path | None,
     html: Path | None = None,
     findings: Sequence["Finding"] = (),
+    junit: tuple[Path | None, Iterable[Entry]] = (None, ()),
 ) -> NoReturn:
     """Prints first, so that a report file that cannot be written loses nothing."""
     try:
@@ -89,6 +92,8 @@ def finish(
     finally:
         if json_path is not None:
             write_json(json_path, verdict, fields)
+        if junit[0] is not None:
+            write_junit(junit[0], junit[1])
         if html is not None:
             from checksame.report.html_findings import write_findings_page
 

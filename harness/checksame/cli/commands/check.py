@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from checksame.cli.defaults import with_settings
 from checksame.cli.exits import errors_reported
 from checksame.cli.running import (
     TIMEOUT,
@@ -13,6 +14,7 @@ from checksame.cli.running import (
     Html,
     InProcess,
     Json,
+    Junit,
     Known,
     NoKnown,
     Strict,
@@ -22,6 +24,7 @@ from checksame.cli.running import (
     warm_up,
 )
 from checksame.report.html import page_on_error
+from checksame.report.junit import check_entries
 
 if TYPE_CHECKING:
     from checksame.goldens.witness import Goldens
@@ -53,10 +56,11 @@ def check(
         typer.Option(help="A folder of goldens to show, in place of those that come with checksame."),
     ] = None,
     json_path: Json = None,
+    junit_path: Junit = None,
     html: Html = None,
 ) -> None:
     """Check backends against the float64 reference on named cases or case files."""
-    with errors_reported(json_path, {"findings": []}), page_on_error(html):
+    with errors_reported(json_path, {"findings": []}, junit_path), page_on_error(html):
         warm_up(in_process or list_only)
         from checksame.backends.registry import choose_device
         from checksame.problem.describe import describe
@@ -90,7 +94,8 @@ def check(
                 rows.append((selected, runner.run(selected.case, only, differences=True, witness=witness)))
         report = CheckReport(runner, rows, Recorded(goldens, rows) if goldens else None)
         found = [result.finding for _, ran in rows for result in ran.results.values() if result.finding]
-        finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found)
+        junit = (junit_path, check_entries(report))
+        finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found, junit)
 
 
 def _goldens(folder: Path | None, wanted: bool) -> "Goldens | None":
@@ -107,4 +112,4 @@ def _not_by_default(names: list[str]) -> set[str]:
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(check)
+    app.command()(with_settings(check))

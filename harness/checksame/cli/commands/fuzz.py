@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from checksame.cli.defaults import with_settings
 from checksame.cli.exits import errors_reported
 from checksame.cli.running import (
     TIMEOUT,
@@ -19,6 +20,7 @@ from checksame.cli.running import (
     Html,
     InProcess,
     Json,
+    Junit,
     Known,
     NoKnown,
     Strict,
@@ -29,6 +31,7 @@ from checksame.cli.running import (
 )
 from checksame.errors import ChecksameError
 from checksame.report.html import page_on_error
+from checksame.report.junit import fuzz_entries
 from checksame.report.text import printable
 
 _DEFAULT_SECONDS = 60.0
@@ -65,10 +68,11 @@ def fuzz(
     timeout: Timeout = TIMEOUT,
     in_process: InProcess = False,
     json_path: Json = None,
+    junit_path: Junit = None,
     html: Html = None,
 ) -> None:
     """Draw page layouts, check backends on them, and shrink and save what fails."""
-    with errors_reported(json_path, {"findings": []}), page_on_error(html):
+    with errors_reported(json_path, {"findings": []}, junit_path), page_on_error(html):
         for flag, value in (("--time", time), ("--max-keys", max_keys)):
             if value is not None and not value > 0:
                 raise ChecksameError(f"{flag} must be positive, not {value}")
@@ -110,8 +114,9 @@ def fuzz(
             report.save_new_findings(save)
         except ChecksameError as error:  # the report then holds the cases themselves
             print(f"checksame: {printable(str(error))}", file=sys.stderr)
-        finish(report.verdict, report.lines(), report.json(), json_path, html, report.summary.findings)
+        junit = (junit_path, fuzz_entries(report))
+        finish(report.verdict, report.lines(), report.json(), json_path, html, report.summary.findings, junit)
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(fuzz)
+    app.command()(with_settings(fuzz))
