@@ -82,7 +82,11 @@ FAULTS = {
     ),
     "long-chunk-aligned-top-left": (case((70, 100)), "missing-keys", "aligns the mask top-left"),
     "padding-lanes-in-sum": (case((2, 5), causal=False), "unused-slots", "counts 3 slots of zeros"),
-    "page-id-in-16-bits": (case((2, 5), first_page=70000, page_size=1), "page-placement", "wrong on pages from 70000"),
+    "page-id-in-16-bits": (
+        case((2, 5), first_page=70000, page_size=1),
+        "page-placement",
+        "wrong on pages from 70000",
+    ),
     "page-tail-in-row-peak": (
         case((1, 5), unused="large", q_heads=8),
         "unused-slots",

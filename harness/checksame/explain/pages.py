@@ -18,6 +18,7 @@ from checksame.problem.tensors import offsets
 
 _MOST_PAIRS = 2**21  # of a page and its stand-in
 _MOST_V_PAIRS = 2**15
+_MOST_SWAPS = 32  # pages before the last
 _MOST_ELEMENTS = 2**25  # of the stand-ins' keys
 
 
@@ -124,6 +125,10 @@ def _wrong_pages(suspect: Suspect, shelf: _Shelf, paging: Paging) -> Iterator[Hy
             yield reads(
                 f"swaps {names[own[entry]]} and {names[page]}", {entry: page, own.index(page): own[entry]}
             )
+    # The last page is seen in part, so a swap with it need not look like any one replacement.
+    last = len(own) - 1
+    for entry in range(last - 1, max(last - 1 - _MOST_SWAPS, -1), -1):
+        yield reads(f"swaps {names[own[entry]]} and {names[own[last]]}", {entry: own[last], last: own[entry]})
     if 1 < len(own) ** 2 <= _MOST_V_PAIRS:
         (a, b), (c, d) = _closest_v_pages(suspect.sample, v[own])
         yield reads(f"reads V from {names[own[b]]} in place of {names[own[a]]}", {a: own[b]}, True)

@@ -54,6 +54,7 @@ class Model:
         fp8_cache=True,
         fp8_out=True,
         hnd=True,
+        freed_pages=True,
         same_bits=("rerun", "pages", "twins", "batch"),
         workspace_bytes=2**12,
     )

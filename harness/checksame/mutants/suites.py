@@ -75,6 +75,7 @@ def plain(case: Case) -> Case:
         first_page=0,
         page_padding=0,
         pointers=False,
+        freed_pages=False,
         pools=0,
         layers=1,
         layer=0,
