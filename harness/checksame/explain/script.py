@@ -21,7 +21,7 @@ _FLASH_BUILDS = ("vllm-fa3", "vllm-fa2", "standalone", "upstream")
 def script(case: Case, backend: str, message: str = "", contract: Contract | None = None) -> str | None:
     """The script exits with status 1 if the output or the LSE of one call is wrong, in any of 20 runs.
 
-    None for a sequence of steps, for recorded values, and for a backend that cannot be imported without checksame.
+    None for sequences, freed pages, recorded tensors, and checksame's own backends.
     """
     call = _call(backend, contract)
     if call is None or case.steps or case.serving or case.tensors:

@@ -68,7 +68,7 @@ class MutantsReport:
         if caught:
             examples = [hunt.examples for hunt in caught]
             slowest = max(hunt.seconds for hunt in caught)
-            yield f"  after {median(examples):g} examples (median), at most {max(examples)} and {slowest:.1f} s"
+            yield f"  examples: median {median(examples):g}, most {max(examples)}; slowest {slowest:.1f} s"
         if self.suites:
             counts = {"checksame": sum(hunt.examples <= self.suite_examples for hunt in caught)}
             counts |= {name: len(found) for name, found in self.suites.items()}
