@@ -34,6 +34,11 @@ def declines(batch):
 class Absent:
     def __init__(self):
         raise checksame.backends.Unavailable("no such chip")
+
+
+class Broken:
+    def __init__(self):
+        raise RuntimeError("nvcc failed")
 """
 )
 SETTINGS = """

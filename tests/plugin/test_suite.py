@@ -122,6 +122,7 @@ def test_the_nightly_profile_draws_anew_and_a_seed_repeats_it(run, monkeypatch, 
     ("word", "status", "message"),
     [
         ("--checksame-backend=mine.py:atend", 2, "did you mean 'attend'?"),
+        ("--checksame-backend=mine.py:Broken", 2, "nvcc failed"),
         ("--checksame-backend=flashinfr", 2, "no backend is named 'flashinfr'"),
         ("--checksame-case=pages/size7", 2, "did you mean 'pages/size-7'?"),
         ("--checksame-examples=0", 4, "must be positive"),

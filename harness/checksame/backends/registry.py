@@ -117,6 +117,6 @@ def _start(name: str, kernel: Any, options: Mapping[str, Any], device: torch.dev
             kernel = kernel(**options)
         except Unavailable:
             raise
-        except Exception as error:
-            raise Unavailable(summarise(error)) from error
+        except Exception as error:  # such as a failed build, which a test run must not skip
+            raise ChecksameError(f"cannot start {name}: {summarise(error)}") from error
     return Backend(name, kernel, device)
