@@ -201,3 +201,10 @@ def test_steps_after_a_fork_are_set_aside(dump, randn):
     report = checksame.diff(run([1, 2, 3]), run([1, 7, 8, 9]))
     assert (report.verdict, report.counts["diverged"], report.missing) == ("fail", 1, [])
     assert "token ids fork at step 1, input_ids: 2 in A, 7 in B" in str(report)
+
+
+def test_a_common_factor_is_no_drift(dump, randn, noisy):
+    x = randn(8, 64)
+    base = dump({"x.pt": x})
+    assert checksame.diff(base, dump({"x.pt": noisy(x, 0.05)})).ok
+    assert checksame.diff(base, dump({"x.pt": x * 1.05})).first_divergence.comparison.reason == "factor"

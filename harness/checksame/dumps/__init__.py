@@ -1,7 +1,7 @@
 """Compares folders of dumped tensors, and says where two runs first part ways.
 
-Data moves one way: formats (a file's tensors), producers (their keys), pairing, judge, results, describe.
-Nothing here imports torch.
+Data moves one way: formats (a file's tensors), producers (their keys), pairing, judge, blame, results, describe.
+Only the package `replay` imports torch.
 """
 
 from typing import Any

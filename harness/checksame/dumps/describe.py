@@ -1,14 +1,12 @@
 """A diff's report in words. It opens with the one line to act on."""
 
-import shlex
-from collections import Counter
 from collections.abc import Iterator
-from itertools import takewhile
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+from checksame.dumps.describe_calls import blame_lines, doubt_lines, recomputed_counts, saved_line
 from checksame.dumps.judge import percent
 from checksame.dumps.layer_map import drift_line, map_lines
+from checksame.dumps.lines import Line, spelled_out
 from checksame.dumps.results import Comparison, Details, DiffReport, Divergence
 
 _LISTED = 10
@@ -18,12 +16,6 @@ _WORDS = {
     "drifted": "drifted",
     "diverged": "diverged",
 }
-Tone = Literal["pass", "fail", "error", "warning", "heading", "plain", "aside"]
-
-
-class Line(NamedTuple):
-    text: str  # with control characters spelled out
-    tone: Tone = "plain"
 
 
 def lines(report: DiffReport) -> list[Line]:
@@ -42,16 +34,6 @@ def opening_and_rest(report: DiffReport) -> tuple[list[Line], list[Line]]:
     """What stands under the headline, and what follows the map."""
     rest = [*_other_tensors(report), *_gaps(report), *_totals(report)]
     return spelled_out(list(_findings(report))), spelled_out(rest)
-
-
-def spelled_out(lines: list[Line]) -> list[Line]:
-    return [line if line.text.isprintable() else line._replace(text=repr(line.text)[1:-1]) for line in lines]
-
-
-def saved_line(saved: Path | str) -> str:
-    if isinstance(saved, Path):
-        return f"saved as a case: {shlex.join(['checksame', 'check', str(saved)])}"
-    return f"not saved as a case: {saved}"
 
 
 def headline(report: DiffReport) -> str:
@@ -97,7 +79,7 @@ def _findings(report: DiffReport) -> Iterator[Line]:
     if first := report.first_divergence:
         if report.verdict == "error":
             yield Line(f"among the rest, first divergence at {first.comparison.key}", "fail")
-        yield from _blame(first)
+        yield from blame_lines(first)
         yield from tensor_lines(first.comparison)
         yield Line(f"  {_inputs(first)}")
         files = first.comparison.pair.a.file, first.comparison.pair.b.file
@@ -105,41 +87,12 @@ def _findings(report: DiffReport) -> Iterator[Line]:
             f"  file: {files[0]}" if files[0] == files[1] else "  files: {} and {}".format(*files), "aside"
         )
         yield from (Line(f"  {saved_line(saved)}") for saved in first.saved)
-    yield from _doubts(report)
+    yield from doubt_lines(report)
     yield from _first_nans(report)
     if fork := report.fork:
         ids = f": {fork.details.a} in A, {fork.details.b} in B" if fork.details else ""
         yield Line(f"token ids fork at {fork.key}{ids}; what follows is set aside", "warning")
     yield from _unused_slots(report)
-
-
-def _blame(first: Divergence) -> Iterator[Line]:
-    if first.cause:
-        yield Line(f"  {first.cause}", "heading")
-    sides = dict(zip("AB", first.comparison.recomputed or (None, None), strict=True))
-    skipped = [found for found in sides.values() if found and found.standing == "not replayed"]
-    if len(skipped) == 2 and skipped[0].cause == skipped[1].cause:
-        yield Line(f"  which side is wrong is unknown: {skipped[0].cause}", "warning")
-    elif any(sides.values()):
-        for side, found in sides.items():
-            if found and found.faulty:
-                yield from (Line(f"    {side}: {line}") for line in found.lines)
-            else:
-                yield Line(f"    {side}: {found or 'the inputs of its call were not dumped'}")
-
-
-def _doubts(report: DiffReport) -> Iterator[Line]:
-    """Calls that are wrong, in pairs that did not fail for it."""
-    first = report.first_divergence.comparison if report.first_divergence else None
-    earlier = takewhile(lambda item: item is not first, report.comparisons)
-    doubted = [item for item in earlier if any(found and found.faulty for found in item.recomputed or ())]
-    if doubted:
-        sides = zip("AB", doubted[0].recomputed or (), strict=True)
-        states = "; ".join(f"{side} is {found}" for side, found in sides if found)
-        more = f" (and {len(doubted) - 1:,} more)" if doubted[1:] else ""
-        yield Line(
-            f"the sides agree at {doubted[0].key}{more}, but {states}; see checksame replay", "warning"
-        )
 
 
 def _first_nans(report: DiffReport) -> Iterator[Line]:
@@ -266,9 +219,5 @@ def _totals(report: DiffReport) -> Iterator[Line]:
     counts += [f"{len(report.missing):,} on one side only"] if report.missing else []
     counts += [f"{count:,} set aside ({reason})" for reason, count in report.set_aside.items()]
     yield Line(f"A = {report.a.root}, B = {report.b.root}: {', '.join(counts) or 'no pairs'}")
-    judged = [[item.recomputed[side] for item in report.comparisons if item.recomputed] for side in (0, 1)]
-    found = [Counter(j.standing for j in side if j and j.standing != "not replayed") for side in judged]
-    if any(found):
-        a, b = (", ".join(f"{n:,} {standing}" for standing, n in side.items()) or "none" for side in found)
-        yield Line(f"attention calls recomputed in A: {a}; in B: {b}")
+    yield from recomputed_counts(report)
     yield from (Line(f"note: {note}", "aside") for note in report.notes)

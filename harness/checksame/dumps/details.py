@@ -103,6 +103,8 @@ class _Totals:
         if item.allowance is None:
             return outside(rows, raw_a, raw_b, item.tolerance or (0, 0))
         limit = 0.9999 * item.error if item.reason == "spike" and item.error else item.allowance.limit
+        if item.reason == "factor":
+            limit = item.allowance.rounding
         over = np.repeat(rows.errors(raw_a, raw_b) > limit, rows.width)[: len(unequal)]
         return unequal & (over | ~finite)
 

@@ -80,6 +80,10 @@ class Judge:
             rows, found.worst_row, precision, allowed.drift
         ):
             _diverged(item, "spike", "one element is far off, while the rest of its row agrees")
+        elif factor := rule.common_factor(rows, error, allowed):
+            _diverged(
+                item, "factor", f"B is about {factor:.3g} times A throughout, which drift does not cause"
+            )
         else:
             item.suspect = error > rule.SUSPECT * allowed.limit
 

@@ -14,7 +14,7 @@ from checksame.dumps.rule import Allowance, Tolerance
 
 Status = Literal["identical", "rounding", "drifted", "diverged"]
 STATUSES: tuple[Status, ...] = ("identical", "rounding", "drifted", "diverged")
-Reason = Literal["jump", "spike", "non-finite", "tolerance", "unequal", "mismatch", "recomputed"]
+Reason = Literal["jump", "spike", "factor", "non-finite", "tolerance", "unequal", "mismatch", "recomputed"]
 
 
 @dataclass

@@ -70,7 +70,7 @@ class Rows:
     def precision(self) -> str | None:
         """The coarser type that the values were computed in; None for integers."""
         a, b = (
-            (widened_from(self._sample(t).reshape(-1)[:4096]) if t.dtype in ("float32", "float64") else None)
+            (widened_from(self.sample(t).reshape(-1)[:4096]) if t.dtype in ("float32", "float64") else None)
             or t.dtype
             for t in (self.a, self.b)
         )
@@ -142,7 +142,7 @@ class Rows:
         short = -len(flat) % self.width
         return (np.pad(flat, (0, short)) if short else flat).reshape(-1, self.width)
 
-    def _sample(self, tensor: Tensor) -> np.ndarray:
+    def sample(self, tensor: Tensor) -> np.ndarray:
         """Rows from all over the tensor. The golden ratio keeps them out of step with the heads."""
         count = self.size // self.width
         wanted = min(_SAMPLED_ROWS, max(_CHUNK // self.width, 5))
@@ -159,7 +159,7 @@ class Rows:
 
     def _median_norm(self, tensor: Tensor) -> float:
         """Of the sampled rows that hold something: unused ones are often zero or NaN."""
-        sample = self._sample(tensor)
+        sample = self.sample(tensor)
         norms = np.sqrt(_row_squares(sample)) if sample.dtype == np.float32 else None
         if norms is None or not _SMALLEST_FAST_NORM < norms.min() <= norms.max() < -_MASK * 0.99:
             sizes = abs(sample.astype(np.result_type(sample, np.float64)))

@@ -17,6 +17,7 @@ _TAIL_ROWS = (1000, 1 << 22)  # fewest to show a tail, most that are kept
 # 8 roundoffs in 16 bits. Wider types lose more to the order of their sums than to one rounding, and fp8
 # only stores what was computed more precisely.
 _NOISE = {"float64": 2.0**-40, "float32": 2.0**-15, "float16": 2.0**-8, "bfloat16": 2.0**-5}
+_FACTOR_ELEMENTS, _FACTOR_OVER_SPREAD = 64, 8
 _SPIKE, _SPIKE_SHARE, _SPIKE_OVER_DRIFT = 0.25, 0.9, 32
 
 Tolerance = tuple[float, float]  # rtol, atol
@@ -78,6 +79,19 @@ def has_spike(rows: Rows, start: int, precision: str, drift: float) -> bool:
     return bool(
         gaps[at] > threshold * max(sizes[at], typical) and gaps[at] ** 2 > _SPIKE_SHARE * (gaps @ gaps)
     )
+
+
+def common_factor(rows: Rows, error: float, allowed: Allowance) -> float | None:
+    """The factor from A to B, if the typical element has it. Rounding is noise, and never gives one."""
+    least = max(allowed.rounding, _OVER_DRIFT * allowed.drift)
+    if error <= least or rows.a.raw.dtype.kind == "c" or rows.b.raw.dtype.kind == "c":
+        return None
+    ratios = rows.sample(rows.b).astype(np.float64) / rows.sample(rows.a)
+    if len(ratios := ratios[np.isfinite(ratios)]) < _FACTOR_ELEMENTS:
+        return None
+    factor = float(np.median(ratios))
+    spread = float(np.median(abs(ratios - factor)))
+    return factor if abs(factor - 1) > max(least, _FACTOR_OVER_SPREAD * spread) else None
 
 
 def outside(rows: Rows, raw_a: np.ndarray, raw_b: np.ndarray, tolerance: Tolerance) -> np.ndarray:

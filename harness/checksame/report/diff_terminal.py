@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
-from checksame.dumps.describe import Line
+from checksame.dumps.lines import Line
 
 _STYLES = {
     "pass": "bold green",

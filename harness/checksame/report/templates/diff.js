@@ -59,7 +59,8 @@ function drawGrowth(step) {
     .sort((a, b) => a.t.layer - b.t.layer);
   byId("growth-title").textContent = `Growth of the error by layer${step === null ? "" : `, in step ${step}`}`;
   byId("growth").replaceChildren();
-  if (!points.length) return void add(byId("growth"), "p", { class: "aside" }, "No layer differs in its finite values.");
+  byId("growth").parentElement.hidden = !points.length;
+  if (!points.length) return;
   const width = byId("growth").clientWidth, height = 140, pitch = (width - LEFT - 20) / layers.length;
   const powers = points.map(({ error }) => Math.log10(error));
   const low = Math.floor(Math.min(...powers)), high = Math.max(low + 1, Math.ceil(Math.max(...powers)));
@@ -117,8 +118,9 @@ function drawList() {
     add(add(row, "td"), "button", {}, words ? fullName(t) : t.name).addEventListener("click", () => choose(t));
     swatch(add(row, "td"), colour(t), data.marks[t.mark]);
     for (const share of [t.error, t.limit]) add(row, "td", {}, percent(share));
-    if (t === chosen) reveal(byId("list-frame"), row);
   }
+  const row = byId("list").querySelector(".chosen");
+  if (row) reveal(byId("list-frame"), row);
 }
 
 // Scrolls the frame, and never the page, which opens on the verdict.
