@@ -1,6 +1,6 @@
 """Compares folders of dumped tensors, and says where two runs first part ways.
 
-Data moves one way: formats (a file's tensors), producers (their keys), pairing, judge, blame, results, describe.
+Data moves one way: formats (tensors), producers (their keys), pairing, judge, blame, results, describe.
 Only the package `replay` imports torch.
 """
 
