@@ -34,7 +34,7 @@ jobs:
   gpu:
     # Code from forks stays off your own machines.
     if: github.event_name != 'pull_request'
-    runs-on: [self-hosted, linux, gpu]
+    runs-on: [self-hosted, linux, gpu] # the labels of your runner
     timeout-minutes: 120
     env:
       PROFILE: ${{ github.event_name == 'schedule' && 'nightly' || 'quick' }}
