@@ -10,6 +10,12 @@ def check(trial: Trial) -> Measure:
     if len(case.requests) == 1:
         raise NotApplicable("the batch has one request")
     asking = [place for place, queries in enumerate(case.qo_lens) if queries]
-    place = asking[case.seed % len(asking)]
-    alone = run_variant(trial, trial.problem.edited(requests=(case.requests[place],)))
-    return judge_same(trial, alone, "batch", f"with request {place} alone", sum(case.qo_lens[:place]))
+    longest = max(asking, key=lambda place: case.kv_lens[place])  # its splits depend most on its company
+    measures = []
+    for place in dict.fromkeys((longest, asking[case.seed % len(asking)])):
+        alone = run_variant(trial, trial.problem.edited(requests=(case.requests[place],)))
+        how, first_row = f"with request {place} alone", sum(case.qo_lens[:place])
+        measures.append(measure := judge_same(trial, alone, "batch", how, first_row))
+        if measure.fault and not measure.lower_precision:
+            return measure
+    return max(measures, key=lambda measure: (measure.lower_precision, measure.share or 0))

@@ -17,6 +17,7 @@ from checksame.problem import Case
 _STRICT = '16-bit scores would explain this; declare precision="low" if they are meant'
 _ROUNDING_SIZED = 1.5  # times the bound: so small an excess counts only if fresh values show one too
 _FRESH_SEEDS = 4
+_FLAT_SCALE = 2.0**-7  # scores of normal q and K then stay well below 1
 
 
 def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, Trial | None]:
@@ -110,8 +111,10 @@ def _recurs(problem: Problem, backend: Backend, strict: bool) -> bool:
 
 
 def _hidden_fault(problem: Problem, backend: Backend) -> Finding | None:
-    """What excused this result could also cover a lost key. Where scores are equal, nothing is excused."""
+    """What excused this result could also cover a lost key or a drifting sum. Flat scores excuse nothing."""
     for other in _unforgiving(problem):
+        if backend.contract.refusal(other.case):
+            continue
         if finding := _attempt(other, backend, strict=False)[0].finding:
             return finding
     return None
@@ -121,6 +124,9 @@ def _unforgiving(problem: Problem) -> Iterator[Problem]:
     case = problem.case
     if case.values == "shifted":
         yield problem.edited(values="level", focus=0)
+    elif case.values == "offset":
+        if case.scale > _FLAT_SCALE:
+            yield problem.edited(sm_scale=_FLAT_SCALE)
     elif case.values not in ("normal", "flat"):
         yield problem.edited(values="flat")
     if case.values != "tally" and not case.steps:

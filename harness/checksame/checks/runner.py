@@ -105,8 +105,7 @@ class Runner:
                 raise
             short = {b.name: Result(b.name, "unsupported", "ran out of memory") for b in chosen}
             ran = CaseResult(case, short | results, {})
-        cached = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
-        if cached > _MOST_CACHED_BYTES and not self.broken:
+        if self.device.type == "cuda" and not self.broken and _cached_bytes(self.device) > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
         return ran
 
@@ -185,6 +184,12 @@ class Runner:
                     return False
                 self.broken = f"{suspect} left the GPU unusable for this process"
         return bool(self.broken)
+
+
+def _cached_bytes(device: torch.device) -> int:
+    """What backends hold does not count: emptying the cache waits for the GPU, and would not free it."""
+    stats = torch.cuda.memory_stats(device)
+    return int(stats.get("reserved_bytes.all.current", 0) - stats.get("allocated_bytes.all.current", 0))
 
 
 def _info(backend: Backend) -> BackendInfo:

@@ -29,7 +29,7 @@ def check(trial: Trial) -> Measure:
         finally:
             batch.set_queries(q)
 
-    late = Trial(trial.problem, trial.backend, trial.batch, run_late)
+    late = Trial(trial.problem, trial.backend, trial.batch, run_late, watch_inputs=False)
     return judge_same(trial, late, "rerun", "on a side stream")
 
 

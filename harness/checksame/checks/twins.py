@@ -14,12 +14,19 @@ def are_twins(case: Case) -> bool:
 def check(trial: Trial) -> Measure:
     twins, measure, case = trial, Measure(), trial.problem.case
     if not are_twins(case):
-        asking = [request for request in case.requests if request.queries]
-        twins = run_variant(trial, trial.problem.edited(requests=(asking[case.seed % len(asking)],) * 2))
+        asking = [place for place, queries in enumerate(case.qo_lens) if queries]
+        place = asking[case.seed % len(asking)]
+        twins = run_variant(trial, trial.problem.edited(requests=(case.requests[place],) * 2))
         measure = judge_again(trial, twins, "in a batch of twins")
-    if "twins" not in trial.contract.same_bits or (measure.fault and not measure.lower_precision):
+    if measure.fault and not measure.lower_precision:
         return measure
     rows = twins.problem.case.requests[0].queries
+    if twins is not trial and "batch" in trial.contract.same_bits:
+        own = rows_of(trial.output, sum(case.qo_lens[:place]), rows)
+        if change := changed_bits(twins, rows_of(twins.output, 0, rows), own):
+            return Measure(f"with request {place} beside its twin, {change}")
+    if "twins" not in trial.contract.same_bits:
+        return measure
     for twin in range(1, len(twins.problem.case.requests)):
         first, other = rows_of(twins.output, 0, rows), rows_of(twins.output, twin * rows, rows)
         if change := changed_bits(twins, first, other):

@@ -13,7 +13,7 @@ def check(trial: Trial) -> Measure:
         raise NotApplicable("declares zeroed_workspace")
     backend.workspace.fill_(0xFF)  # NaN as any float, and -1 as any integer
     try:
-        dirty = Trial(trial.problem, backend, trial.batch)
+        dirty = Trial(trial.problem, backend, trial.batch, watch_inputs=False)
     finally:
         backend.workspace.zero_()
     return judge_same(trial, dirty, "rerun", "with a dirty workspace")

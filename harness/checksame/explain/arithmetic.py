@@ -86,15 +86,17 @@ def heads(suspect: Suspect) -> Iterator[Hypothesis]:
     for other in range(min(kv_heads, 16)):
         if other != fit.scene.kv_head:
             rules[str(other)] = lambda head, other=other: other  # type: ignore[misc]
-    for name, rule in rules.items():
-        summary = f"gives query head h the KV head {name}, not h // {suspect.group}"
-        yield Hypothesis("head-mapping", summary, _other_heads(suspect, rule))
+    for halves in ("KV", "V", "K"):
+        for name, rule in rules.items():
+            summary = f"gives query head h the {halves} head {name}, not h // {suspect.group}"
+            yield Hypothesis("head-mapping", summary, _other_heads(suspect, rule, halves))
 
 
-def _other_heads(suspect: Suspect, rule: Callable[[int], int]) -> Edit:
+def _other_heads(suspect: Suspect, rule: Callable[[int], int], halves: str) -> Edit:
     def edit(scene: Scene) -> Scene:
         stored = [suspect.stored(rule(head)) for head in scene.heads.tolist()]
-        return replace(scene, by_head=tuple(stored))
+        mixed = ((k if "K" in halves else scene.k, v if "V" in halves else scene.v) for k, v in stored)
+        return replace(scene, by_head=tuple(mixed))
 
     return edit
 

@@ -8,14 +8,16 @@ from torch import Tensor
 from checksame.backends.kernel import Backend, KernelError
 from checksame.explain.evidence import Explanation
 from checksame.explain.scene import widen
-from checksame.explain.suspect import Suspect, shares
+from checksame.explain.suspect import Suspect, output_shares, shares, truth_of
 from checksame.explain.words import named
-from checksame.problem import Batch, Case
+from checksame.problem import Batch, Case, Tokens
 from checksame.problem.cache import page_elements
 from checksame.problem.tensors import bits
+from checksame.reference import rounding_of
 
 _HIGH_PAGE = 64
 _MARKS = (-208.0, 352.0)  # exact in every output dtype
+_EXTREME_VALUES = ("sharp", "outliers", "shifted", "level", "needle")
 _FILLS = {"nan": "NaN", "inf": "infinity", "large": "large values", "noise": "noise"}
 
 
@@ -104,6 +106,30 @@ class Controls:
             f"which begin at element {first * page_elements(self.case):,} of the pool"
         )
         return Explanation("page-placement", "is right only on low pages", (line,))
+
+    def ordinary_values(self) -> Explanation | None:
+        """The one control that has other values, and so a truth of its own."""
+        suspect, case = self.suspect, replace(self.case, values="normal")
+        if self.case.values not in _EXTREME_VALUES or self.backend.contract.refusal(case):
+            return None
+        tokens = Tokens.generate(case, self.backend.device)
+        batch, rounding = Batch(case, tokens=tokens), rounding_of(case, tokens, "low")
+        evidence = replace(suspect.evidence, tokens=tokens, rounding=rounding)
+        self.backend.plan(batch)
+        largest = output_shares(evidence, truth_of(evidence), self.backend.run(batch).out)
+        scene = suspect.scene(
+            *(suspect.wrong.new_tensor([n], dtype=torch.long) for n in (suspect.row, suspect.head))
+        )
+        scores = scene.with_options(logits_soft_cap=0.0).scores()[0, 0][~scene.hidden[0]]
+        if (largest[suspect.query_span] > 1).any() or not len(scores) or not self.recurs():
+            return None
+        least, most = f"{float(scores.min()):.5g}", f"{float(scores.max()):.5g}"
+        line = (
+            f"{suspect.where}: right with normal values, wrong with {self.case.values} ones; "
+            f"the scaled scores of row {suspect.row}, head {suspect.head} "
+            + (f"are {least}" if least == most else f"run from {least} to {most}")
+        )
+        return Explanation("extreme-values", "is right only with ordinary values", (line,))
 
     def circumstances(self) -> Explanation | None:
         case = self.case

@@ -15,13 +15,14 @@ from checksame.explain.controls import Controls
 from checksame.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
 from checksame.explain.lse import explain_lse
 from checksame.explain.masks import KEY_CAUSES
-from checksame.explain.search import search
+from checksame.explain.search import search, unexplained
 from checksame.explain.suspect import Suspect, output_shares, rounding_in, truth_of
 from checksame.problem import Batch, Case, Tokens
 from checksame.reference import Options, rounding_of
 
 _Found = TypeVar("_Found")
 _SYMPTOMS = (UNEXPLAINED, "nan", "zeros", "empty-rows", "misplaced-output")
+_EVEN_WEIGHTS = ("normal", "flat", "offset", "census", "tally")
 
 
 @torch.no_grad()
@@ -53,7 +54,8 @@ def explain(
     if shown := _tried(controls.high_pages):  # a wrapped address can look like any other fault
         return shown
     if found.cause not in (*_SYMPTOMS, *KEY_CAUSES):
-        return found
+        saturated = found.cause == "scale" and case.values == "shifted"  # equal weights fit a scale near 0
+        return (_tried(controls.ordinary_values) if saturated else None) or found
     return _by_experiment(controls, found, time.monotonic() + seconds)
 
 
@@ -73,8 +75,13 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
             counted, "a key census shows this, but those keys alone do not give the wrong output"
         )
     elif census:
+        if not symptom and controls.case.values not in _EVEN_WEIGHTS:
+            # Where a few keys hold all the weight, the loss of many others fits almost any small error.
+            found, symptom = unexplained(suspect), True
         found = _with_line(found, "in a key census, with q = 0, every row saw the right keys")
-    if symptom and (shown := _tried(controls.circumstances)):
+    if symptom and (shown := _tried(controls.circumstances) or _tried(controls.ordinary_values)):
+        if found.cause == UNEXPLAINED:
+            found = replace(found, lines=found.lines[1:])
         return replace(shown, lines=(*shown.lines, *found.lines))
     return found
 

@@ -20,15 +20,20 @@ def key_cause(missing: bool, extra: bool) -> str:
 
 
 def hypotheses(suspect: Suspect) -> Iterator[Hypothesis]:
-    """Of several with the same effect on these rows, only the first."""
+    """Of several with the same effect on these rows, only the first.
+
+    In a small case, to ignore a mask is to miss it by one key: a claim that wide names the narrow one too.
+    """
     scene = suspect.sample.scene
-    tried = [scene.hidden]
-    for summary, mask in (*_common(scene), *_fitted(suspect)):
+    tried, common = [scene.hidden], list(_common(scene))
+    for summary, mask in (*common, *_fitted(suspect)):
         hidden = mask(scene)
         if not any(torch.equal(hidden, other) for other in tried):
             tried.append(hidden)
             cause = key_cause(bool((hidden & ~scene.hidden).any()), bool((scene.hidden & ~hidden).any()))
-            yield Hypothesis(cause, summary, _masked(mask))
+            others = [pair for pair in common if pair[1] is not mask and summary.startswith("ignores")]
+            alike = [Hypothesis(cause, s, _masked(m)) for s, m in others if torch.equal(m(scene), hidden)]
+            yield Hypothesis(cause, summary, _masked(mask), tuple(alike[:1]))
 
 
 def _masked(mask: Mask) -> Callable[[Scene], Scene]:

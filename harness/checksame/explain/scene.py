@@ -113,3 +113,4 @@ class Hypothesis:
     cause: str
     summary: str
     edit: Callable[[Scene], Scene]
+    alike: tuple["Hypothesis", ...] = ()  # others with the same effect on the sample

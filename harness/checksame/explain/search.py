@@ -43,8 +43,9 @@ def search(suspect: Suspect) -> Explanation:
         return plain
     matches = list(_matches(suspect)) if suspect.keys else []
     if not matches:
-        return _misplaced(suspect) or _in_empty_rows(suspect) or _unexplained(suspect)
-    first, *rivals = matches
+        return _misplaced(suspect) or _in_empty_rows(suspect) or unexplained(suspect)
+    first = matches[0]
+    rivals = [*filter(suspect.reproduced_by, first.alike), *matches[1:]]
     lines = [f"{suspect.where}: reproduced within the bound by a kernel that {first.summary}"]
     lines += [f"these values cannot tell that from one that {rival.summary}" for rival in rivals[:2]]
     return Explanation(first.cause, first.summary, tuple(lines), _seen(suspect, first))
@@ -130,5 +131,5 @@ def _in_empty_rows(suspect: Suspect) -> Explanation | None:
     )
 
 
-def _unexplained(suspect: Suspect) -> Explanation:
+def unexplained(suspect: Suspect) -> Explanation:
     return Explanation(UNEXPLAINED, UNEXPLAINED, (f"unexplained: no hypothesis reproduces {suspect.where}",))

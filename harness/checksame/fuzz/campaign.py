@@ -61,6 +61,8 @@ class Campaign:
 
     def _source(self, info: BackendInfo) -> Source:
         checks = rotation(info.abilities, self._runner.device.type == "cuda")
+        if "batch" in info.contract.same_bits:  # a promise that only these two put to the test
+            checks += ("alone", "twins") * 2
         if self._only:
             checks = () if self._only in ("output", "steps") else (self._only,)
         steps = self._only == "steps" if self._only else None

@@ -7,25 +7,16 @@ from typing import Any
 from hypothesis import strategies as st
 
 from checksame.backends import Contract
-from checksame.fuzz import settings
+from checksame.fuzz import extremes, settings
 from checksame.fuzz.choosing import Between, drawing, pick, rarely
 from checksame.fuzz.lengths import draw_requests, fit
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Request
 from checksame.problem.size import flops
 
-_PARTS_OF_THE_LIMITS = (
-    16,
-    16,
-    16,
-    16,
-    16,
-    16,
-    8,
-    8,
-    4,
-    1,
-)  # most faults show in small cases, which cost less
+# Most faults show in small cases, which cost less.
+_PARTS_OF_THE_LIMITS = (16, 16, 16, 16, 16, 16, 16, 8, 8, 4, 2)
+EXTREME_ONE_IN = 6
 _MOST_HEADS = (8, 16, 16, 16, 32, 32, 64, 128)
 _FOR_ANY_KERNEL = (
     *("census", "census", "census", "poison", "poison", "relocate", "relocate", "rerun", "rerun"),
@@ -72,9 +63,10 @@ def cases(
 
     Each asks for one of `checks`.
     """
-    return draw_case(
-        drawing(draw), Space(contract or Contract(), limits or Limits(), options_at_once, checks)
-    )
+    between, space = drawing(draw), Space(contract or Contract(), limits or Limits(), options_at_once, checks)
+    if rarely(between, EXTREME_ONE_IN):
+        return draw_extreme(between, space, pick(between, extremes.axes(space.contract)))
+    return draw_case(between, space)
 
 
 def draw_case(between: Between, space: Space) -> Case:
@@ -90,6 +82,35 @@ def draw_case(between: Between, space: Space) -> Case:
     heads = settings.draw_heads(between, contract, kind, most_heads)
     requests = _fitted(between, requests, heads, page_size, limits, part)
     fields = draw_settings(between, space, heads, page_size, max(requests, key=_length))
+    return _completed(between, space, requests, fields)
+
+
+def draw_extreme(between: Between, space: Space, axis: extremes.Axis) -> Case:
+    contract, limits = space.contract, space.limits
+    kind = "paged" if axis == "window" else pick(between, settings.kinds(contract))
+    page_size = extremes.draw_page_size(between, axis, contract, limits)
+    requests = extremes.draw_requests(between, axis, contract, limits, page_size)
+    room = limits.elements // 2 // sum(request.keys for request in requests)
+    heads = extremes.draw_heads(between, axis, contract, kind, room)
+    requests = _fitted(between, requests, heads, page_size, limits, 1, spare_flops=False)
+    longest = max(requests, key=_length)
+    options = max(0, space.options_at_once - (axis == "window"))
+    fields = draw_settings(between, replace(space, options_at_once=options), heads, page_size, longest)
+    if space.options_at_once or axis != "window":
+        fields |= extremes.draw_changes(between, axis, fields, longest)
+    case = _completed(between, space, requests, fields)
+    if (
+        case.checks
+        and "census" in space.checks
+        and _has_work("census", case)
+        and extremes.needs_a_census(axis, case)
+    ):
+        return replace(case, checks=("census",))
+    return case
+
+
+def _completed(between: Between, space: Space, requests: tuple[Request, ...], fields: dict[str, Any]) -> Case:
+    contract, limits = space.contract, space.limits
     freed = contract.freed_pages and "window_left" in fields and rarely(between, 2)
     case = Case(requests, freed_pages=freed, **fields)
     useful = [name for name in space.checks if _has_work(name, case)]
@@ -108,7 +129,9 @@ def draw_settings(
     if heads["kind"] == "paged":
         fields |= settings.draw_options(between, contract, space.options_at_once, dim, longest, page_size)
     fields |= settings.draw_memory(between, contract, heads["kind"], dim == heads["v_head_dim"])
-    return fields | settings.draw_arithmetic(between, contract, longest.keys, page_size)
+    return fields | settings.draw_arithmetic(
+        between, contract, longest.keys, page_size, "logits_soft_cap" in fields
+    )
 
 
 def _length(request: Request) -> tuple[bool, int]:
@@ -130,6 +153,7 @@ def _fitted(
     page_size: int,
     limits: Limits,
     part: int,
+    spare_flops: bool = True,
 ) -> tuple[Request, ...]:
     q_heads, kv_heads, dim = heads["q_heads"], heads["kv_heads"], heads["head_dim"]
     # Each request takes a whole page, however short it is.
@@ -137,7 +161,7 @@ def _fitted(
     return fit(
         most if any(request.queries for request in most) else requests,
         pairs=limits.flops
-        / max(part, pick(between, (4, 4, 2, 1)))
+        / max(part, pick(between, (4, 4, 2, 1)) * spare_flops)
         / (2 * q_heads * (dim + heads["v_head_dim"])),
         keys=limits.elements // part // (kv_heads * dim),
         queries=max(4, limits.elements // 4 // part // (q_heads * dim)),

@@ -60,7 +60,7 @@ def _scale(between: Between, scales: tuple[int, ...], most: int, one_in: int) ->
 
 def _count(between: Between, most: int) -> int:
     if most > 8 and rarely(between, 8):
-        edge = pick(between, [n for n in (8, 8, 16, 16, 32, 32, 64, 64, 128, 256, 512) if n < most])
+        edge = pick(between, [n for n in (8, 8, 8, 16, 16, 16, 32, 32, 64, 64, 128) if n < most])
         return min(most, edge + pick(between, (1, 0, between(1, edge // 2))))
     return min(most, pick(between, _COUNTS))
 

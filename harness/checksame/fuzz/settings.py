@@ -23,6 +23,7 @@ _VALUES = (
     *("outliers", "shifted", "level", "level", "needle", "needle", "census", "tally", "tally"),
 )
 _FOR_LONG_ROWS = ("offset",) * 5 + ("tally", "tally", "flat")  # sums that drift, and keys that weigh little
+_FOR_A_CAP = ("sharp", "shifted") * 4  # scores that reach it, and that lie far beyond it
 _HIGH_IDS = (2**7, 2**8, 2**8, 2**10, 2**11, 2**12, 2**15, 2**16, 2**16)
 
 
@@ -138,8 +139,10 @@ def draw_memory(between: Between, contract: Contract, kind: str, equal_dims: boo
     return fields
 
 
-def draw_arithmetic(between: Between, contract: Contract, keys: int, page_size: int) -> dict[str, Any]:
-    values = pick(between, _VALUES + _FOR_LONG_ROWS * (keys > 250))
+def draw_arithmetic(
+    between: Between, contract: Contract, keys: int, page_size: int, capped: bool
+) -> dict[str, Any]:
+    values = pick(between, _VALUES + _FOR_LONG_ROWS * (keys > 250) + _FOR_A_CAP * capped)
     fields = {
         "values": values,
         "dtype": pick(between, list(contract.dtypes)),

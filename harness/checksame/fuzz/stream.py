@@ -11,20 +11,13 @@ from dataclasses import dataclass, replace
 import hypothesis
 from hypothesis.stateful import run_state_machine_as_test
 
-from checksame.fuzz.cases import Space, cases, draw_case
+from checksame.fuzz.cases import EXTREME_ONE_IN, Space, cases, draw_case, draw_extreme
+from checksame.fuzz.extremes import Axis, axes
 from checksame.fuzz.machine import draw_serving, server_machine
 from checksame.problem import Case
 
-_WARM_UP = (
-    64,
-    64,
-    16,
-    16,
-    16,
-    4,
-    4,
-    4,
-)  # parts of the limits: a slow kernel shows its pace before a large case
+# Parts of the limits: a slow kernel shows its pace before a large case.
+_WARM_UP = (64, 64, 16, 16, 16, 4, 4, 4)
 _EVEN = 400  # examples between two of Hypothesis's rounds
 _ROUND = 40
 _LIVES = 6  # of the state machine, in a round
@@ -46,14 +39,19 @@ def stream(sources: Sequence[Source], seed: int) -> Iterator[Case]:
             limits = source.space.limits
             small = replace(limits, flops=limits.flops / part, elements=limits.elements // part)
             yield draw_case(dice.randint, replace(source.space, limits=small))
+    decks: dict[int, list[Axis]] = {}  # for each source, the axes that are still to come in this turn
     while True:
-        for _ in range(_EVEN):
+        for number in range(_EVEN):
             source = dice.choice(sources)
             by_chance = dice.random() < (0.12 if source.graphs else 0.07 if source.stateful else 0.02)
             if by_chance if source.steps is None else source.steps:
                 yield draw_serving(dice.randint, source.space, source.graphs)
-            else:
+            elif number % EXTREME_ONE_IN:
                 yield draw_case(dice.randint, source.space)
+            else:
+                if not (deck := decks.setdefault(id(source), [])):
+                    deck += axes(source.space.contract)
+                yield draw_extreme(dice.randint, source.space, deck.pop(dice.randrange(len(deck))))
         yield from _hypothesis_round(dice.choice(sources), dice.getrandbits(64))
 
 

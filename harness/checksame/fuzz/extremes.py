@@ -1,0 +1,115 @@
+"""Batches that go far along one axis and stay small along the others.
+
+A fixed capacity fails every case past it, so one case at an axis's end stands for all thresholds below.
+Independent draws would seldom get there; a campaign takes the axes in turn.
+"""
+
+from typing import Any, Literal
+
+from checksame.backends import Contract
+from checksame.fuzz import settings
+from checksame.fuzz.choosing import Between, pick, rarely
+from checksame.fuzz.lengths import draw_length
+from checksame.fuzz.limits import Limits
+from checksame.problem import Case, Request
+
+Axis = Literal["heads", "edges", "requests", "keys", "pages", "queries", "window"]
+
+# Query and KV heads of models in use.
+_MODELS = ((32, 8), (32, 8), (28, 4), (40, 8), (48, 8), (64, 8), (64, 4), (32, 32), (71, 1), (128, 8))
+
+
+def axes(contract: Contract) -> list[Axis]:
+    """As often as each should come up."""
+    found: list[Axis] = ["heads", "edges", "requests", "keys", "pages"]
+    if contract.prefill:
+        found += ["queries", "queries"]
+    if contract.prefill and contract.window and "paged" in settings.kinds(contract):
+        found += ["window", "window"]
+    return found
+
+
+def draw_page_size(between: Between, axis: Axis, contract: Contract, limits: Limits) -> int:
+    sizes = settings.page_sizes(contract, limits.page_size)
+    if axis == "pages":
+        return min(sizes)
+    if axis == "requests":  # each takes a whole page
+        return pick(between, [size for size in sizes if size <= 16] or [min(sizes)])
+    return settings.draw_page_size(between, contract, limits)
+
+
+def draw_heads(between: Between, axis: Axis, contract: Contract, kind: str, room: int) -> dict[str, Any]:
+    """`room` is for the elements of one key, over all its heads."""
+    if axis != "heads":
+        heads = settings.draw_heads(between, contract, kind, pick(between, (2, 2, 4)))
+        group, kv_heads = heads["q_heads"] // heads["kv_heads"], heads["kv_heads"]
+        kv_heads = max(1, min(kv_heads, room // heads["head_dim"]))
+        return heads | {"q_heads": group * kv_heads, "kv_heads": kv_heads}
+    heads = settings.draw_heads(between, contract, kind, 512)
+    served = [(q, kv) for q, kv in _MODELS if contract.groups is None or q // kv in contract.groups]
+    if kind == "mla" or served:
+        heads["q_heads"], heads["kv_heads"] = (128, 1) if kind == "mla" else pick(between, served)
+    return heads
+
+
+def draw_requests(
+    between: Between, axis: Axis, contract: Contract, limits: Limits, page_size: int
+) -> tuple[Request, ...]:
+    if axis in ("queries", "window"):
+        lengths = [_long_prefill(between, limits, page_size, axis == "window")]
+    else:
+        few = min(pick(between, (1, 1, 1, 2, 5)), limits.queries) if contract.prefill else 1
+        counts = [min(keys, limits.keys) for keys in _key_counts(between, axis, limits, page_size)]
+        lengths = [(min(few, keys), keys) for keys in counts]
+    if len(lengths) == 1 and rarely(between, 2):
+        lengths.insert(between(0, 1), (1, draw_length(between, min(limits.keys, 140), page_size)))
+    return tuple(Request(m, n, place) for place, (m, n) in enumerate(lengths[: limits.requests]))
+
+
+def draw_changes(between: Between, axis: Axis, fields: dict[str, Any], longest: Request) -> dict[str, Any]:
+    """The settings under which this axis's faults show."""
+    if axis == "keys" and not rarely(between, 3):  # one long sum, of terms that do not cancel
+        return {"values": "offset", "focus": -1, "splits": 1}
+    if axis == "window":
+        return {"window_left": draw_length(between, longest.keys // 3 + 1, fields["page_size"]) - 1}
+    return {}
+
+
+def needs_a_census(axis: Axis, case: Case) -> bool:
+    """Such a case is rare, so its values must not hide a lost key."""
+    telling = case.values in ("normal", "flat") and (case.dtype == "fp16" or max(case.kv_lens) < 300)
+    return axis not in ("heads", "requests") and not telling
+
+
+def _past_an_edge(between: Between, most: int) -> int:
+    """Just past the largest power of two below `most`, or anywhere from there on."""
+    edge = 1 << max(0, (most - 1).bit_length() - 1)
+    return min(most, edge + 1) if rarely(between, 2) else between(min(most, edge + 1), most)
+
+
+def _key_counts(between: Between, axis: Axis, limits: Limits, page_size: int) -> list[int]:
+    match axis:
+        case "heads":
+            return [_past_an_edge(between, pick(between, (80, 160, 160, 280)))]
+        case "requests":
+            kinds = [draw_length(between, 5, page_size) for _ in range(3)]
+            return [kinds[place % 3] for place in range(_past_an_edge(between, limits.requests))]
+        case "edges":
+            powers = [2**n + beside for n in range(4, 11) for beside in (0, 1, -1)[: 3 if n < 9 else 2]]
+            pages = [min(page_size, 64) * between(1, 5) + beside for beside in (0, 1, -1)]
+            counts = [*powers, *(max(1, keys) for keys in pages), 192, 384]
+            first = between(0, len(counts) - 1)
+            return counts[first:] + counts[:first]
+    halvings = between(0, 1) + (axis == "pages")
+    return [_past_an_edge(between, max(1, limits.keys >> halvings))]
+
+
+def _long_prefill(between: Between, limits: Limits, page_size: int, after_context: bool) -> tuple[int, int]:
+    """Several tiles of rows; the fewer they are, the longer their context."""
+    most = min(limits.queries, limits.keys)
+    halvings = between(0, 1 if after_context else 2)
+    queries = _past_an_edge(between, max(1, most >> halvings))
+    if not after_context and not halvings and rarely(between, 2):
+        return queries, queries
+    context = most << 2 if halvings == 2 else draw_length(between, most << halvings, page_size)
+    return queries, min(limits.keys, queries + context)
