@@ -9,6 +9,8 @@ from checksame.backends.loading import load_target
 from checksame.checks import Runner
 from checksame.checks.known import KnownFault
 from checksame.checks.table import OPTIONAL
+from checksame.mutants.faults.numbers import AccumulatorIn16Bits
+from checksame.mutants.faults.state import SplitsFollowBatchSize
 from checksame.problem import Case, Request, Step
 from checksame.problem.case_file import read_cases, to_toml
 from checksame.problem.server import serve
@@ -102,6 +104,28 @@ def test_the_census_finds_one_key_of_4023_in_bf16():
     finding = result_of(right("DropsKey100"), replace(case, checks=("census",))).finding
     assert (finding.variant.values, finding.cause) == ("tally", "missing-keys")
     assert "key 100" in finding.message
+
+
+def test_one_long_sum_shows_an_accumulator_in_16_bits():
+    case = replace(CASE, requests=(Request(1, 3), Request(2, 2000)), q_heads=1, kv_heads=1)
+    assert result_of(AccumulatorIn16Bits, case).outcome == "pass"
+    finding = result_of(AccumulatorIn16Bits, replace(case, checks=("sums",))).finding
+    assert finding.message.startswith("in one long sum over 2000 keys, the output is wrong")
+
+
+def test_lower_precision_does_not_excuse_an_accumulator_in_16_bits():
+    long = Case((Request(1, 1500),), q_heads=2, kv_heads=1, head_dim=64, values="offset", splits=1)
+    finding = result_of(AccumulatorIn16Bits, replace(long, sm_scale=0.25)).finding
+    assert (finding.check, finding.case.values) == ("output", "offset")
+    assert finding.case.scale < 0.01
+
+
+@pytest.mark.parametrize(("check", "lengths"), [("alone", (5, 130)), ("twins", (130,))])
+def test_bits_that_follow_the_batch_size_are_found(check, lengths):
+    case = replace(CASE, requests=tuple(Request(5, keys) for keys in lengths), checks=(check,))
+    finding = result_of(SplitsFollowBatchSize, case).finding
+    assert finding.check == check
+    assert "promises the same bits" in finding.message
 
 
 def test_lower_precision_does_not_excuse_a_finite_minus_infinity():

@@ -145,3 +145,29 @@ def test_a_fault_under_16_bit_scores():
 
     found = explain(case((20, 99), head_dim=72, values="sharp"), Backend("coarse", Coarse(), CPU))
     assert (found.cause, "16-bit scores" in found.lines[-1]) == ("channels", True)
+
+
+def test_a_fault_of_extreme_scores_says_how_large_they_are():
+    found = explained("peak-starts-at-zero", case((4, 9), values="shifted"))
+    assert found.cause == "extreme-values"
+    assert "right with normal values, wrong with shifted ones" in found.lines[0]
+    assert "run from -" in found.lines[0]
+
+
+def test_a_window_that_seems_ignored_may_be_one_key_too_wide():
+    class OneTooWide(Model):
+        def span(self, batch, work):
+            first, last = super().span(batch, work)
+            return first - 1, last
+
+    found = explain(case((1, 4), window_left=2), Backend("wide", OneTooWide(), CPU))
+    assert "these values cannot tell that from one that used window_left 3, not 2" in found.lines
+
+
+def test_a_wrong_head_in_v_alone():
+    class FirstV(Model):
+        def weigh(self, batch, weights, v):
+            return super().weigh(batch, weights, v[:1].expand_as(v))
+
+    found = explain(case((1, 9)), Backend("first", FirstV(), CPU))
+    assert (found.cause, "the V head" in found.summary) == ("head-mapping", True)

@@ -11,7 +11,8 @@ from hypothesis.stateful import run_state_machine_as_test
 from checksame.backends import Contract
 from checksame.checks import Runner
 from checksame.fuzz import Scope
-from checksame.fuzz.cases import draw_case
+from checksame.fuzz.cases import draw_case, draw_extreme
+from checksame.fuzz.extremes import axes
 from checksame.fuzz.reach import EDGES, edges
 from checksame.fuzz.stream import Source, stream
 from checksame.problem.case import FEATURES, Values
@@ -59,6 +60,32 @@ def test_a_campaign_reaches_every_feature_edge_and_pattern():
     assert {name for case in drawn for name in case.features} == set(FEATURES)
     assert {name for case in drawn for name in edges(case)} == set(EDGES)
     assert {case.values for case in drawn} == set(get_args(Values))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_short_campaign_on_a_cpu_goes_to_the_end_of_every_axis(seed):
+    source = Source(Space(Contract(window=True)), stateful=False, graphs=False)
+    drawn = list(islice(stream([source], seed), 130))
+    assert max(len(case.requests) for case in drawn) > 256
+    assert max(max(case.kv_lens) // case.page_size for case in drawn) > 1024
+    assert max(case.q_heads for case in drawn) >= 28
+    assert {256, 257, 512, 513} <= {keys for case in drawn for keys in case.kv_lens}
+    windowed = [case for case in drawn if "window" in case.features and max(case.qo_lens) > 256]
+    assert {case.causal for case in windowed} == {True, False}
+
+
+@pytest.mark.parametrize("contract", CONTRACTS)
+@pytest.mark.parametrize(
+    "limits", [Limits(), Limits(keys=1, queries=1, requests=1), Limits(keys=9, queries=4)]
+)
+def test_extreme_cases_keep_to_the_contract_and_the_limits(contract, limits):
+    dice = random.Random(0)
+    for axis in axes(contract) * 3:
+        case = draw_extreme(dice.randint, Space(contract, limits), axis)
+        assert contract.refusal(case) is None
+        assert flops(case) <= limits.flops
+        assert len(case.requests) <= limits.requests
+        assert max(case.kv_lens) <= limits.keys
 
 
 def test_high_pages_are_drawn_only_where_memory_allows():

@@ -9,6 +9,7 @@ from checksame.backends.kernel import Backend, KernelError
 from checksame.checks import steps
 from checksame.checks.census import sweep
 from checksame.checks.results import Finding, Measure, Result
+from checksame.checks.sums import FLAT_SCALE
 from checksame.checks.table import ALWAYS, CHECKS, checks_of
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.checks.twins import are_twins
@@ -17,7 +18,6 @@ from checksame.problem import Case
 _STRICT = '16-bit scores would explain this; declare precision="low" if they are meant'
 _ROUNDING_SIZED = 1.5  # times the bound: so small an excess counts only if fresh values show one too
 _FRESH_SEEDS = 4
-_FLAT_SCALE = 2.0**-7  # scores of normal q and K then stay well below 1
 
 
 def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, Trial | None]:
@@ -125,8 +125,8 @@ def _unforgiving(problem: Problem) -> Iterator[Problem]:
     if case.values == "shifted":
         yield problem.edited(values="level", focus=0)
     elif case.values == "offset":
-        if case.scale > _FLAT_SCALE:
-            yield problem.edited(sm_scale=_FLAT_SCALE)
+        if case.scale > FLAT_SCALE:
+            yield problem.edited(sm_scale=FLAT_SCALE)
     elif case.values not in ("normal", "flat"):
         yield problem.edited(values="flat")
     if case.values != "tally" and not case.steps:

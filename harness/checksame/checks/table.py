@@ -17,6 +17,7 @@ from checksame.checks import (
     relocate,
     rerun,
     stream,
+    sums,
     twins,
     workspace,
 )
@@ -40,6 +41,7 @@ CHECKS: dict[str, Callable[[Trial], Measure]] = {
     "poison": poison.check,
     "relocate": relocate.check,
     "census": census.check,
+    "sums": sums.check,
     "twins": twins.check,
     "alone": alone.check,
     "chunks": chunks.check,

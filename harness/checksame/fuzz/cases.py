@@ -20,8 +20,9 @@ EXTREME_ONE_IN = 6
 _MOST_HEADS = (8, 16, 16, 16, 32, 32, 64, 128)
 _FOR_ANY_KERNEL = (
     *("census", "census", "census", "poison", "poison", "relocate", "relocate", "rerun", "rerun"),
-    *("plan-reuse", "twins", "alone", "chunks", "merge"),
+    *("plan-reuse", "twins", "alone", "chunks", "merge", "sums", "sums"),
 )
+_LONG_SUM = 1000  # keys; a shorter sum seldom drifts past its bound
 _COSTLY = ("plan-reuse", "twins", "alone", "chunks", "merge")
 
 
@@ -61,7 +62,7 @@ def cases(
 ) -> Case:
     """Cases within the contract (by default an undecorated function's), apart from what it `declines`.
 
-    Each asks for one of `checks`.
+    Each asks for one of `checks`; a very long one may ask for two.
     """
     between, space = drawing(draw), Space(contract or Contract(), limits or Limits(), options_at_once, checks)
     if rarely(between, EXTREME_ONE_IN):
@@ -87,26 +88,22 @@ def draw_case(between: Between, space: Space) -> Case:
 
 def draw_extreme(between: Between, space: Space, axis: extremes.Axis) -> Case:
     contract, limits = space.contract, space.limits
-    kind = "paged" if axis == "window" else pick(between, settings.kinds(contract))
+    windowed = axis in extremes.WINDOWS
+    kind = "paged" if windowed else pick(between, settings.kinds(contract))
     page_size = extremes.draw_page_size(between, axis, contract, limits)
     requests = extremes.draw_requests(between, axis, contract, limits, page_size)
     room = limits.elements // 2 // sum(request.keys for request in requests)
     heads = extremes.draw_heads(between, axis, contract, kind, room)
     requests = _fitted(between, requests, heads, page_size, limits, 1, spare_flops=False)
     longest = max(requests, key=_length)
-    options = max(0, space.options_at_once - (axis == "window"))
+    options = max(0, space.options_at_once - windowed)
     fields = draw_settings(between, replace(space, options_at_once=options), heads, page_size, longest)
-    if space.options_at_once or axis != "window":
+    if space.options_at_once or not windowed:
         fields |= extremes.draw_changes(between, axis, fields, longest)
     case = _completed(between, space, requests, fields)
-    if (
-        case.checks
-        and "census" in space.checks
-        and _has_work("census", case)
-        and extremes.needs_a_census(axis, case)
-    ):
-        return replace(case, checks=("census",))
-    return case
+    needed = [name for name in extremes.needed_checks(axis, case) if name in space.checks]
+    needed = [name for name in needed if _has_work(name, case)]
+    return replace(case, checks=tuple(needed)) if needed and case.checks else case
 
 
 def _completed(between: Between, space: Space, requests: tuple[Request, ...], fields: dict[str, Any]) -> Case:
@@ -114,6 +111,8 @@ def _completed(between: Between, space: Space, requests: tuple[Request, ...], fi
     freed = contract.freed_pages and "window_left" in fields and rarely(between, 2)
     case = Case(requests, freed_pages=freed, **fields)
     useful = [name for name in space.checks if _has_work(name, case)]
+    if max(case.kv_lens) <= _LONG_SUM:
+        useful = [name for name in useful if name != "sums"] or useful
     if flops(case) > limits.flops / 8:  # each of those would cost as much again, or more
         useful = [name for name in useful if name not in _COSTLY] or useful
     case = replace(case, checks=(pick(between, useful),)) if useful else case

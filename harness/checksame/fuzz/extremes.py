@@ -13,7 +13,8 @@ from checksame.fuzz.lengths import draw_length
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Request
 
-Axis = Literal["heads", "edges", "requests", "keys", "pages", "queries", "window"]
+Axis = Literal["heads", "edges", "requests", "keys", "pages", "queries", "causal window", "open window"]
+WINDOWS = ("causal window", "open window")  # the second has no causal mask
 
 # Query and KV heads of models in use.
 _MODELS = ((32, 8), (32, 8), (28, 4), (40, 8), (48, 8), (64, 8), (64, 4), (32, 32), (71, 1), (128, 8))
@@ -25,7 +26,8 @@ def axes(contract: Contract) -> list[Axis]:
     if contract.prefill:
         found += ["queries", "queries"]
     if contract.prefill and contract.window and "paged" in settings.kinds(contract):
-        found += ["window", "window"]
+        windows: list[Axis] = settings.declared(contract, causal="causal window", non_causal="open window")
+        found += windows
     return found
 
 
@@ -41,7 +43,7 @@ def draw_page_size(between: Between, axis: Axis, contract: Contract, limits: Lim
 def draw_heads(between: Between, axis: Axis, contract: Contract, kind: str, room: int) -> dict[str, Any]:
     """`room` is for the elements of one key, over all its heads."""
     if axis != "heads":
-        heads = settings.draw_heads(between, contract, kind, pick(between, (2, 2, 4)))
+        heads = settings.draw_heads(between, contract, kind, pick(between, (1, 2, 2, 4)))
         group, kv_heads = heads["q_heads"] // heads["kv_heads"], heads["kv_heads"]
         kv_heads = max(1, min(kv_heads, room // heads["head_dim"]))
         return heads | {"q_heads": group * kv_heads, "kv_heads": kv_heads}
@@ -55,8 +57,8 @@ def draw_heads(between: Between, axis: Axis, contract: Contract, kind: str, room
 def draw_requests(
     between: Between, axis: Axis, contract: Contract, limits: Limits, page_size: int
 ) -> tuple[Request, ...]:
-    if axis in ("queries", "window"):
-        lengths = [_long_prefill(between, limits, page_size, axis == "window")]
+    if axis == "queries" or axis in WINDOWS:
+        lengths = [_long_prefill(between, limits, page_size, axis in WINDOWS)]
     else:
         few = min(pick(between, (1, 1, 1, 2, 5)), limits.queries) if contract.prefill else 1
         counts = [min(keys, limits.keys) for keys in _key_counts(between, axis, limits, page_size)]
@@ -68,17 +70,18 @@ def draw_requests(
 
 def draw_changes(between: Between, axis: Axis, fields: dict[str, Any], longest: Request) -> dict[str, Any]:
     """The settings under which this axis's faults show."""
-    if axis == "keys" and not rarely(between, 3):  # one long sum, of terms that do not cancel
-        return {"values": "offset", "focus": -1, "splits": 1}
-    if axis == "window":
-        return {"window_left": draw_length(between, longest.keys // 3 + 1, fields["page_size"]) - 1}
+    if axis in WINDOWS:
+        width = draw_length(between, longest.keys // 3 + 1, fields["page_size"])
+        return {"window_left": width - 1, "causal": axis == "causal window"}
     return {}
 
 
-def needs_a_census(axis: Axis, case: Case) -> bool:
-    """Such a case is rare, so its values must not hide a lost key."""
+def needed_checks(axis: Axis, case: Case) -> list[str]:
+    """Such a case is rare, so its values must hide neither a lost key nor a drifting sum."""
+    if axis in ("heads", "requests"):
+        return []
     telling = case.values in ("normal", "flat") and (case.dtype == "fp16" or max(case.kv_lens) < 300)
-    return axis not in ("heads", "requests") and not telling
+    return ["census"] * (not telling) + ["sums"] * (axis in ("keys", "pages"))
 
 
 def _past_an_edge(between: Between, most: int) -> int:
@@ -107,7 +110,7 @@ def _key_counts(between: Between, axis: Axis, limits: Limits, page_size: int) ->
 def _long_prefill(between: Between, limits: Limits, page_size: int, after_context: bool) -> tuple[int, int]:
     """Several tiles of rows; the fewer they are, the longer their context."""
     most = min(limits.queries, limits.keys)
-    halvings = between(0, 1 if after_context else 2)
+    halvings = 0 if after_context else between(0, 2)
     queries = _past_an_edge(between, max(1, most >> halvings))
     if not after_context and not halvings and rarely(between, 2):
         return queries, queries

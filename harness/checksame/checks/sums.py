@@ -1,0 +1,23 @@
+"""A long sum keeps its precision. With even weights and a V that has a mean, its roundings do not hide."""
+
+from dataclasses import replace
+
+from checksame.checks.results import Measure
+from checksame.checks.trial import NotApplicable, Trial
+from checksame.checks.variants import judge_each
+
+FLAT_SCALE = 2.0**-7  # scores of normal q and K then stay well below 1
+_ROWS = 4
+
+
+def check(trial: Trial) -> Measure:
+    """The longest request alone, unsplit and without a window; as a decode step, and with a few rows."""
+    problem = trial.problem
+    longest = max((r for r in problem.case.requests if r.queries), key=lambda r: r.keys)
+    if not longest.keys:
+        raise NotApplicable("no query has a key")
+    whole = {"splits": 1, "window_left": -1, "freed_pages": False, "fp8_out": False, "out_scale": 1.0}
+    even = {"values": "offset", "sm_scale": FLAT_SCALE}
+    calls = ((replace(longest, queries=rows),) for rows in sorted({1, min(_ROWS, longest.queries)}))
+    how = f"in one long sum over {longest.keys} keys"
+    return judge_each(trial, ((how, problem.edited(requests=call, **whole, **even)) for call in calls))
