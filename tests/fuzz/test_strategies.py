@@ -1,5 +1,5 @@
 import random
-from itertools import islice
+from itertools import combinations, islice
 from pathlib import Path
 from typing import get_args
 
@@ -15,7 +15,7 @@ from checksame.fuzz.cases import draw_case, draw_extreme
 from checksame.fuzz.extremes import axes
 from checksame.fuzz.reach import EDGES, edges
 from checksame.fuzz.stream import Source, stream
-from checksame.problem.case import FEATURES, Values
+from checksame.problem.case import FEATURES, OPTIONS, Values
 from checksame.problem.case_file import from_table, to_table
 from checksame.problem.size import flops, memory_needed
 from checksame.strategies import Limits, Space, cases, server_machine
@@ -86,6 +86,13 @@ def test_extreme_cases_keep_to_the_contract_and_the_limits(contract, limits):
         assert flops(case) <= limits.flops
         assert len(case.requests) <= limits.requests
         assert max(case.kv_lens) <= limits.keys
+
+
+def test_a_short_campaign_has_every_pair_of_options():
+    drawn = drawn_for_a_gpu(EVERYTHING, 80)
+    assert {case.features.intersection(OPTIONS) for case in drawn} >= set(
+        map(frozenset, combinations(OPTIONS, 2))
+    )
 
 
 def test_high_pages_are_drawn_only_where_memory_allows():

@@ -70,9 +70,10 @@ def cases(
     return draw_case(between, space)
 
 
-def draw_case(between: Between, space: Space) -> Case:
+def draw_case(between: Between, space: Space, options: Sequence[str] = ()) -> Case:
+    """With just these `options`, if any are given."""
     contract, limits = space.contract, space.limits
-    kind = pick(between, settings.kinds(contract))
+    kind = "paged" if options else pick(between, settings.kinds(contract))
     page_size = settings.draw_page_size(between, contract, limits)
     requests = draw_requests(between, contract, limits, page_size)
     part = pick(between, _PARTS_OF_THE_LIMITS)
@@ -82,7 +83,7 @@ def draw_case(between: Between, space: Space) -> Case:
         most_heads, part = min(most_heads, max(least, room)), part if room >= least else 1
     heads = settings.draw_heads(between, contract, kind, most_heads)
     requests = _fitted(between, requests, heads, page_size, limits, part)
-    fields = draw_settings(between, space, heads, page_size, max(requests, key=_length))
+    fields = draw_settings(between, space, heads, page_size, max(requests, key=_length), options)
     return _completed(between, space, requests, fields)
 
 
@@ -120,13 +121,19 @@ def _completed(between: Between, space: Space, requests: tuple[Request, ...], fi
 
 
 def draw_settings(
-    between: Between, space: Space, heads: dict[str, Any], page_size: int, longest: Request
+    between: Between,
+    space: Space,
+    heads: dict[str, Any],
+    page_size: int,
+    longest: Request,
+    options: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Every field but the requests and the checks."""
     contract, dim = space.contract, heads["head_dim"]
     fields = heads | {"page_size": page_size}
     if heads["kind"] == "paged":
-        fields |= settings.draw_options(between, contract, space.options_at_once, dim, longest, page_size)
+        options = options or settings.choose_options(between, contract, space.options_at_once, longest)
+        fields |= settings.draw_options(between, options, dim, longest, page_size)
     fields |= settings.draw_memory(between, contract, heads["kind"], dim == heads["v_head_dim"])
     return fields | settings.draw_arithmetic(
         between, contract, longest.keys, page_size, "logits_soft_cap" in fields

@@ -1,6 +1,8 @@
 """All of a case but its requests. Each setting is drawn apart from the others, so a case has many edges."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from itertools import combinations
 from typing import Any, TypeVar
 
 from checksame.backends import Contract
@@ -23,7 +25,7 @@ _VALUES = (
     *("outliers", "shifted", "level", "level", "needle", "needle", "census", "tally", "tally"),
 )
 _FOR_LONG_ROWS = ("offset",) * 5 + ("tally", "tally", "flat")  # sums that drift, and keys that weigh little
-_FOR_A_CAP = ("sharp", "shifted") * 4  # scores that reach it, and that lie far beyond it
+_FOR_A_CAP = ("sharp", "sharp", "shifted") * 2  # scores that reach it, and that lie far beyond it
 _HIGH_IDS = (2**7, 2**8, 2**8, 2**10, 2**11, 2**12, 2**15, 2**16, 2**16)
 
 
@@ -72,9 +74,9 @@ def draw_heads(between: Between, contract: Contract, kind: str, most: int) -> di
     return {"kind": kind, **heads, "head_dim": qk_dim, "v_head_dim": v_dim}
 
 
-def _chosen_options(between: Between, contract: Contract, at_once: int, longest: Request) -> list[str]:
+def choose_options(between: Between, contract: Contract, at_once: int, longest: Request) -> list[str]:
     offered = [name for name in ("window", *OPTIONS) if getattr(contract, name)]  # a window has most edges
-    count = min(pick(between, [0, 0, 0, 1, 1, 2, 2, 2, at_once]), at_once)
+    count = min(pick(between, [0, 0, 0, 0, 1, 1, 1, 2, 2, at_once]), at_once)
     chosen = ["window"] if at_once and contract.window and longest.queries > 64 and rarely(between, 2) else []
     while len(chosen) < count and (left := [name for name in offered if name not in chosen]):
         chosen.append(pick(between, left))
@@ -84,7 +86,11 @@ def _chosen_options(between: Between, contract: Contract, at_once: int, longest:
 def _window(between: Between, longest: Request, page_size: int) -> int:
     """Either its width or its first key lies at an edge; or it just covers all keys."""
     keys = max(1, longest.keys)
-    way = pick(between, ("width", "width", "narrow", "narrow", "start", "start", "start", "all"))
+    way = pick(between, ("width", "width", "narrow", "narrow", "start", "start", "page", "page", "all"))
+    if way == "page":  # the first row's window begins with a page, or with the slot beside that
+        context = max(1, keys - longest.queries)
+        first = page_size * between(1, max(1, context // page_size)) + pick(between, (0, 0, 0, 1, -1))
+        return max(0, context - first)
     if way == "start":
         context = max(1, keys - longest.queries)
         return context - draw_length(between, context, page_size)
@@ -93,10 +99,14 @@ def _window(between: Between, longest: Request, page_size: int) -> int:
     return draw_length(between, keys // (2 if way == "width" else 8) + 1, page_size) - pick(between, (1, 0))
 
 
+def option_pairs(contract: Contract) -> list[tuple[str, ...]]:
+    offered = [name for name in OPTIONS if getattr(contract, name) and "paged" in kinds(contract)]
+    return list(combinations(offered, 2))
+
+
 def draw_options(
-    between: Between, contract: Contract, at_once: int, dim: int, longest: Request, page_size: int
+    between: Between, chosen: Collection[str], dim: int, longest: Request, page_size: int
 ) -> dict[str, Any]:
-    chosen = _chosen_options(between, contract, at_once, longest)
     fields: dict[str, Any] = {"sinks": "sinks" in chosen}
     if "window" in chosen:
         fields["window_left"] = _window(between, longest, page_size)
