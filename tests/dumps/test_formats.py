@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -239,3 +240,9 @@ def test_a_type_lost_on_both_sides_is_asked_for(dump, randn, noisy):
     a, b = dump({"x.npy": as_void(tensor)}), dump({"x.npy": as_void(noisy(tensor, 0.02))})
     assert "--raw-dtype" in checksame.diff(a, b).problems[0].cause
     assert checksame.diff(a, b, raw_dtype="e4m3").counts["rounding"] == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x.topk(2), lambda x: SimpleNamespace(x=x)])
+def test_results_of_torch_functions_and_namespaces(dump, wrap):
+    a, same, other = (dump({"x.pt": wrap(torch.arange(4.0) * factor)}) for factor in (1, 1, 2))
+    assert (checksame.diff(a, same).verdict, checksame.diff(a, other).verdict) == ("pass", "fail")

@@ -202,3 +202,17 @@ def test_a_damaged_file_is_named_and_the_rest_compared(dump):
     report = checksame.diff(a, b, allow_missing=True)
     assert (report.verdict, report.missing, report.first_divergence.step) == ("error", [], 1)
     assert str(report).startswith("ERROR step_0.pt in B: truncated")
+
+
+def test_attention_weights_that_one_backend_lacks_are_set_aside(dump, randn):
+    out, weights = randn(1, 4, 64), randn(1, 2, 4, 4)
+
+    def diff(a, b, module="self_attn"):
+        return checksame.diff(*(dump({"step0.pt": {f"layers.0.{module}": result}}) for result in (a, b)))
+
+    for fused in [(out, None), (out,)]:
+        for report in (diff((out, weights), fused), diff(fused, (out, weights))):
+            assert (report.verdict, sum(report.set_aside.values())) == ("pass", 1)
+    assert not diff((out, weights), (out, -weights)).ok
+    assert not diff((out, weights), (out, None), "mlp").ok
+    assert not diff((out, out), (out, None)).ok

@@ -42,7 +42,8 @@ def test_drift_passes_and_a_jump_fails(layers):
 
 def test_drift_starts_afresh_but_a_tensor_remembers_its_own(layers):
     clean, prefill = layers([0] * 3, [0] * 3), [0.05, 0.1, 0.2]
-    assert checksame.diff(clean, layers(prefill, [0, 0, 0.2])).ok
+    assert checksame.diff(clean, layers(prefill, [0, 0, 0.35])).ok
+    assert not checksame.diff(clean, layers(prefill, [0, 0, 0.5])).ok
     assert checksame.diff(clean, layers(prefill, [0.2, 0, 0])).first_divergence.step == 1
 
 
@@ -208,3 +209,47 @@ def test_a_common_factor_is_no_drift(dump, randn, noisy):
     base = dump({"x.pt": x})
     assert checksame.diff(base, dump({"x.pt": noisy(x, 0.05)})).ok
     assert checksame.diff(base, dump({"x.pt": x * 1.05})).first_divergence.comparison.reason == "factor"
+
+
+def test_a_long_tail_is_a_suspect_but_a_garbage_token_or_a_plateau_fails(dump, randn, noisy):
+    a = randn(512, 8, 64)
+    clean = dump({"layer0.pt": a, "layer1.pt": a})
+
+    def second_layer(rows, errors):
+        spread = torch.full((512, 8, 1), 0.004, dtype=torch.float64)
+        spread[rows] = torch.tensor(errors, dtype=torch.float64)[:, None]
+        drifted = {"layer0.pt": noisy(a, 0.06), "layer1.pt": noisy(a, spread)}
+        return checksame.diff(clean, dump(drifted)).comparisons[1]
+
+    scattered, ladder = (slice(0, 480, 80), 3), [0.07, 0.09, 0.12, 0.2, 0.3, 0.4]
+    item = second_layer(scattered, ladder)
+    assert (item.suspect, item.error > item.allowance.limit) == (True, True)
+    assert second_layer((77, slice(0, 6)), ladder).status == "diverged"
+    assert second_layer(scattered, [0.4] * 6).status == "diverged"
+
+
+def test_unrelated_rows_fail_whatever_the_drift_and_the_doubt_is_told(layers):
+    first = checksame.diff(layers([0] * 3), layers([0.1, 0.3, 2])).first_divergence
+    assert (first.layer, "only recomputing the call tells" in first.comparison.message) == (2, True)
+
+
+def test_one_of_many_merged_heads(compare, randn, noisy):
+    a = randn(4, 128 * 128)
+    b = noisy(a, 0.003)
+    assert compare(a, b).status == "rounding"
+    b[2, 640:768] = 0
+    item = compare(a, b)
+    assert (item.status, item.details.row, "channels from 640" in item.message) == ("diverged", [2], True)
+
+
+def test_an_lse_carries_the_rounding_of_16_bit_weights(dump, randn, noisy):
+    lse = 5 + randn(16, 8, dtype=torch.float32)
+
+    def diff(out, other_lse):
+        return checksame.diff(
+            dump({"out.pt": out, "lse.pt": lse}), dump({"out.pt": out, "lse.pt": other_lse})
+        )
+
+    assert diff(randn(16, 8, 64), noisy(lse, 4e-4)).ok
+    assert not diff(randn(16, 8, 64), lse * 1.01).ok
+    assert "give --precision" in str(diff(randn(16, 8, 64, dtype=torch.float32), noisy(lse, 4e-4)))

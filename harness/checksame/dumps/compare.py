@@ -34,7 +34,7 @@ def compare(a: PathLike, b: PathLike, options: Options, progress: Progress | Non
             dumps[0], dumps[1], options, [], pairing.missing, pairing.problems, pairing.set_aside
         )
         report.notes = pairing.notes + _option_notes(report, pairing.pairs)
-        judge = Judge(options, _baseline(report, dumps[2]) if dumps[2:] else None)
+        judge = Judge(options, pairing.pairs, _baseline(report, dumps[2]) if dumps[2:] else None)
         _judge_all(report, judge, pairing.pairs, progress)
     blame = Blame(report) if options.replay else None
     if blame:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from checksame.dumps import rule
+from checksame.dumps import names, rule
 from checksame.dumps.aligned import Mismatch, align
 from checksame.dumps.caches import unused_slots
 from checksame.dumps.dtypes import FLOATS, coarser
@@ -16,8 +16,10 @@ from checksame.dumps.tensors import Lazy
 
 
 class Judge:
-    def __init__(self, options: Options, baseline: dict[Key, Entry] | None = None) -> None:
+    def __init__(self, options: Options, pairs: list[Pair], baseline: dict[Key, Entry] | None) -> None:
         self._options, self._baseline = options, baseline
+        values = (entry.value for pair in pairs for entry in (pair.a, pair.b))
+        self._in_16_bits = any(isinstance(v, Lazy) and v.dtype in ("bfloat16", "float16") for v in values)
         self._drift: dict[Any, float] = defaultdict(float)  # of each step, or of each logged plan
         self._earlier: dict[tuple, float] = defaultdict(float)  # of each tensor, through the steps
         self.without_baseline = 0
@@ -71,15 +73,18 @@ class Judge:
     def _by_rows(
         self, item: Comparison, rows: Rows, found: Measure, precision: str, allowed: rule.Allowance
     ) -> None:
-        error = found.error
+        error, worst = found.error, (rows, found.worst_row, precision, allowed.drift)
         if error > allowed.limit and not rule.is_tail(rows, error, allowed):
             source = "the drift" if self._baseline is None else "the baseline's noise"
             figures = f"{percent(error)}; {source} so far was {percent(allowed.drift)}"
-            _diverged(item, "jump", f"a row is off by {figures}, the limit {percent(allowed.limit)}")
-        elif error * rows.width**0.5 > 0.1 and rule.has_spike(
-            rows, found.worst_row, precision, allowed.drift
-        ):
+            limit = percent(allowed.limit) + rule.doubt(error, precision, allowed)
+            _diverged(item, "jump", f"a row is off by {figures}, the limit {limit}")
+        elif error * rows.width**0.5 > 0.1 and rule.has_spike(*worst):
             _diverged(item, "spike", "one element is far off, while the rest of its row agrees")
+        elif error * rows.width**0.5 > 2 and (channel := rule.stray_block(*worst)) is not None:
+            _diverged(
+                item, "spike", f"channels from {channel} on are far off, while most of their row agrees"
+            )
         elif factor := rule.common_factor(rows, error, allowed):
             _diverged(
                 item, "factor", f"B is about {factor:.3g} times A throughout, which drift does not cause"
@@ -92,11 +97,13 @@ class Judge:
             return None
         value = pair.a.value
         python_float = isinstance(value, Lazy) and value.from_python  # usually a tensor's .item()
+        sums_rounded_weights = self._in_16_bits and names.is_lse(pair.key.name)
         for other in (
             pair.a.terms,
             pair.b.terms,
             self._options.precision,
             "float32" if python_float else None,
+            "float16" if sums_rounded_weights else None,
         ):
             precision = coarser(precision, other) if other in FLOATS and precision and other else precision
         return precision

@@ -163,5 +163,13 @@ def is_token_ids(name: str) -> bool:
     return bool(_TOKEN_IDS.search(name.lower()))
 
 
+def is_lse(name: str) -> bool:
+    return bool(re.search(r"(?<![a-z])(?:lse|logsumexp)(?![a-z])", name.lower()))
+
+
+def is_second_result_of_attention(name: str) -> bool:
+    return bool(re.search(r"(?:attn|attention)(?:\.self)?\.1$", name.lower()))
+
+
 def last_word(name: str) -> str:
     return re.split(r"[./]", name)[-1].lower()

@@ -11,6 +11,7 @@ from checksame.dumps.entries import Dump, Entry, Key, Problem, Side
 from checksame.dumps.options import Options
 from checksame.dumps.producers import number_occurrences
 from checksame.dumps.shards import gather_ranks
+from checksame.dumps.tensors import Lazy
 from checksame.dumps.tokens import align_tokens
 
 
@@ -56,6 +57,8 @@ def pair_up(first: Dump, second: Dump, options: Options) -> Pairing:
     gather_ranks(a, b, options)
     if cut := align_tokens(a, b):
         result.set_aside["tied to how a step was cut"] = len(cut)
+    if weights := _drop_lone_weights(a, b, options) + _drop_lone_weights(b, a, options):
+        result.set_aside["attention weights that only one backend returns"] = weights
     result.problems = [
         p for own, other in ((a, b), (b, a)) for p in own.problems if _matters(p, other, options)
     ]
@@ -122,6 +125,28 @@ def _pair_lone_tensors(a: Dump, b: Dump) -> None:
         bare, named = sorted((side[stem_of_both] for side in lone), key=lambda entry: not entry.bare)
         if bare.bare and named.file.lower().endswith((".safetensors", ".npz")):
             named.key = named.key._replace(name=bare.key.name, layer=bare.key.layer)
+
+
+def _drop_lone_weights(dump: Dump, other: Dump, options: Options) -> int:
+    """Hooks see eager attention return `(out, weights)`, and fused attention `(out, None)`."""
+    weights = {
+        entry.key: entry
+        for entry in dump.entries
+        if entry.key.name.endswith(".1")
+        and names.is_second_result_of_attention(entry.key.name)
+        and not entry.bare
+        and isinstance(entry.value, Lazy)
+        and len(entry.value.shape) == 4
+    }
+    held = {entry.key for entry in other.entries if entry.value != "None"} if weights else set()
+    lone = {
+        key
+        for key in weights.keys() - held
+        if any(key._replace(name=key.name.removesuffix(".1") + first) in held for first in ("", ".0"))
+    }
+    for side in (dump, other) if lone else ():
+        side.entries = [entry for entry in side.entries if entry.key not in lone]
+    return sum(options.selects(key, weights[key].file) for key in lone)
 
 
 def _matters(problem: Problem, other: Dump, options: Options) -> bool:

@@ -12,13 +12,15 @@ SUSPECT = 0.6  # of the limit
 # An unrelated or zeroed row has an error of 1 or more, and must fail however far the runs have drifted.
 _CEILING = 0.75
 _OVER_EARLY_DRIFT = 8  # small drift grows in leaps: a gated MLP can multiply it by 6
-_OVER_EARLIER_STEPS = 1.5
+_OVER_EARLIER_STEPS = 2
 _TAIL_ROWS = (1000, 1 << 22)  # fewest to show a tail, most that are kept
+_LONG_TAIL_ROWS, _GAP, _COMPANY, _MOST_HEADS = 4, 2.5, 2, 128
 # 8 roundoffs in 16 bits. Wider types lose more to the order of their sums than to one rounding, and fp8
 # only stores what was computed more precisely.
 _NOISE = {"float64": 2.0**-40, "float32": 2.0**-15, "float16": 2.0**-8, "bfloat16": 2.0**-5}
 _FACTOR_ELEMENTS, _FACTOR_OVER_SPREAD = 64, 8
 _SPIKE, _SPIKE_SHARE, _SPIKE_OVER_DRIFT = 0.25, 0.9, 32
+_BLOCK, _FEWEST_BLOCKS, _BLOCK_OVER_DRIFT = 64, 16, 20
 
 Tolerance = tuple[float, float]  # rtol, atol
 
@@ -52,6 +54,15 @@ def by_baseline(precision: str, noise: float) -> Allowance:
     return Allowance(rounding, max(limit, 1.25 * noise), noise)
 
 
+def doubt(error: float, precision: str, allowed: Allowance) -> str:
+    """What else than a fault could have put a row over the limit, as a remark in brackets."""
+    if precision == "float32" and error <= _NOISE["bfloat16"]:
+        return " (for fp32; if it was computed in 16 bits, give --precision)"
+    if error <= _OVER_DRIFT * allowed.drift:
+        return " (after so much drift, a right backend can do that: only recomputing the call tells)"
+    return ""
+
+
 def is_tail(rows: Rows, error: float, allowed: Allowance) -> bool:
     """Whether a row somewhat over the limit is only the far end of many rows' drift.
 
@@ -64,8 +75,43 @@ def is_tail(rows: Rows, error: float, allowed: Allowance) -> bool:
     stride = -(-count // _TAIL_ROWS[1])
     errors = np.concatenate([rows.errors(a, b)[::stride].copy() for _, a, b in rows.chunks()])
     median, high = np.quantile(errors, [0.5, 0.99])
-    steady = 1.5 * high <= error <= min(5 * high, 32 * median)
-    return bool(steady and median <= max(allowed.rounding, allowed.drift))
+    if median > max(allowed.rounding, allowed.drift) or error < 1.5 * high:
+        return False
+    if error <= min(5 * high, 32 * median):
+        return True
+    heads = rows.a.shape[-2] if rows.a.raw.ndim > 2 and rows.a.shape[-2] <= _MOST_HEADS else 1
+    return bool(high <= allowed.drift / 2) and _is_long_tail(errors, error, allowed.drift, heads)
+
+
+def _is_long_tail(errors: np.ndarray, error: float, drift: float, heads: int) -> bool:
+    """A softmax that is close to a tie amplifies drift, in a few rows all over the tensor.
+
+    Their errors lead down to the drift with no gap. The worst has company beyond its own token's heads.
+    """
+    ladder = np.concatenate([[drift], np.sort(errors[errors > drift]), [error]])
+    worst = int(errors.argmax())
+    elsewhere = np.delete(errors, np.s_[max(worst - heads + 1, 0) : worst + heads])
+    return bool(
+        (errors > drift).sum() >= _LONG_TAIL_ROWS
+        and (ladder[1:] <= _GAP * ladder[:-1]).all()
+        and error <= _COMPANY * elsewhere.max()
+    )
+
+
+def stray_block(rows: Rows, start: int, precision: str, drift: float) -> int | None:
+    """The first channel of a stretch that is unrelated while the rest agree: one of many merged heads."""
+    a, b = rows.row(start)
+    if len(a) % _BLOCK or len(a) < _FEWEST_BLOCKS * _BLOCK:
+        return None
+    left_out = ~(np.isfinite(a) & np.isfinite(b))
+    a[left_out] = b[left_out] = 0
+    size_a, size_b, gaps = (np.linalg.norm(x.reshape(-1, _BLOCK), axis=1) for x in (a, b, a - b))
+    sizes = np.maximum(size_a, size_b)
+    typical = max(float(np.linalg.norm(sizes)), rows.floor) / len(sizes) ** 0.5
+    errors = gaps / np.maximum(sizes, typical / 2)
+    noise = max(drift, FLOATS[precision].roundoff, float(np.median(errors)))
+    stray = errors > max(_CEILING, _BLOCK_OVER_DRIFT * noise)
+    return int(stray.argmax()) * _BLOCK if stray.any() else None
 
 
 def has_spike(rows: Rows, start: int, precision: str, drift: float) -> bool:

@@ -6,11 +6,12 @@ import torch
 SCALE = 192**-0.5
 
 
-def _attend(q, k, v, scale, causal=True, window=-1, hide=None, narrow_scores=False):
+def _attend(q, k, v, scale, causal=True, window=-1, hide=None, narrow_scores=False, cap=0):
     """One request in fp32, written apart from the reference. Gives the output, and the LSE in base 2."""
     k, v = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = torch.einsum("mhd,nhd->hmn", q.float(), k)
     scores = (scores.to(q.dtype) * scale).float() if narrow_scores else scores * scale
+    scores = cap * (scores / cap).tanh() if cap else scores
     age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
     hidden = ((age < 0) & causal) | ((age > window) & (window >= 0))
     if hide is not None:

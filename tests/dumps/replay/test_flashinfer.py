@@ -161,3 +161,34 @@ def test_sides_that_agree_fail_only_for_a_fault_that_is_explained(paged):
     doubted = checksame.diff(paged(edit=one_element_off), paged(edit=one_element_off))
     assert (doubted.verdict, "but A is wrong" in str(doubted)) == ("pass", True)
     assert checksame.diff(paged(causal=False), paged(causal=False)).first_divergence.culprit == "both"
+
+
+def rotated(x, first, base, scale):
+    """Llama's RoPE, as complex numbers: channel i pairs with channel i + 32."""
+    angles = (first + torch.arange(len(x)))[:, None, None] / scale * base ** (-torch.arange(32) / 32)
+    turned = torch.complex(*x.float().chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag], -1).to(x.dtype)
+
+
+@pytest.mark.parametrize("feature", ["soft cap", "rope", "float8_e4m3fn", "float8_e5m2"])
+def test_soft_cap_rope_and_fp8_are_recomputed(flashinfer_log, attend, randn, feature):
+    q, pool = randn(3, 4, 64), randn(3, 2, 16, 2, 64, seed=1)
+    pool = pool.to(getattr(torch, feature)) if "float8" in feature else pool
+    k, v = (pool.float()[[2, 0], half].flatten(0, 1)[:21].to(q.dtype) for half in (0, 1))
+    if feature == "soft cap":
+        plan, run, right = {"logits_soft_cap": 1.5}, {}, attend(q, k, v, 0.125, cap=1.5)
+    elif feature == "rope":
+        plan, run = {"pos_encoding_mode": "ROPE_LLAMA", "rope_theta": 500.0, "rope_scale": 2.0}, {}
+        right = attend(rotated(q, 18, 500.0, 2), rotated(k, 0, 500.0, 2), v, 0.125)
+    else:
+        plan, run, right = {}, {"k_scale": 0.7, "v_scale": 3.0}, attend(q, k, 3 * v.float(), 0.125 * 0.7)
+    plan |= {"qo_indptr": ints(0, 3), "indptr": ints(0, 2), "indices": ints(2, 0), "last_page_len": ints(5)}
+
+    def standing(result):
+        log = flashinfer_log(
+            (f"{PREFILL}.plan", {**plan, "num_kv_heads": 2, "causal": True}, None),
+            (f"{PREFILL}.run", {"q": q, "paged_kv_cache": pool, **run}, result),
+        )
+        return judged(log).standing
+
+    assert (standing(right), standing(attend(q, k, v, 0.125))) == ("right", "wrong")

@@ -126,11 +126,14 @@ class Decoder:
             if call.function in _SEQUENCES:
                 return self._sequence(items, depth)
             return "{" + ", ".join(sorted(self._text(item, depth) for item in items)) + "}"
+        if module == "torch.return_types":  # of topk, sort, max: a tuple
+            return self.tree(call.args[0], depth)
         if call.function in _PLAIN_VALUES:
             return f"{name}({self._text(call.args, depth)})"
         if call.function in ("_codecs.encode", "builtins.bytes"):
             return _bytes_of(call)
-        if call.bare_object:  # a dataclass has a state, a named tuple arguments
+        # A dataclass has a state, a named tuple arguments.
+        if call.bare_object or call.function == "types.SimpleNamespace":
             parts = [part for part in (call.args, call.items, call.state) if part]
             return self.tree(parts[0] if len(parts) == 1 else parts, depth - 1 if call.args else depth)
         return Unreadable(f"loading it would run {call.function}, and a pickle's code is never run")
