@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def check_count(name: str, value: int, least: int = 1) -> None:
 
 
 def check_finite(name: str, value: float, *, positive: bool = False) -> None:
-    if not math.isfinite(value) or (positive and value <= 0):
+    if not isinstance(value, Real) or not math.isfinite(value) or (positive and value <= 0):
         raise ValueError(f"{name} is {value!r}; expected a finite{' positive' if positive else ''} number")
 
 

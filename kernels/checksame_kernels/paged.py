@@ -61,7 +61,9 @@ class PagedAttention(Wrapper):
         check_count("window_left", window_left, least=-1)
         if logits_soft_cap:
             check_finite("logits_soft_cap", logits_soft_cap, positive=True)
-        if rope:
+        if rope is not None:
+            if not isinstance(rope, Rope):
+                raise ValueError(f"rope is {rope!r}; expected a Rope or None")
             rope.rotation(qk_dim)
 
         settings = Settings(

@@ -21,6 +21,7 @@ class Divisor(Structure):
 
     @classmethod
     def of(cls, value: int) -> "Divisor":
+        value = int(value)
         shift = (value - 1).bit_length()
         return cls(value, 2**32 * (2**shift - value) // value + 1, shift)
 

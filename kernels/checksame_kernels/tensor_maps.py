@@ -63,4 +63,6 @@ def encode(geometry: Geometry, device: torch.device) -> TensorMap:
             *((c_uint32 * rank)(_BOX_CHANNELS, *box), (c_uint32 * rank)(*[1] * rank)),
             *(_NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _ZERO_FILL),
         )
+    # The driver may set this bit, which only suits a dense tensor; CUTLASS clears it too.
+    aligned.opaque[1] &= ~(1 << 21)
     return aligned

@@ -60,7 +60,7 @@ class _Captured:
 
 
 class Wrapper:
-    """One plan at a time, on one device. Its runs must not overlap on different streams."""
+    """One plan at a time, on one device. Its plans, runs and replays must be ordered, as on one stream."""
 
     def __init__(
         self,
@@ -209,5 +209,8 @@ def _check_replayable(captured: _Captured, table: HostTable, settings: Settings)
         if (now := getattr(settings, name)) != was:
             raise PlanError(f"a graph captured this wrapper with {name} {was}; use another one for {now}")
     if table.tokens > captured.tokens:
-        raise CapacityError(f"the batch has {table.tokens} tokens; the captured q has {captured.tokens}")
+        raise CapacityError(
+            f"the batch has {table.tokens} tokens; the captured q has {captured.tokens}. "
+            "Graphs of different sizes need a wrapper each"
+        )
     table.check_pool(captured.pool_pages)

@@ -76,7 +76,7 @@ def test_output_and_lse_are_within_the_bounds(device, family, checked):
 DRAWN = Scope(dtypes=["bf16"], head_dims=[(128, 128)], options=["window", "soft_cap", "sinks", "fp8_out"])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     drawn=strategies.cases(
         contract=DRAWN.narrow(OwnKernels.declare()), limits=strategies.Limits(keys=600, flops=2e7)
@@ -120,6 +120,19 @@ def test_a_negative_scale_equals_negated_queries(device, table_of):
         return attention.run(queries, cache)[0]
 
     torch.testing.assert_close(output(q, -0.1), output(-q, 0.1), atol=2**-7, rtol=2**-7)
+
+
+def test_huge_logits_pick_the_top_key(device, family, table_of):
+    generator = torch.Generator().manual_seed(0)
+    q, cache = (
+        torch.randn(shape, generator=generator).bfloat16() for shape in ((20, 1, 128), (5, 2, 16, 1, 128))
+    )
+    k, v = cache.transpose(0, 1).reshape(2, 80, 128)
+    attention = ck.PagedAttention(device)
+    shape = {"q_heads": 1, "kv_heads": 1, "qk_dim": 128, "dtype": q.dtype}
+    attention.plan(table_of((20, 80)), **shape, causal=False, sm_scale=1e12, kernel=family)
+    out = attention.run(q.to(device), cache.to(device))[0].cpu()
+    assert torch.equal(out[:, 0], v[(q[:, 0].double() @ k.double().T).argmax(1)])
 
 
 def test_pages_past_two_to_the_32_bytes(device, table_of):

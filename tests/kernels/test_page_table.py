@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -76,6 +77,6 @@ def test_bad_lengths_for_a_block_table(lengths, message):
 
 @given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1) | st.integers(1, 300))
 def test_division_by_multiplication_is_exact(n, by):
-    divisor = Divisor.of(by)
+    divisor = Divisor.of(np.int64(by))
     for number in (n, n // by * by, max(n // by * by - 1, 0), 2**31 - 1):
         assert ((number * divisor.multiplier >> 32) + number) % 2**32 >> divisor.shift == number // by

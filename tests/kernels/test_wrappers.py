@@ -130,6 +130,8 @@ def test_a_given_workspace_may_be_dirty_or_small(device, table_of, kind):
         ({"dtype": torch.float32}, "dtype is torch.float32"),
         ({"window_left": -2}, "window_left is -2"),
         ({"logits_soft_cap": -1.0}, "logits_soft_cap is -1.0"),
+        ({"sm_scale": "1"}, "sm_scale is '1'"),
+        ({"rope": True}, "rope is True"),
         ({"splits": 0}, "splits is 0"),
         ({"rope": ck.Rope(dim=130)}, "RoPE dim is 130"),
         ({"kernel": "sm90", "rope": ck.Rope()}, "sm90 kernels do not fuse RoPE"),

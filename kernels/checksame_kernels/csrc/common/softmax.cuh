@@ -80,8 +80,13 @@ struct OnlineSoftmax {
       peak[half] = new_peak;
       sum[half] *= decay[half];
     }
+    // Fused, the top score's exponent is the rounding error of its peak, which for huge logits would overflow.
+    if (scale != 1.f && fmaxf(fabsf(base[0]), fabsf(base[1])) > 0x1p20f) {
+      scores.each([&](float& x, int, int) { x = __fmul_rn(x, scale); });
+      scale = 1.f;
+    }
     scores.each([&](float& x, int half, int) {
-      x = fast_exp2(x * scale - base[half]);
+      x = fast_exp2(fmaf(x, scale, -base[half]));
       sum[half] += x;
     });
   }
