@@ -171,3 +171,12 @@ def test_a_wrong_head_in_v_alone():
 
     found = explain(case((1, 9)), Backend("first", FirstV(), CPU))
     assert (found.cause, "the V head" in found.summary) == ("head-mapping", True)
+
+
+def test_a_request_without_keys_has_no_scores_to_blame():
+    class NanWithoutKeys(Model):
+        def store(self, batch, work, out, result):
+            super().store(batch, work, out, result if work.keys else result * torch.nan)
+
+    found = explain(case((1, 0), values="sharp"), Backend("empty", NanWithoutKeys(), CPU))
+    assert found.cause == "empty-rows"

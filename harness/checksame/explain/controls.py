@@ -110,7 +110,7 @@ class Controls:
     def ordinary_values(self) -> Explanation | None:
         """The one control that has other values, and so a truth of its own."""
         suspect, case = self.suspect, replace(self.case, values="normal")
-        if self.case.values not in _EXTREME_VALUES or self.backend.contract.refusal(case):
+        if self.case.values not in _EXTREME_VALUES or not suspect.keys or self.backend.contract.refusal(case):
             return None
         tokens = Tokens.generate(case, self.backend.device)
         batch, rounding = Batch(case, tokens=tokens), rounding_of(case, tokens, "low")
