@@ -6,6 +6,7 @@ backend where none is named.
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +101,7 @@ def test_a_command_of_the_manual(command, project, monkeypatch):
 def test_the_tests_of_the_pytest_page_pass(project, monkeypatch, capsys):
     monkeypatch.chdir(project)
     monkeypatch.syspath_prepend(project)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)  # another test's module of that name
     (project / "from_the_manual.py").write_text(blocks(ROOT / "docs/pytest.md", "python")[0])
     assert pytest.main(["from_the_manual.py", "--capture=sys"]) == 0
     assert "5 passed" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def make_project():
 def project(tmp_path, monkeypatch, make_project):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)  # another test's module of that name
     return make_project(tmp_path)
 
 

@@ -13,7 +13,9 @@ from checksame.fuzz.lengths import draw_length
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Request
 
-Axis = Literal["heads", "edges", "requests", "keys", "pages", "queries", "causal window", "open window"]
+Axis = Literal[
+    "heads", "edges", "requests", "keys", "pages", "queries", "blind rows", "causal window", "open window"
+]
 WINDOWS = ("causal window", "open window")  # the second has no causal mask
 
 # Query and KV heads of models in use.
@@ -25,6 +27,8 @@ def axes(contract: Contract) -> list[Axis]:
     found: list[Axis] = ["heads", "edges", "requests", "keys", "pages"]
     if contract.prefill:
         found += ["queries", "queries"]
+    if contract.prefill and contract.causal and contract.more_queries_than_keys:
+        found.append("blind rows")
     if contract.prefill and contract.window and "paged" in settings.kinds(contract):
         windows: list[Axis] = settings.declared(contract, causal="causal window", non_causal="open window")
         found += windows
@@ -59,6 +63,9 @@ def draw_requests(
 ) -> tuple[Request, ...]:
     if axis == "queries" or axis in WINDOWS:
         lengths = [_long_prefill(between, limits, page_size, axis in WINDOWS)]
+    elif axis == "blind rows":  # whole tiles of rows that see no key
+        queries = _past_an_edge(between, limits.queries)
+        lengths = [(queries, draw_length(between, min(limits.keys, queries // 2 + 1), page_size))]
     else:
         few = min(pick(between, (1, 1, 1, 2, 5)), limits.queries) if contract.prefill else 1
         counts = [min(keys, limits.keys) for keys in _key_counts(between, axis, limits, page_size)]
@@ -73,7 +80,7 @@ def draw_changes(between: Between, axis: Axis, fields: dict[str, Any], longest: 
     if axis in WINDOWS:
         width = draw_length(between, longest.keys // 3 + 1, fields["page_size"])
         return {"window_left": width - 1, "causal": axis == "causal window"}
-    return {}
+    return {"causal": True} if axis == "blind rows" else {}
 
 
 def needed_checks(axis: Axis, case: Case) -> list[str]:
