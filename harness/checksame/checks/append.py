@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from checksame.checks.compare import spans
 from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
+from checksame.explain.words import spans
 from checksame.problem import Batch
 from checksame.problem.describe import count
 from checksame.problem.tensors import bits, ragged

@@ -3,8 +3,8 @@
 import torch
 
 from checksame.backends.kernel import Output
-from checksame.checks.compare import spans
 from checksame.checks.trial import Trial
+from checksame.explain.words import spans
 from checksame.problem.describe import count
 
 

@@ -1,7 +1,7 @@
 """Holds a tensor to the truth and its bounds, and says where it departs."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,12 +9,11 @@ from torch import Tensor
 
 from checksame.checks.results import Measure
 from checksame.checks.trial import Problem
+from checksame.explain.words import spans
 from checksame.problem import Case
 from checksame.problem.describe import count
 from checksame.problem.tensors import ragged
 from checksame.reference import Precision, Truth
-
-_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -58,18 +57,6 @@ def judge_at(
         if wider <= 1:
             return replace(measure, share=wider, lower_precision=True)
     return measure
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """Of ascending numbers: "0-3, 7"."""
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_LISTED]]
-    return ", ".join(shown + ["..."] * (len(runs) > _LISTED))
 
 
 def _named(noun: str, numbers: list[int]) -> str:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from checksame.backends.kernel import Backend
-from checksame.checks.compare import Comparison, spans
+from checksame.checks.compare import Comparison
 from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
+from checksame.explain.words import spans
 from checksame.problem import Rope
 from checksame.problem.describe import count
 from checksame.problem.tensors import bits, narrow_to
