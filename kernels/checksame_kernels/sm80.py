@@ -11,7 +11,7 @@ from checksame_kernels.variants import MEMORY_RATE, Costs, Variant
 NARROW_ROWS, WIDE_ROWS = 16, 64
 
 # For each multiprocessor and nanosecond.
-_LOAD_RATE = 32.0  # the bytes that a block pulls with the memory to itself: two stages for each latency
+_LOAD_RATE = 18.0  # the bytes that one block pulls with the memory to itself
 _MMA_RATE = 2400.0  # floating-point operations
 
 

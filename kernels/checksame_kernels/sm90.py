@@ -47,12 +47,12 @@ class HopperVariant(Variant):
         pages = (run.pool_pages, settings.page_size, settings.kv_heads)
         for dim, pool, rows in zip(dims, ("k", "v"), ("q", "q_pe"), strict=True):
             keys = tensor_maps.of_pool(getattr(plain, pool), *pages, dim, self.box_keys)
-            setattr(params, pool, tensor_maps.encode(keys, run.device))
+            setattr(params, pool, tensor_maps.encode(keys, run.device, plain.plan))
             if operands.mla:
                 queries = tensor_maps.of_queries(
                     getattr(plain, rows), run.tokens, settings.q_heads, dim, _MLA_ROWS
                 )
-                setattr(params, rows, tensor_maps.encode(queries, run.device))
+                setattr(params, rows, tensor_maps.encode(queries, run.device, plain.plan))
         params.log2_box_keys = self.box_keys.bit_length() - 1
         return params
 

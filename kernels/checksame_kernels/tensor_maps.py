@@ -12,7 +12,7 @@ from checksame_kernels.params import Pool, Rows, TensorMap
 
 _BOX_CHANNELS = 64
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _ZERO_FILL = 1, 0, 3, 2, 0  # the driver's enumerations
-_NOWHERE = 1 << 20  # stands in for the address of an empty pool, which no copy reads
+_ROW_AXIS = 1 << 30
 
 Axis = tuple[int, int, int]  # size, stride in bytes, size of a box
 
@@ -24,14 +24,17 @@ class Geometry(NamedTuple):
 
 
 def of_pool(pool: Pool, pages: int, page_size: int, heads: int, dim: int, box_keys: int) -> Geometry:
-    """The axes are channel, row, shift, head and page; csrc/sm90/boxes.cuh explains row and shift."""
+    """The axes are channel (over all heads), row, shift, wrap and page; see csrc/sm90/boxes.cuh."""
+    channels = (heads - 1) * pool.head_stride // 2 + dim
+    if channels >= 2**31 or pool.slot_stride >= 2**64 // _ROW_AXIS:
+        raise ValueError('the cache\'s strides are too long for bulk copies: plan with kernel="sm80"')
     axes = (
-        (box_keys, pool.slot_stride, box_keys),
-        (page_size + 2 * box_keys, pool.slot_stride, 1),
-        (heads, pool.head_stride, 1),
+        (_ROW_AXIS, pool.slot_stride, box_keys),
+        (page_size + 1, pool.slot_stride, 1),
+        (_ROW_AXIS + 1, 2**64 // _ROW_AXIS - pool.slot_stride, 1),
         (max(pages, 1), pool.page_stride, 1),
     )
-    return Geometry(pool.data - box_keys * pool.slot_stride if pages else _NOWHERE, dim, axes)
+    return Geometry(pool.data, channels, axes)
 
 
 def of_queries(q: Rows, tokens: int, heads: int, dim: int, box_rows: int) -> Geometry:
@@ -40,12 +43,13 @@ def of_queries(q: Rows, tokens: int, heads: int, dim: int, box_rows: int) -> Geo
         (heads, q.head_stride, min(heads, box_rows)),
         (max(tokens, 1), q.token_stride, box_rows // heads or 1),
     )
-    return Geometry(q.data if tokens else _NOWHERE, dim, axes)
+    return Geometry(q.data, dim, axes)
 
 
 @lru_cache(maxsize=1024)
-def encode(geometry: Geometry, device: torch.device) -> TensorMap:
-    address, channels, axes = geometry
+def encode(geometry: Geometry, device: torch.device, mapped: int) -> TensorMap:
+    """`mapped` is any valid address, for an empty tensor: even a box of zeros touches the map's."""
+    address, channels, axes = geometry._replace(address=geometry.address or mapped)
     if device.type == "cpu":  # the MapAxes of csrc/host/hopper.h
         padded = (*axes, (1, 0, 1), (1, 0, 1))[:4]
         return TensorMap((address, channels, *(number for axis in padded for number in axis)))

@@ -93,7 +93,7 @@ def test_twins_on_other_pages_get_the_same_bits_where_the_planner_splits(device,
     twins = case("twins", *[(1, 3000, 0)] * 3, kind=kind, q_heads=16, kv_heads=1)
     kernels = OwnKernels(device, family)
     out, lse = run_once(kernels, twins, device)
-    assert not torch.equal(lse, run_once(kernels, replace(twins, splits=1), device)[1]), "nothing was split"
+    assert getattr(kernels, f"_{kind}")._plan.schedule.workspace_bytes, "nothing was split"
     assert (out == out[0]).all()
     assert (lse == lse[0]).all()
 

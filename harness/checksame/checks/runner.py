@@ -170,6 +170,8 @@ class Runner:
         backend, cured = self._backends[finding.backend], fault.cure(finding.subject)
         if cured is None or backend.contract.refusal(cured):
             return None
+        if cured.unused != finding.subject.unused:  # the poison check would put the trigger back
+            cured = replace(cured, checks=tuple(name for name in cured.checks if name != "poison"))
         result, trial = attempt(Problem(cured, self.device), backend, self.strict)
         if result.finding:
             result = self._after_failure(result, trial, explaining, others)

@@ -41,7 +41,8 @@ class FlashMla:
 
     def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         by_request = (-1, batch.max_qo_len)
-        target = {"out": dense_output(batch, out).unflatten(0, by_request)} if self._takes_out else {}
+        packed = (len(batch.kv_lens), 1, -1, batch.v_dim)  # `out` has the kernel's shape: rows by KV head
+        target = {"out": dense_output(batch, out).view(packed)} if self._takes_out else {}
         result, lse = self._module.flash_mla_with_kvcache(
             *(batch.q.unflatten(0, by_request), batch.k_cache, batch.block_table, batch.kv_lens, batch.v_dim),
             *self._schedule,
@@ -49,7 +50,7 @@ class FlashMla:
             causal=batch.causal,
             **target,
         )
-        return deliver(result.flatten(0, 1), out), lse.transpose(1, 2).flatten(0, 1)
+        return deliver(result.reshape(batch.out_shape), out), lse.transpose(1, 2).flatten(0, 1)
 
 
 def _unserved(case: Case) -> str | None:

@@ -124,12 +124,13 @@ inline void copy_rows(void* target, const TensorMap& map, int channel, const int
   if (channel < 0 || channel + 64 > m.channels) fail("a bulk copy leaves the channels");
   Transfer transfer = {in_block(&landed, rank), {}, true};
   for (int row = 0; row < m.axes[0].box * m.axes[1].box; ++row) {
-    int64_t source = m.address + 2 * channel, rest = row;
+    uint64_t source = m.address + 2 * int64_t{channel};
+    int64_t rest = row;
     bool inside = true;
     for (int i = 0; i < 4; rest /= m.axes[i++].box) {
       const int64_t index = origin[i] + rest % m.axes[i].box;
       inside &= index >= 0 && index < m.axes[i].size;
-      source += index * m.axes[i].stride;
+      source += static_cast<uint64_t>(index) * m.axes[i].stride;
     }
     for (int offset = 0; offset < 128; offset += 16) {
       char* chunk = shared_memories[rank] + swizzled(shared_address(target) + 128 * row + offset);
@@ -145,7 +146,7 @@ inline void copy_rows(void* target, const TensorMap& map, int channel, const int
 template <int Blocks = 1>
 void copy_box(void* shared, const TensorMap& map, int channel, const Box& box, Barrier& landed) {
   for (int block = 0; block < Blocks; ++block) {
-    host::copy_rows(shared, map, channel, {box.row, box.shift, box.head, box.page}, landed, Blocks > 1 ? block : host::rank());
+    host::copy_rows(shared, map, channel, {box.row, box.shift, box.wrap(), box.page}, landed, Blocks > 1 ? block : host::rank());
   }
 }
 

@@ -1,8 +1,9 @@
 // Bulk copies of keys that never touch a slot outside the work item, which may hold NaN.
 //
-// A pool's tensor map has two axes with the slot's stride: `row`, as long as a box, and `shift`. A box that starts
-// off row 0 overhangs that axis, and the copy engine writes zeros for the overhang; `shift` moves the rest back
-// onto the wanted slots. A box can overhang at either end, but not at both.
+// A pool's tensor map has two axes with the slot's stride, `row` and `shift`. A box is placed to overhang one end
+// of `row`, and the copy engine writes zeros for the overhang; `shift` moves the rest back onto the wanted slots.
+// The far end lies kRowAxis slots on, which a third axis takes back by wrapping round the address space. (A map
+// that began before the pool would be simpler, but an overhang faults where the map's first byte is unmapped.)
 #pragma once
 #include "common/work.cuh"
 #include "sm90/ptx.cuh"
@@ -17,8 +18,10 @@ DEVICE int first_column_key(const WorkItem& item, int log2_box_keys) {
 DEVICE Box key_box(const HopperParams& h, const Work& work, int key) {
   const AttentionParams& p = h.attention;
   const int size = 1 << h.log2_box_keys;
-  if (key >= work.key_end) return {size, 0, 0, 0};
+  if (key >= work.key_end) return {-size, 0, 0, 0};
   const int nth = quotient(key, p.paging.page_size), slot = key - nth * p.paging.page_size.value;
-  const int row = key < work.key_begin ? key - work.key_begin : max(key + size - work.key_end, 0);
-  return {row, slot + size - row, work.kv_head, __ldg(p.plan + work.page_offset + nth)};
+  const int page = __ldg(p.plan + work.page_offset + nth), live = work.key_end - key;
+  if (live < size) return {kRowAxis - live, slot + live, work.kv_head, page};
+  const int skipped = max(work.key_begin - key, 0);
+  return {-skipped, slot + skipped, work.kv_head, page};
 }

@@ -29,7 +29,7 @@ DEVICE void take_queries(SharedMemory& shared, const Ring& ring, LatentQueries& 
   }
   fence_async_proxy();
   sync_named(kScoringBarrier, kWarpgroup);
-  shared.scored[ring.stage].arrive_warp();
+  shared.scored[ring.stage].arrive_if(true);
 }
 
 // Starts the products as three groups, one for each third of the stage.
@@ -96,11 +96,11 @@ DEVICE void score_item(const HopperParams& h, SharedMemory& shared, const WorkIt
     // They hear when these scores are nearly done, so that their products fill the time of this step's softmax;
     // but at once if the keys are late, to free the stage sooner.
     const bool late = HOLD == 0 || !shared.landed[ring.stage][0].has_passed(ring.parity);
-    last_scored.arrive_warp(owed && late);
+    last_scored.arrive_if(owed && late);
     Scores scores;
     start_scores(shared, ring, queries, scores);
     wait_products<HOLD == 0 ? 0 : 3 - HOLD>();
-    last_scored.arrive_warp(owed && !late);
+    last_scored.arrive_if(owed && !late);
     wait_products<0>();
     pin(scores);
 
@@ -120,7 +120,7 @@ DEVICE void score_item(const HopperParams& h, SharedMemory& shared, const WorkIt
   ring.advance();
   shared.released[ring.stage].wait(ring.parity ^ 1);  // its factors of the last lap have been read
   share_factors(shared, ring.stage, factors);
-  last_scored.arrive_warp();
+  last_scored.arrive_if(true);
 }
 
 // A summing warp's way round the ring. A stage is refilled when these warps have left it, in every block.
@@ -198,7 +198,7 @@ class Summer {
 DEVICE void prepare_block(const HopperParams& h, SharedMemory& shared) {
   if (thread_index() < kStages) {
     for (Barrier& third : shared.landed[thread_index()]) third.init(1);
-    shared.scored[thread_index()].init(kWarpgroup / 32);
+    shared.scored[thread_index()].init(kWarpgroup);
     shared.released[thread_index()].init(kSummingWarps * kCluster);
     publish_barriers();
   }

@@ -60,12 +60,13 @@ class BoxCopier {
   }
 
   template <int Dim>
-  DEVICE_MEMBER void copy(const HopperParams& h, const TensorMap& map, const Pool&, Panels<kKeys, Dim>& stage,
+  DEVICE_MEMBER void copy(const HopperParams& h, const TensorMap& map, const Pool& pool, Panels<kKeys, Dim>& stage,
                           Barrier& landed) const {
     const bool has_box = panel < Dim / 64;
     const int boxes = __popc(__ballot_sync(~0u, has_box));
     if (threadIdx.x % 32 == 0) landed.arrive_expecting(boxes * 128 << h.log2_box_keys);
-    if (has_box) copy_box(stage.panels[panel].elements + 64 * row, map, 64 * panel, box, landed);
+    const int channel = box.head * static_cast<int>(pool.head_stride / 2) + 64 * panel;
+    if (has_box) copy_box(stage.panels[panel].elements + 64 * row, map, channel, box, landed);
     __syncwarp();
   }
 };

@@ -15,9 +15,13 @@ struct RingPlace {
   }
 };
 
-// Coordinates in a tensor map of a pool, after the channel; see sm90/boxes.cuh.
+constexpr int kRowAxis = 1 << 30;
+
+// A place in a pool's tensor map; see sm90/boxes.cuh. The head has no axis: it is a part of the channel.
 struct Box {
   int row, shift, head, page;
+
+  DEVICE_MEMBER int wrap() const { return row > 0 ? kRowAxis : 0; }
 };
 
 #ifndef __CUDACC__
@@ -117,7 +121,7 @@ class Barrier {
 DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
-#define BOX_OPERANDS "l"(&map), "r"(channel), "r"(box.row), "r"(box.shift), "r"(box.head), "r"(box.page)
+#define BOX_OPERANDS "l"(&map), "r"(channel), "r"(box.row), "r"(box.shift), "r"(box.wrap()), "r"(box.page)
 
 // With Blocks > 1, lands at the same place in each block of the cluster, and tells each one's barrier.
 template <int Blocks = 1>
