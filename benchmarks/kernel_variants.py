@@ -38,7 +38,9 @@ def alternatives(
             f"sm80 tile {fields}",
             sm80.variant_of(sm80.Tile(*map(int, fields.split(","))), settings.operands, chip),
         )
-    for variant in [] if sm90.obstacle(settings, chip) else sm90.variants_for(settings, chip):
+    for variant in (
+        [] if sm90.obstacle(settings, chip) else sm90.variants_for(replace(settings, kernel="sm90"), chip)
+    ):
         yield variant.name, variant
         defines = dict(variant.kernel.defines)
         for build in options.build:

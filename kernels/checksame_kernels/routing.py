@@ -30,6 +30,7 @@ def every_variant(settings: Settings, chip: Chip) -> list[Variant]:
     if settings.kernel == "sm90" and obstacle:
         raise ValueError(f'kernel is "sm90", but {obstacle}')
     wanted = settings.kernel == "sm90" or (settings.kernel == "auto" and chip.arch == HOPPER)
+    wanted &= sm90.allows_bulk_copies(settings) or not settings.operands.mla
     hopper = sm90.variants_for(settings, chip) if wanted and not obstacle else []
     if hopper and (settings.kernel == "sm90" or settings.operands.mla):
         return hopper

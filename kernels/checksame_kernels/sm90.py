@@ -72,6 +72,11 @@ def obstacle(settings: Settings, chip: Chip) -> str | None:
     return next((f"the sm90 kernels {reason}" for reason, applies in obstacles.items() if applies), None)
 
 
+def allows_bulk_copies(settings: Settings) -> bool:
+    """Only on request: the present tensor maps have run emulated, but not on a GPU."""
+    return settings.kernel == "sm90"
+
+
 def variants_for(settings: Settings, chip: Chip) -> list[Variant]:
     """From narrow to wide."""
     if settings.operands.mla:
@@ -103,7 +108,7 @@ def _prefill(settings: Settings, chip: Chip) -> Variant:
     operands = settings.operands
     keys = 128 if operands.v_dim <= 128 else 64  # as many scores as fit in registers beside the output
     box_keys = math.gcd(settings.page_size, keys)
-    if box_keys < _MIN_BOX_KEYS or settings.by_address:
+    if box_keys < _MIN_BOX_KEYS or settings.by_address or not allows_bulk_copies(settings):
         box_keys = 0
     stages = (_SHARED_BYTES - 1024 - 2 * _PREFILL_ROWS * operands.qk_dim) // (keys * operands.key_bytes)
     kernel = _specialise(

@@ -91,8 +91,6 @@ def test_a_command_of_the_manual(command, project, monkeypatch):
         assert pytest.main([*words, "--capture=sys"]) == 0
         return
     parse(words)
-    if words == ["golden", "list"] and not any((ROOT / "golden").glob("*.safetensors")):
-        pytest.xfail("no goldens have been recorded")
     if not ONLY_PARSED.search(command):
         result = CliRunner().invoke(app, prepare(words, project))
         assert result.exit_code in ((0, 1) if "mutants" in command else (0,)), result.output
