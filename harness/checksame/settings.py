@@ -48,6 +48,7 @@ _KEYS = {
     "timeout": _SECONDS,
     "options_at_once": _whole(0),
     "max_keys": _whole(1),
+    "jobs": _whole(1),
     "profile": _Kind(" or ".join(PROFILES), lambda value: str(value).lower() in PROFILES),
     **dict.fromkeys(PROFILES, _Kind("a table", lambda value: isinstance(value, dict))),
 }

@@ -15,6 +15,7 @@ from checksame.problem import Case, Request
 KERNELS = Path(__file__).with_name("faulty_kernels.py")
 FINE = Case((Request(3, 32),), q_heads=2, kv_heads=1, head_dim=64)
 FATAL = replace(FINE, q_heads=3)
+SMALL = Limits(keys=40, queries=8, requests=3, page_size=16, elements=2**16, skipped_elements=0)
 
 
 def isolated(*names, **options):
@@ -53,10 +54,10 @@ def test_waiting_for_a_compiler_is_no_hang():
         assert outcomes(runner.run(FINE)) == ["pass"]
 
 
-def test_a_crash_is_shrunk_and_the_campaign_goes_on():
-    limits = Limits(keys=40, queries=8, requests=3, page_size=16, elements=2**16, skipped_elements=0)
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_crash_is_shrunk_and_the_campaign_goes_on(jobs):
     with isolated("segfaults") as runner:
-        summary = Campaign(runner, Budget(examples=30), 0, limits=limits).run()
+        summary = Campaign(runner, Budget(examples=30), 0, limits=SMALL, jobs=jobs).run()
     (finding,) = summary.findings
     assert (finding.case.q_heads, finding.case.kv_lens, summary.examples) == (3, (1,), 30)
 

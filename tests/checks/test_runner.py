@@ -146,13 +146,17 @@ def test_a_listed_fault_is_known_only_where_every_condition_holds():
 def test_the_built_in_faults_cover_their_cases_and_not_plain_ones():
     named = {case.name: case for case in named_cases()}
 
-    def known(name, backend, version):
-        finding = Finding(backend, "output", "3 of them NaN", named[name])
+    def known(name, backend, version, check="output", message="3 of them NaN"):
+        finding = Finding(backend, check, message, named[name])
         return any(fault.matches(finding, version) for fault in load_faults())
 
     assert known("peer-faults/non-causal-window", "flashinfer-fa2", "0.7.8")
     assert known("peer-faults/more-queries-than-keys", "flashinfer-fa2", "0.7.8")
     assert known("peer-faults/mla-nan-in-last-page", "flash-attn", "vllm 0.26.0, FA3")
+    assert known("peer-faults/causal-window", "flash-attn", "vllm 0.26.0, FA3")
+    sink = ("peer-faults/sink-far-above-scores", "flash-attn", "vllm 0.26.0, FA3", "lse")
+    assert known(*sink, "worst at request 0, row 0, head 0: inf, expected 0.206055")
+    assert not known(*sink, "worst at request 0, row 0, head 0: 0.3, expected 0.206055")
     assert not known("peer-faults/more-queries-than-keys", "checksame", "0.7.8")
     assert not known("prefill-parity", "flashinfer-fa2", "0.7.8")
 

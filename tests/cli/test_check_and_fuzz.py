@@ -119,6 +119,7 @@ def test_a_finding_that_cannot_be_saved_is_printed(run):
         (["fuzz", "-b", f"{KERNELS}:declines", "--examples", "3"], "not today"),
         (["fuzz", "--time", "0"], "--time must be positive"),
         (["fuzz", "--timeout", "0"], "--timeout must be positive"),
+        (["fuzz", "--jobs", "2", "--in-process"], "--jobs 2 needs worker processes"),
         (["fuzz", "--options", "softcap"], "did you mean 'soft_cap'"),
         (["fuzz", "--head-dim", "64x"], "--head-dim takes whole numbers"),
     ],

@@ -10,7 +10,7 @@ from checksame.cli.main import app
 from checksame.mutants.catalogue import mutants
 from checksame.mutants.edited import Edited
 from checksame.mutants.hunt import hunt
-from checksame.mutants.kinds import Kind, Mutant
+from checksame.mutants.kinds import Mutant
 from checksame.mutants.model import Model
 from checksame.problem import Case, Request
 from checksame.report.mutants import MutantsReport
@@ -47,11 +47,9 @@ def test_the_list():
     assert len(invoke("--list").output.splitlines()) == len(mutants())
 
 
-def test_a_failure_that_the_original_shares_is_no_catch():
-    class Copy(mutants(["empty-request-unwritten"])[0].kernel):
-        pass
-
-    found = hunt(Mutant(Kind.EMPTY, Copy), CPU, 20, 0)
+def test_a_failure_that_the_original_shares_is_no_catch(monkeypatch):
+    monkeypatch.setattr(Mutant, "original", property(lambda mutant: mutant.kernel))
+    found = hunt(mutants(["empty-request-unwritten"])[0], CPU, 20, 0)
     assert (found.false_alarm, found.caught) == (True, False)
     assert MutantsReport(0, "cpu", 20, 0, [found]).verdict == "fail"
 

@@ -22,6 +22,7 @@ in `batch.out_dtype`, and `lse` is [queries, q_heads]. Any call may raise Unsupp
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -110,7 +111,7 @@ class Contract:
             if wrong := [value for value in given if value not in allowed]:
                 raise ChecksameError(f"a backend's {name} may be {', '.join(allowed)}; not {wrong[0]!r}")
 
-    @property
+    @cached_property
     def dim_pairs(self) -> list[tuple[int, int]]:
         return [(dim, dim) if isinstance(dim, int) else (dim[0], dim[1]) for dim in self.head_dims]
 

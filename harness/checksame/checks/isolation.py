@@ -1,6 +1,6 @@
 """A runner whose backends live in a worker process. A crash or a hang is a finding, and costs a restart."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -73,14 +73,21 @@ class IsolatedRunner(Runner):
             self._spare.close()
         self._spare = None
 
+    def another(self) -> "IsolatedRunner":
+        """With the same backends, in a worker of its own."""
+        return IsolatedRunner(**self._options, timeout=self.timeout)
+
     def backend(self, name: str) -> Backend:
         raise ChecksameError(f"{name} lives in a worker process: reach it through runner.call")
 
-    def _ask(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
+    def _ask(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._living().ask(function, arguments)
+
+    def _answer(self) -> tuple[Any, int]:
         """The value; and if the GPU was lost on the way, the place from 1 of the backend that did it."""
         worker = self._living()
         try:
-            value, lost_the_gpu = worker.ask(function, arguments, self.timeout)
+            value, lost_the_gpu = worker.answer(self.timeout)
         except BaseException:  # after Ctrl-C too: its answer would be taken for the next one
             self._drop_worker()
             raise
@@ -94,8 +101,9 @@ class IsolatedRunner(Runner):
         return value, culprit
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        self._ask(function, *arguments)
         try:
-            value: _T = self._ask(function, *arguments)[0]
+            value: _T = self._answer()[0]
         except Lost as lost:
             raise ChecksameError(f"the worker was lost: {lost}") from None
         return value
@@ -112,14 +120,29 @@ class IsolatedRunner(Runner):
         explain: bool = True,
         witness: Witness | None = None,
     ) -> CaseResult:
-        """After a loss, the case runs again without the backend that caused it."""
+        return self.submit(case, only, differences=differences, explain=explain, witness=witness)()
+
+    def submit(self, case: Case, only: Collection[str] | None, **options: Any) -> Callable[[], CaseResult]:
+        """Starts a `run`. Call what it gives, which waits for the result, before any other use."""
         names = [info.name for info in self.backends if only is None or info.name in only]
-        run = partial(Runner.run, differences=differences, explain=explain, witness=witness)
+        self._ask(partial(Runner.run, **options), case, names)
+        return partial(self._collect, case, names, options)
+
+    def done(self) -> bool:
+        """Whether the worker has answered what was submitted, or is lost."""
+        return self._living().done(self.timeout)
+
+    def _collect(self, case: Case, names: list[str], options: dict[str, Any]) -> CaseResult:
+        """After a loss, the case runs again without the backend that caused it."""
         losses: dict[str, Result] = {}
         ran = CaseResult(case, {}, {})
-        while (left := [name for name in names if name not in losses]) or witness:
+        while (
+            (left := [name for name in names if name not in losses]) or options.get("witness") or not losses
+        ):
+            if losses:
+                self._ask(partial(Runner.run, **options), case, left)
             try:
-                answer, culprit = self._ask(run, case, left)
+                answer, culprit = self._answer()
             except Lost as lost:
                 name = self.backends[lost.backend - 1].name if lost.backend else ""
                 if name not in left:
@@ -146,3 +169,8 @@ class IsolatedRunner(Runner):
             if result.finding and fault.matches(result.finding, version):
                 return replace(result, outcome="known", finding=replace(result.finding, known=fault.title))
         return result
+
+
+def wait_for_any(runners: Iterable[IsolatedRunner]) -> None:
+    """Until one of them has answered, or for a moment."""
+    Worker.wait_for_any(runner._living() for runner in runners)

@@ -125,7 +125,6 @@ def _plain_setup(setup: Setup) -> Setup:
 
 
 def _plain_contract(contract: Contract) -> Contract:
-    fields: dict[str, Any] = {**vars(contract), "declines": None}
-    lists = ("head_dims", "page_sizes", "groups", "same_bits")
-    fields.update({name: tuple(fields[name]) for name in lists if fields[name] is not None})
-    return Contract(**fields)
+    lists = {name: getattr(contract, name) for name in ("head_dims", "page_sizes", "groups", "same_bits")}
+    plain: dict[str, Any] = {name: tuple(items) for name, items in lists.items() if items is not None}
+    return replace(contract, declines=None, **plain)

@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
-from checksame.checks import BackendInfo, Finding, Runner
+from checksame.checks import BackendInfo, CaseResult, Finding, Runner
+from checksame.checks.crew import run_all
 from checksame.errors import ChecksameError
 from checksame.fuzz.cases import Space, admits_cases, rotation
 from checksame.fuzz.grouping import Group
@@ -17,7 +19,6 @@ from checksame.fuzz.tally import Summary, Tally
 from checksame.problem import Case
 
 _MOST_REPEATS = 2000  # in a row, before the cases count as used up
-_PATIENCE = 20  # times the slowest call so far: a slow kernel is not a hung one
 _FIRST_REPEATS = 3  # of a group that are explained; later ones, only while that is a small part of the time
 
 
@@ -39,12 +40,16 @@ class Campaign:
         limits: Limits | None = None,
         on_progress: Callable[[Summary], None] = lambda summary: None,
         only: str | None = None,
+        jobs: int = 1,
     ) -> None:
-        """`only` fuzzes one property: an optional check, "output" (none of those) or "steps"."""
-        self._only = only
+        """`only` fuzzes one property: an optional check, "output" (none of those) or "steps".
+
+        An IsolatedRunner shares the cases among `jobs` worker processes.
+        """
+        self._only, self._jobs = only, jobs
         self._runner, self._budget, self._on_progress = runner, budget, on_progress
         self._scope = scope or Scope()
-        self._limits = limits or Limits.on(runner.device.type, runner.free_bytes)
+        self._limits = limits or Limits.on(runner.device.type, runner.free_bytes, jobs)
         served = [info for info in runner.backends if admits_cases(self._scope.narrow(info.contract))]
         if not served:
             raise ChecksameError("no backend serves any case within these limits")
@@ -86,14 +91,21 @@ class Campaign:
     def _elapsed(self) -> float:
         return time.monotonic() - self._start
 
-    def _spent(self) -> bool:
-        over = self.summary.examples >= self._budget.examples or self._elapsed() >= self._budget.seconds
-        return over or bool(self._runner.broken) or not self._active
-
     def _explore(self) -> None:
+        with closing(run_all(self._runner, self._cases(), self._active, self._jobs)) as results:
+            for runner, ran in results:
+                self._count(ran)
+                while self._waiting:
+                    self._take_up(runner)
+                self._on_progress(self.summary)
+                if runner.broken or not self._active:
+                    return
+
+    def _cases(self) -> Iterator[Case]:
+        """Distinct ones, while the budget lasts."""
         cases, repeats = stream(self._sources, self.summary.seed), 0
         seen: set[int] = set()
-        while not self._spent():
+        while len(seen) < self._budget.examples and self._elapsed() < self._budget.seconds:
             case = next(cases)
             repeats = repeats + 1 if hash(case) in seen else 0
             if repeats > _MOST_REPEATS:
@@ -101,18 +113,17 @@ class Campaign:
                 return
             if not repeats:
                 seen.add(hash(case))
-                self._try(case)
-                self._on_progress(self.summary)
+                yield case
 
-    def _try(self, case: Case) -> None:
-        summary = self.summary
-        ran = self._runner.run(case, only=list(self._active), explain=False)
+    def _count(self, ran: CaseResult) -> None:
+        summary, case = self.summary, ran.case
+        results = [result for name, result in ran.results.items() if name in self._active]
         summary.examples += 1
-        if any(result.measures or result.finding for result in ran.results.values()):
+        if any(result.measures or result.finding for result in results):
             summary.compared += 1
             summary.features.update(case.features)
             summary.edges.update(edges(case))
-        for result in ran.results.values():
+        for result in results:
             summary.tallies[result.backend].add(result)
             if result.finding and result.finding.known:
                 summary.known.setdefault((result.backend, result.finding.known), result.finding)
@@ -121,23 +132,21 @@ class Campaign:
             elif result.outcome == "pass":
                 listed = self._listed[result.backend]
                 summary.spared.update(f.title for f in listed if case.features.issuperset(f.features))
-        self._runner.timeout = max(self._runner.timeout, _PATIENCE * self._runner.slowest_call)
-        while self._waiting:
-            self._take_up()
 
     def _group_of(self, finding: Finding) -> Group | None:
         return next((group for group in self.summary.groups if group.holds(finding)), None)
 
-    def _take_up(self) -> None:
+    def _take_up(self, runner: Runner) -> None:
         """Counts the first waiting failure in its group, or shrinks it to found a new one."""
-        found = self._explained(self._waiting[0]) if self._worth_explaining(self._waiting[0]) else None
-        found = found or self._waiting[0]
+        found = self._waiting[0]
+        if self._worth_explaining(found):
+            found = self._explained(runner, found) or found
         if group := self._group_of(found):
             group.count += 1
             del self._waiting[0]
             return
         seconds = self._elapsed()
-        shrunk = self._shrunk(found)
+        shrunk = self._shrunk(runner, found)
         if group := self._group_of(shrunk):
             group.count += 1
         else:
@@ -146,7 +155,7 @@ class Campaign:
         group.absorb(found)
         if group.count == 1:
             self._on_progress(self.summary)
-            self._after_finding(group)
+            self._after_finding(runner, group)
 
     def _worth_explaining(self, finding: Finding) -> bool:
         """Only an explanation can tell whether a failure that fits a group has another cause."""
@@ -155,15 +164,15 @@ class Campaign:
             return False
         return group.count <= _FIRST_REPEATS or self._explaining < self._elapsed() / 4
 
-    def _explained(self, finding: Finding) -> Finding | None:
+    def _explained(self, runner: Runner, finding: Finding) -> Finding | None:
         began = time.monotonic()
-        again = self._runner.run(finding.case, only=[finding.backend]).results[finding.backend].finding
+        again = runner.run(finding.case, only=[finding.backend]).results[finding.backend].finding
         self._explaining += time.monotonic() - began
         return None if again is None or again.known else again
 
-    def _shrunk(self, finding: Finding) -> Finding:
+    def _shrunk(self, runner: Runner, finding: Finding) -> Finding:
         """Shrinking may outlast the campaign's time, by a quarter of that at most."""
-        budget, runner = self._budget, self._runner
+        budget = self._budget
         left = max(budget.seconds * 1.25 - self._elapsed(), budget.seconds / 4)
         seconds = min(budget.shrink_seconds, budget.seconds / 2, left)
         self._shrinker = Shrinker(runner, finding, self._active[finding.backend].space.contract, seconds)
@@ -178,10 +187,10 @@ class Campaign:
         finally:
             runner.timeout = timeout
 
-    def _after_finding(self, group: Group) -> None:
+    def _after_finding(self, runner: Runner, group: Group) -> None:
         name = group.finding.backend
         if others := [other for other in self.summary.tallies if other != name]:
-            passes = self._runner.run(group.finding.case, only=others, explain=False).with_outcome("pass")
+            passes = runner.run(group.finding.case, only=others, explain=False).with_outcome("pass")
             group.witnesses = [result.backend for result in passes]
         if sum(finding.backend == name for finding in self.summary.findings) >= self._budget.findings:
             self.summary.tallies[name].left_early = True

@@ -25,10 +25,10 @@ class Limits:
     vast_one_in: int = 25
 
     @classmethod
-    def on(cls, device_type: str, free_bytes: int = 0) -> "Limits":
+    def on(cls, device_type: str, free_bytes: int = 0, jobs: int = 1) -> "Limits":
         """Memory enters in coarse steps, so that a seed draws the same cases from run to run."""
         cpu = device_type == "cpu"  # where untouched pages cost only addresses
-        room = free_bytes * 0.75 if cpu else free_bytes / 4
+        room = free_bytes * 0.75 if cpu else free_bytes / (4 * jobs)
         vast = next((size for size in (9 << 30, 5 << 30) if size <= room), 0)
         return cls(vast_bytes=vast) if cpu else cls(131072, 1100, 700, 1024, 2e10, 2**25, 2**27, vast, 60)
 

@@ -1,16 +1,16 @@
 """Sets the fuzzer on a mutant, as it would be set on any user's kernel."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 
 from checksame.checks import Finding, IsolatedRunner, Runner
+from checksame.checks.crew import default_jobs
 from checksame.errors import ChecksameError
 from checksame.fuzz import Budget, Campaign
 from checksame.mutants.edited import Edited
-from checksame.mutants.kinds import Kind, Mutant
+from checksame.mutants.kinds import Mutant
 from checksame.mutants.rivals import HANG_SECONDS
 from checksame_kernels import unavailable_reason
 
@@ -34,17 +34,12 @@ def require_runnable(mutants: Sequence[Mutant], device: torch.device) -> None:
 
 
 def hunt(mutant: Mutant, device: torch.device, seconds: float, seed: int) -> Hunt:
-    """Only mutants that can take a process down pay for a worker of their own."""
+    """With the workers that `checksame fuzz` would use."""
     if issubclass(mutant.kernel, Edited):
         mutant.kernel(device).compile(device)
-    with ExitStack() as stack:
-        if mutant.kind is Kind.RACE or issubclass(mutant.kernel, Edited):
-            runner: Runner = stack.enter_context(
-                IsolatedRunner([mutant.kernel], str(device), known=[], timeout=HANG_SECONDS)
-            )
-        else:
-            runner = Runner([mutant.kernel], str(device), known=[])
-        summary = Campaign(runner, Budget(seconds=seconds, shrink_seconds=0, findings=1), seed).run()
+    budget = Budget(seconds=seconds, shrink_seconds=0, findings=1)
+    with IsolatedRunner([mutant.kernel], str(device), known=[], timeout=HANG_SECONDS) as runner:
+        summary = Campaign(runner, budget, seed, jobs=default_jobs(runner)).run()
     if summary.cut_short == "interrupted":
         raise KeyboardInterrupt
     if not summary.groups:

@@ -52,6 +52,9 @@ def fuzz(
     max_findings: Annotated[
         int, typer.Option(min=1, help="A backend leaves after so many findings of different causes.")
     ] = 5,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Worker processes. By default, 2 on a CPU and 1 on a GPU.")
+    ] = None,
     dtype: Annotated[_Words, _limit("Only these of fp16 and bf16.")] = None,
     head_dim: Annotated[_Words, _limit("Only these head dims, such as 128 or 192/128 (QK/V).")] = None,
     page_size: Annotated[_Words, _limit("Only these page sizes.")] = None,
@@ -76,6 +79,8 @@ def fuzz(
         for flag, value in (("--time", time), ("--max-keys", max_keys)):
             if value is not None and not value > 0:
                 raise ChecksameError(f"{flag} must be positive, not {value}")
+        if in_process and (jobs or 1) > 1:
+            raise ChecksameError(f"--jobs {jobs} needs worker processes, and --in-process has none")
         if save.exists() and not save.is_dir():
             raise ChecksameError(f"--save needs a folder, and {save} is a file")
 
@@ -85,6 +90,7 @@ def fuzz(
         # Or Hypothesis leaves a folder wherever the command is run.
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches / "checksame" / "hypothesis"))
+        from checksame.checks.crew import default_jobs
         from checksame.fuzz import Budget, Campaign, Limits, Summary
         from checksame.fuzz.words import scope_from
         from checksame.report.fuzz import FuzzReport
@@ -97,7 +103,8 @@ def fuzz(
             start_runner(backend, device, strict, known, no_known, timeout, in_process) as runner,
             progress_line() as show,
         ):
-            limits = Limits.on(runner.device.type, runner.free_bytes)
+            jobs = jobs or default_jobs(runner)
+            limits = Limits.on(runner.device.type, runner.free_bytes, jobs)
             if max_keys:
                 limits = replace(limits, keys=max_keys, queries=min(limits.queries, max_keys))
 
@@ -107,7 +114,7 @@ def fuzz(
                     report.save_new_findings(save)
 
             chosen_seed = secrets.randbelow(10**6) if seed is None else seed
-            campaign = Campaign(runner, budget, chosen_seed, scope, limits, on_progress)
+            campaign = Campaign(runner, budget, chosen_seed, scope, limits, on_progress, jobs=jobs)
             report = FuzzReport(runner, campaign.summary)
             campaign.run()
         try:

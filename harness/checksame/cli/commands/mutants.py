@@ -1,6 +1,7 @@
 """`checksame mutants`"""
 
 import math
+import os
 from functools import partial
 from typing import Annotated
 
@@ -29,6 +30,7 @@ def mutants(
         if not 0 < time < math.inf:
             raise ChecksameError(f"--time must be positive and finite, not {time}")
 
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as in `fuzz`
         from checksame.backends.registry import choose_device
         from checksame.mutants import catalogue
         from checksame.mutants.hunt import hunt, require_runnable

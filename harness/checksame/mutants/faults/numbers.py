@@ -150,6 +150,15 @@ class EmptyRowLsePositive(Model):
 
 
 @mutant(Kind.LSE)
+class SinkOverflowsLse(Model):
+    """Leaves the sink out of the row's maximum, so one far above all scores overflows, as in vllm's FA3."""
+
+    def add_sinks(self, batch: Batch, work: Work, part: Part) -> Part:
+        out, lse = super().add_sinks(batch, work, part)
+        return out, lse.masked_fill(part[1].isfinite() & (lse - part[1]).exp().isinf(), math.inf)
+
+
+@mutant(Kind.LSE)
 class SinkMissingFromLse(Model):
     """In prefill, counts the sink in the output but not in the LSE."""
 
