@@ -10,7 +10,7 @@ import checksame
 from checksame.backends.loading import load_target
 from checksame.checks import Finding, Runner
 from checksame.checks.known import KnownFault, load_faults
-from checksame.problem import Case, Request
+from checksame.problem import Case, Request, Tokens
 from checksame.problem.named import named_cases
 
 KERNELS = Path(__file__).with_name("cpu_kernels.py")
@@ -54,7 +54,7 @@ def test_a_right_kernel_passes_every_check_and_results_can_cross_processes():
     [
         ("DropsLastKey", "output", "wrong in row 2 of request 0; row 1 of request 1"),
         ("DropsFullLastPage", "output", "wrong in rows 0-1 of request 1:"),
-        ("RemembersQueries", "plan-reuse", "the output is wrong"),
+        ("RemembersQueries", "plan-reuse", "it is right on a fresh plan"),
         ("AppendsToSlot0", "append", "K reads back wrong for 7 tokens: 16-19 of request 0"),
         ("AppendsToEveryLayer", "append", "outside its slots"),
         ("raises", "run", "run raised RuntimeError: no such"),
@@ -64,6 +64,17 @@ def test_a_fault_is_found_by_its_check(name, check, message):
     result = result_of(kernel(name), replace(CASE, layers=2))
     assert (result.outcome, result.finding.check) == ("fail", check)
     assert message in result.finding.message
+
+
+def test_a_fault_that_only_other_queries_show_is_not_blamed_on_the_plan():
+    first_queries = Tokens.generate(CASE, torch.device("cpu")).q
+
+    def mine(batch):
+        return kernel("plain")(batch) * (1 if torch.equal(batch.q, first_queries) else 2)
+
+    finding = result_of(mine).finding
+    assert finding.check == "plan-reuse"
+    assert "reusing the plan is not the cause" in finding.message
 
 
 @pytest.mark.parametrize(

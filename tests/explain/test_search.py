@@ -132,3 +132,12 @@ def test_a_hypothesis_must_reproduce_every_wrong_row():
     out = result(tokens, Options(0.2))
     out[11, 7] += 0.3
     assert explained(tokens, out).cause == "unexplained"
+
+
+@pytest.mark.parametrize(("size", "warned"), [(1.5, True), (10, False)])
+def test_a_match_of_a_slight_error_comes_with_a_warning(size, warned):
+    tokens = activations(1, 70)
+    truth = attend(tokens, [1], [70], OPTIONS)
+    found = explained(tokens, truth.out * (1 + size * (truth.out_bound / truth.out.abs()).min()))
+    assert found.cause != "unexplained"
+    assert ("another small fault could fit too" in found.lines[-1]) == warned

@@ -26,6 +26,7 @@ FAMILIES = (
     arithmetic.output_factor,
 )
 _TELLING_CHANNELS = 16  # fewer could match another row by chance
+_TELLING_SHARE = 2.0  # of the bound; below it, an unrelated small change can fit
 
 
 @torch.no_grad()
@@ -48,6 +49,10 @@ def search(suspect: Suspect) -> Explanation:
     rivals = [*filter(suspect.reproduced_by, first.alike), *matches[1:]]
     lines = [f"{suspect.where}: reproduced within the bound by a kernel that {first.summary}"]
     lines += [f"these values cannot tell that from one that {rival.summary}" for rival in rivals[:2]]
+    if suspect.share < _TELLING_SHARE:
+        lines.append(
+            f"the error is only {suspect.share:.3g} times the bound: another small fault could fit too"
+        )
     return Explanation(first.cause, first.summary, tuple(lines), _seen(suspect, first))
 
 

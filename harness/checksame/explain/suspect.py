@@ -67,6 +67,7 @@ class Suspect:
     def __init__(self, evidence: Evidence, truth: Truth, largest: Tensor) -> None:
         self.evidence, self.truth = evidence, truth
         query, self.head = divmod(int(largest.argmax()), largest.shape[1])
+        self.share = float(largest[query, self.head])
         request, row = ragged(evidence.qo_lens)
         self.request, self.row = int(request[query]), int(row[query])
         self.queries, self.keys = evidence.qo_lens[self.request], evidence.kv_lens[self.request]
