@@ -65,6 +65,12 @@ def test_right_kernels_pass_long_rows(options):
     assert_right_kernels_pass(Case((Request(1, 40000),), q_heads=1, head_dim=64, splits=7, **options))
 
 
+def test_rounding_after_rope_may_lift_a_key_from_far_below_huge_scores():
+    """Scores near -1e5 are off by hundreds in bf16, so a key of weight 1e-48 takes half of the row."""
+    values = {"dtype": "bf16", "values": "level", "seed": 25, "rope": Rope(), "window_left": 277}
+    assert_right_kernels_pass(Case((Request(1, 1014, id=2),), q_heads=1, head_dim=64, **values))
+
+
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("kernel", ["DropsLastKey", "DropsKey100", "EagerDropsKey100"])
 def test_one_lost_key_of_4023_fails(kernel, dtype):

@@ -41,6 +41,7 @@ CASES = {
     ),
     "rope": replace(BASE, rope=Rope(5e5, 4.0), sinks=True, unused="inf", page_size=1),
     "partial rope": replace(BASE, rope=Rope(dim=32, interleaved=True), logits_soft_cap=5.0),
+    "level rope": replace(BASE, values="level", dtype="bf16", rope=Rope(), sinks=True),
     "no keys": replace(BASE, requests=(Request(2, 0),)),
     "mla": replace(MLA, values="outliers"),
     "mla pools": replace(MLA, pools=2, q_layout="fused", values="census"),
@@ -83,7 +84,9 @@ def test_it_has_the_tensors_and_the_truth_of_the_case(tmp_path, name):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "low"])
-@pytest.mark.parametrize("name", ["normal", "offset", "tally", "bf16 level", "fp8", "partial rope", "mla"])
+@pytest.mark.parametrize(
+    "name", ["normal", "offset", "tally", "bf16 level", "fp8", "partial rope", "level rope", "mla"]
+)
 def test_its_bounds_are_those_of_the_harness(tmp_path, name, precision):
     made = load(tmp_path, CASES[name], contract=replace(Model.contract, precision=precision))
     truth = expected(CASES[name], precision=precision)

@@ -13,7 +13,7 @@ from checksame.reference.softmax import Dense, Softmax, dots, mix
 _SCORE = 2.0**-20  # fp32 scores from tensor cores, which truncate; also fp32 angles
 _SUM = 2.0**-23
 _TANH = 2.0**-10  # twice the relative error of tanh.approx
-_HOPELESS = 50.0  # a score error that leaves nothing of the weights; keeps exp() finite
+_HOPELESS = 50.0  # the logarithm of a drift that leaves nothing of the weights; keeps the bounds finite
 
 
 @dataclass(frozen=True)
@@ -122,11 +122,12 @@ def _weight_drift(block: Dense, exact: Softmax, options: Options, rounding: Roun
     error = _score_error(block, exact, options, rounding)
     if error is None:
         return None
-    error.clamp_(max=_HOPELESS)
-    shrunk = (exact.weights * (-error).exp_()).sum(-1, keepdim=True)
-    if exact.sink_weight is not None:
-        shrunk += exact.sink_weight
-    return error.expm1_().mul_(exact.weights).div_(shrunk.clamp_(min=1e-100))
+    # In logarithms: a key whose weight underflows can still win, if E exceeds its distance from the top.
+    shrunk = (exact.scores - error).logsumexp(-1, keepdim=True)
+    if block.sinks is not None:
+        shrunk = torch.logaddexp(shrunk, block.sinks)
+    grown = (exact.scores + error).sub_(shrunk.nan_to_num_(neginf=0)).clamp_(max=_HOPELESS).exp_()
+    return grown.mul_(error.neg_().expm1_().neg_())
 
 
 def _score_error(block: Dense, exact: Softmax, options: Options, rounding: Rounding) -> Tensor | None:
