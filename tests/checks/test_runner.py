@@ -54,6 +54,7 @@ def test_a_right_kernel_passes_every_check_and_results_can_cross_processes():
     [
         ("DropsLastKey", "output", "wrong in row 2 of request 0; row 1 of request 1"),
         ("DropsFullLastPage", "output", "wrong in rows 0-1 of request 1:"),
+        ("RemembersQueries", "plan-reuse", "the output is wrong"),
         ("RemembersQueries", "plan-reuse", "it is right on a fresh plan"),
         ("AppendsToSlot0", "append", "K reads back wrong for 7 tokens: 16-19 of request 0"),
         ("AppendsToEveryLayer", "append", "outside its slots"),

@@ -16,6 +16,6 @@ def check(trial: Trial) -> Measure:
         alone = run_variant(trial, trial.problem.edited(requests=(case.requests[place],)))
         how, first_row = f"with request {place} alone", sum(case.qo_lens[:place])
         measures.append(measure := judge_same(trial, alone, "batch", how, first_row))
-        if measure.fault and not measure.lower_precision:
+        if measure.wrong:
             return measure
     return max(measures, key=lambda measure: (measure.lower_precision, measure.share or 0))

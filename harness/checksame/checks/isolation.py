@@ -125,22 +125,21 @@ class IsolatedRunner(Runner):
     def submit(self, case: Case, only: Collection[str] | None, **options: Any) -> Callable[[], CaseResult]:
         """Starts a `run`. Call what it gives, which waits for the result, before any other use."""
         names = [info.name for info in self.backends if only is None or info.name in only]
-        self._ask(partial(Runner.run, **options), case, names)
-        return partial(self._collect, case, names, options)
+        ask = partial(self._ask, partial(Runner.run, **options), case)
+        ask(names)
+        return partial(self._collect, case, names, ask, bool(options.get("witness")))
 
     def done(self) -> bool:
         """Whether the worker has answered what was submitted, or is lost."""
         return self._living().done(self.timeout)
 
-    def _collect(self, case: Case, names: list[str], options: dict[str, Any]) -> CaseResult:
+    def _collect(
+        self, case: Case, names: list[str], ask: Callable[[list[str]], None], witnessed: bool
+    ) -> CaseResult:
         """After a loss, the case runs again without the backend that caused it."""
         losses: dict[str, Result] = {}
-        ran = CaseResult(case, {}, {})
-        while (
-            (left := [name for name in names if name not in losses]) or options.get("witness") or not losses
-        ):
-            if losses:
-                self._ask(partial(Runner.run, **options), case, left)
+        ran, left = CaseResult(case, {}, {}), names
+        while True:
             try:
                 answer, culprit = self._answer()
             except Lost as lost:
@@ -148,12 +147,16 @@ class IsolatedRunner(Runner):
                 if name not in left:
                     raise ChecksameError(f"before any kernel ran on this case, {lost}") from None
                 losses[name] = self._result_of(lost, name, case)
-                continue
-            if not culprit:
-                ran = answer
+            else:
+                if not culprit:
+                    ran = answer
+                    break
+                name = self.backends[culprit - 1].name
+                losses[name] = answer.results[name]
+            left = [name for name in names if name not in losses]
+            if not (left or witnessed):
                 break
-            name = self.backends[culprit - 1].name
-            losses[name] = answer.results[name]
+            ask(left)
         results = ran.results | {name: self._listed(result) for name, result in losses.items()}
         return replace(ran, results={name: results[name] for name in names})
 

@@ -35,7 +35,7 @@ def check(trial: Trial) -> Measure:
     measure = judge_at(whole.case, trial.contract.precision, what, lambda level: _held(merged, parts, level))
     for run in runs if measure.fault else ():  # the finding then names the part that is itself wrong
         trial.variant = run.problem.case
-        if (own := judge_again(trial, run, "in that part")).fault and not own.lower_precision:
+        if judge_again(trial, run, "in that part").wrong:
             break
     return measure
 

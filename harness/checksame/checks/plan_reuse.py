@@ -16,12 +16,11 @@ def check(trial: Trial) -> Measure:
     trial.batch.set_queries(problem.tokens.q)
     try:
         measure = judge_run()
-        if not measure.fault or measure.lower_precision:
+        if not measure.wrong:
             return measure
         # The other queries may only have brought out a fault that the first ones hid.
         trial.backend.plan(trial.batch)
-        fresh = judge_run()
-        if fresh.fault and not fresh.lower_precision:
+        if judge_run().wrong:
             verdict = "it is wrong on a fresh plan too, so reusing the plan is not the cause"
         else:
             verdict = "it is right on a fresh plan"

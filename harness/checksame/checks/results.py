@@ -28,6 +28,11 @@ class Measure:
     lower_precision: bool = False  # past the declared bound; `share` is of the one for 16-bit scores
     notes: tuple[str, ...] = ()  # what the check did, or could not do here
 
+    @property
+    def wrong(self) -> bool:
+        """A fault that 16-bit scores would not explain."""
+        return bool(self.fault) and not self.lower_precision
+
 
 @dataclass(frozen=True)
 class Finding:

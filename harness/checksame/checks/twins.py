@@ -18,7 +18,7 @@ def check(trial: Trial) -> Measure:
         place = asking[case.seed % len(asking)]
         twins = run_variant(trial, trial.problem.edited(requests=(case.requests[place],) * 2))
         measure = judge_again(trial, twins, "in a batch of twins")
-    if measure.fault and not measure.lower_precision:
+    if measure.wrong:
         return measure
     rows = twins.problem.case.requests[0].queries
     if twins is not trial and "batch" in trial.contract.same_bits:

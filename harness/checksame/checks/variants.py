@@ -42,7 +42,7 @@ def judge_each(trial: Trial, variants: Iterable[tuple[str, Problem]]) -> Measure
     for how, problem in variants:
         if not trial.contract.refusal(problem.case):
             measures.append(judge_again(trial, run_variant(trial, problem), how))
-            if measures[-1].fault and not measures[-1].lower_precision:
+            if measures[-1].wrong:
                 return measures[-1]
     if not measures:
         raise NotApplicable("serves none of the calls that it derives")
@@ -52,7 +52,7 @@ def judge_each(trial: Trial, variants: Iterable[tuple[str, Problem]]) -> Measure
 def judge_same(trial: Trial, other: Trial, promise: str, how: str, first_row: int = 0) -> Measure:
     """Within the bounds; and where it is promised, the bits of the trial's rows from `first_row` on."""
     measure = judge_again(trial, other, how)
-    if promise not in trial.contract.same_bits or (measure.fault and not measure.lower_precision):
+    if promise not in trial.contract.same_bits or measure.wrong:
         return measure
     change = changed_bits(other, other.output, rows_of(trial.output, first_row, len(other.output.out)))
     return Measure(f"{how}, {change}") if change else measure

@@ -27,7 +27,7 @@ def check(trial: Trial) -> Measure:
         note = f"refuses to grow {growth}: {refusal}"
     else:
         note = f"the graph survives growing {growth}"
-        if measure.fault and not measure.lower_precision:
+        if measure.wrong:
             return replace(measure, fault=f"the graph did not refuse to grow {growth}, and {measure.fault}")
     measure = judge_output(early_problem, contract, replay(early).out)
     return replace(

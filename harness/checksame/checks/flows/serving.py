@@ -57,7 +57,7 @@ def _judged(trial: Trial) -> Measure:
     for judge in (output.check, lse.check, guards.check):
         with suppress(NotApplicable):
             measures.append(judge(trial))
-    return next((each for each in measures if each.fault and not each.lower_precision), measures[0])
+    return next((each for each in measures if each.wrong), measures[0])
 
 
 class _Pipeline:
