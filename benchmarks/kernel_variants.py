@@ -1,6 +1,6 @@
 """Times each kernel that could serve a shape, and other builds of it, beside the cost model's choice.
 
-    python benchmarks/kernel_variants.py decode-8x512 mla --splits 1 4 --build HOLD=0 --build PREFETCH_STEPS=0
+    python benchmarks/kernel_variants.py decode-8x512 prefill --splits 1 4 --build STAGES=2
     python benchmarks/kernel_variants.py decode --tile 16,128,8,1,3,1
 
 A build overrides macros of the sm90 kernels (see sm90.py). A tile gives the fields of `sm80.Tile`.
@@ -38,9 +38,8 @@ def alternatives(
             f"sm80 tile {fields}",
             sm80.variant_of(sm80.Tile(*map(int, fields.split(","))), settings.operands, chip),
         )
-    for variant in (
-        [] if sm90.obstacle(settings, chip) else sm90.variants_for(replace(settings, kernel="sm90"), chip)
-    ):
+    if not sm90.obstacle(settings, chip):
+        variant = sm90.variant_for(settings, chip)
         yield variant.name, variant
         defines = dict(variant.kernel.defines)
         for build in options.build:

@@ -21,7 +21,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:
-    if not isinstance(value, Integral) or not least <= value < 2**31:
+    if not (type(value) is int or isinstance(value, Integral)) or not least <= value < 2**31:
         raise ValueError(f"{name} is {value!r}; expected a 32-bit integer of at least {least}")
 
 

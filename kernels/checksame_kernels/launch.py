@@ -43,6 +43,8 @@ class EmulatedGraph:
 def is_capturing(device: torch.device) -> bool:
     if device.type == "cpu":
         return _recording.get() is not None
+    if device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 

@@ -1,5 +1,7 @@
 """Paged attention: prefill, decode, and batches that mix them."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -47,39 +49,20 @@ class PagedAttention(Wrapper):
         there are steps. `batch_invariant` gives a request the same bits whatever its batch mates.
         """
         host = self._begin_plan(table)
-        check_count("q_heads", q_heads)
-        check_count("kv_heads", kv_heads)
-        if q_heads % kv_heads:
-            raise ValueError(f"q_heads is {q_heads}, which is no multiple of kv_heads, {kv_heads}")
-        v_dim = qk_dim if v_dim is None else v_dim
-        check_choice("(qk_dim, v_dim)", (qk_dim, v_dim), HEAD_DIMS)
-        check_choice("dtype", dtype, HALF_DTYPES)
-        check_choice("kv_dtype", kv_dtype or dtype, (dtype, FP8))
-        check_choice("out_dtype", out_dtype or dtype, (dtype, FP8))
-        sm_scale = qk_dim**-0.5 if sm_scale is None else sm_scale
-        check_finite("sm_scale", sm_scale)
-        check_count("window_left", window_left, least=-1)
-        if logits_soft_cap:
-            check_finite("logits_soft_cap", logits_soft_cap, positive=True)
-        if rope is not None:
-            if not isinstance(rope, Rope):
-                raise ValueError(f"rope is {rope!r}; expected a Rope or None")
-            rope.rotation(qk_dim)
-
-        settings = Settings(
-            Operands(dtype, qk_dim, v_dim, fp8_cache=kv_dtype == FP8, fused_rope=rope is not None),
-            q_heads=q_heads,
-            kv_heads=kv_heads,
-            page_size=host.page_size,
-            by_address=host.by_address,
-            causal=bool(causal),
-            sm_scale=sm_scale,
-            out_dtype=out_dtype or dtype,
-            batch_invariant=bool(batch_invariant),
-            kernel=kernel,
-            window_left=window_left if window_left < MAX_KEYS else -1,
-            logits_soft_cap=logits_soft_cap or 0.0,
-            rope=rope,
+        if not (rope is None or isinstance(rope, Rope)):
+            raise ValueError(f"rope is {rope!r}; expected a Rope or None")
+        settings = _settings(
+            *(q_heads, kv_heads, qk_dim, qk_dim if v_dim is None else v_dim),
+            *(dtype, kv_dtype or dtype, out_dtype or dtype, host.page_size, host.by_address),
+            *(
+                bool(causal),
+                sm_scale,
+                window_left,
+                logits_soft_cap or 0.0,
+                rope,
+                bool(batch_invariant),
+                kernel,
+            ),
         )
         self._finish_plan(host, settings, splits)
 
@@ -122,3 +105,55 @@ class PagedAttention(Wrapper):
         dtypes = [FP8 if operands.fp8_cache else operands.dtype]
         shape = CacheShape(settings.kv_heads, operands.qk_dim, operands.v_dim, dtypes, self.device)
         return self._run(params, kv_pools(k_cache, v_cache, layout, plan.table, shape), len(q), out, lse)
+
+
+@lru_cache(maxsize=256, typed=True)  # a server plans with the same ones at every step
+def _settings(
+    q_heads: int,
+    kv_heads: int,
+    qk_dim: int,
+    v_dim: int,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    page_size: int,
+    by_address: bool,
+    causal: bool,
+    sm_scale: float | None,
+    window_left: int,
+    logits_soft_cap: float,
+    rope: Rope | None,
+    batch_invariant: bool,
+    kernel: str,
+) -> Settings:
+    check_count("q_heads", q_heads)
+    check_count("kv_heads", kv_heads)
+    if q_heads % kv_heads:
+        raise ValueError(f"q_heads is {q_heads}, which is no multiple of kv_heads, {kv_heads}")
+    check_choice("(qk_dim, v_dim)", (qk_dim, v_dim), HEAD_DIMS)
+    check_choice("dtype", dtype, HALF_DTYPES)
+    check_choice("kv_dtype", kv_dtype, (dtype, FP8))
+    check_choice("out_dtype", out_dtype, (dtype, FP8))
+    sm_scale = qk_dim**-0.5 if sm_scale is None else sm_scale
+    check_finite("sm_scale", sm_scale)
+    check_count("window_left", window_left, least=-1)
+    if logits_soft_cap:
+        check_finite("logits_soft_cap", logits_soft_cap, positive=True)
+    if rope is not None:
+        rope.rotation(qk_dim)
+
+    return Settings(
+        Operands(dtype, qk_dim, v_dim, fp8_cache=kv_dtype == FP8, fused_rope=rope is not None),
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        page_size=page_size,
+        by_address=by_address,
+        causal=causal,
+        sm_scale=sm_scale,
+        out_dtype=out_dtype,
+        batch_invariant=batch_invariant,
+        kernel=kernel,
+        window_left=window_left if window_left < MAX_KEYS else -1,
+        logits_soft_cap=logits_soft_cap,
+        rope=rope,
+    )

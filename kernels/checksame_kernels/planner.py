@@ -1,10 +1,10 @@
 """Calls csrc/common/planner.cpp, which cuts a batch into work items. Mirrors csrc/common/job.h."""
 
 import ctypes
-from ctypes import Structure, byref, c_double, c_int32, c_int64, c_uint64, c_void_p
-from dataclasses import dataclass
+import struct
+from ctypes import Structure, addressof, c_double, c_int32, c_int64, c_void_p
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,31 +19,22 @@ HEADER_WORDS, ITEM_WORDS = 4, 12
 MAX_SPLITS, INVARIANT_SPLITS = 128, 16
 MAX_WAVES = 6  # the cost model stops splitting at this many items for each worker
 
-
-class _Job(Structure):
-    _fields_ = (
-        *fields(c_uint64, "qo_indptr kv_indptr kv_lens"),
-        *fields(c_int32, "requests group kv_heads causal window_left page_words"),
-        *fields(c_int32, "rows keys one_query workers order splits batch_invariant"),
-        *fields(c_int64, "max_partial_rows max_words"),
-        *fields(c_double, "step step_memory item split merge merge_tile_row merge_spread_row"),
-    )
+_JOB = struct.Struct("3P13i2q10d")
+_NO_BYTES = ctypes.c_char * 0
 
 
 class _Summary(Structure):
     _fields_ = (*fields(c_int64, "items partial_rows pages_offset words"), ("nanoseconds", c_double))
 
 
-@dataclass(frozen=True)
-class Room:
+class Room(NamedTuple):
     """The cost model splits no further than these allow."""
 
     words: int
     workspace_bytes: int
 
 
-@dataclass(frozen=True, eq=False)
-class Schedule:
+class Schedule(NamedTuple):
     variant: Variant
     words: NDArray[np.int32]  # the plan of csrc/common/plan.h
     items: int
@@ -65,25 +56,29 @@ def best_schedule(
 def _schedule(
     table: HostTable, settings: Settings, variant: Variant, splits: int | None, room: Room, estimate: bool
 ) -> Schedule:
-    pages, requests = table.pages.view(np.int32), len(table.kv_lens)
-    job = _Job(
-        *(array.ctypes.data for array in (table.qo_indptr, table.kv_indptr, table.kv_lens)),
+    pages, requests, row_bytes = table.pages.view(np.int32), len(table.kv_lens), partial_row_bytes(settings)
+    job = _JOB.pack(
+        *(address_of(table.qo_indptr), address_of(table.kv_indptr), address_of(table.kv_lens)),
         *(requests, settings.group, settings.kv_heads, settings.causal, settings.window_left),
         table.pages.itemsize // 4,
         *(variant.rows, variant.keys, variant.one_query, variant.workers, variant.order),
-        *(splits or 0, settings.batch_invariant),
-        room.workspace_bytes // partial_row_bytes(settings),
-        room.words,
+        *(splits or 0, settings.batch_invariant, room.workspace_bytes // row_bytes, room.words),
         *vars(variant.costs).values(),
     )
     summary = _Summary(words=len(pages) + likely_words(requests, table.tokens, settings, variant))
-    words = np.empty(0, np.int32)
-    while len(words) < summary.words:
+    while True:
         words = np.empty(summary.words, np.int32)
-        _planner()(byref(job), byref(summary), words.ctypes.data, len(words), estimate)
-    words[summary.pages_offset : summary.words] = pages
-    workspace_bytes = summary.partial_rows * partial_row_bytes(settings)
-    return Schedule(variant, words[: summary.words], summary.items, workspace_bytes, summary.nanoseconds)
+        library().plan(job, addressof(summary), address_of(words), len(words), estimate)
+        if summary.words <= len(words):
+            break
+    words = words[: summary.words]
+    words[summary.pages_offset :] = pages
+    return Schedule(variant, words, summary.items, summary.partial_rows * row_bytes, summary.nanoseconds)
+
+
+def address_of(array: NDArray[np.int32]) -> int:
+    """Several times quicker than `array.ctypes.data`."""
+    return addressof(_NO_BYTES.from_buffer(array))
 
 
 def likely_words(requests: int, tokens: int, settings: Settings, variant: Variant) -> int:
@@ -94,7 +89,8 @@ def likely_words(requests: int, tokens: int, settings: Settings, variant: Varian
 
 
 @cache
-def _planner() -> Any:
-    plan = ctypes.CDLL(str(build_planner())).plan
-    plan.argtypes, plan.restype = (c_void_p, c_void_p, c_void_p, c_int64, c_int32), None
-    return plan
+def library() -> ctypes.CDLL:
+    native = ctypes.CDLL(str(build_planner()))
+    native.plan.argtypes, native.plan.restype = (c_void_p, c_void_p, c_void_p, c_int64, c_int32), None
+    native.scan.argtypes = (c_void_p,)
+    return native

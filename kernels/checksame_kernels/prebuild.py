@@ -12,14 +12,13 @@ import torch
 from checksame_kernels.append import append_kernel
 from checksame_kernels.arguments import HALF_DTYPES
 from checksame_kernels.build import HOST, Specialisation, build_kernel, build_planner
-from checksame_kernels.chips import EMULATED, HOPPER, Chip
+from checksame_kernels.chips import EMULATED, Chip
 from checksame_kernels.errors import BuildError
 from checksame_kernels.merging import merge_kernel
 from checksame_kernels.mla import mla_operands
 from checksame_kernels.rope import rope_kernel
 from checksame_kernels.routing import every_variant
 from checksame_kernels.settings import HEAD_DIMS, Operands, Settings
-from checksame_kernels.sm90 import obstacle
 
 # Each head dim, dtype and compiled feature at least once.
 SAMPLE = (
@@ -40,19 +39,18 @@ def operands_of(extent: str) -> list[Operands]:
     return paged + [mla_operands(dtype) for dtype in HALF_DTYPES]
 
 
-def _plans(operands: Operands, chip: Chip, extent: str) -> list[Settings]:
-    """Hopper has builds with and without bulk copies, and for a soft cap."""
+def _plans(operands: Operands, extent: str) -> list[Settings]:
+    """Hopper has builds for a soft cap, and for pages that are too small for bulk copies."""
     plain = Settings(operands, 1, 1, 16, False, True, 1.0, operands.dtype, False, "auto")
     caps = (0.0, 1.0) if extent == "all" else (0.0,)
-    families = ("auto", "sm90") if chip.arch == HOPPER and not obstacle(plain, chip) else ("auto",)
-    return [replace(plain, kernel=family, logits_soft_cap=cap) for family in families for cap in caps]
+    return [replace(plain, page_size=size, logits_soft_cap=cap) for size in (1, 16) for cap in caps]
 
 
 def kernels_for(chip: Chip, extent: str) -> list[Specialisation]:
     variants = [
         variant
         for each in operands_of(extent)
-        for plan in _plans(each, chip, extent)
+        for plan in _plans(each, extent)
         for variant in every_variant(plan, chip)
     ]
     attention = list(dict.fromkeys(kernel for variant in variants for kernel in variant.specialisations()))

@@ -6,20 +6,26 @@ from checksame_kernels import sm80, sm90
 from checksame_kernels.arguments import check_choice
 from checksame_kernels.chips import HOPPER, Chip
 from checksame_kernels.settings import Settings
+from checksame_kernels.validation import HostTable
 from checksame_kernels.variants import Variant
 
-_MAX_TILES = 4  # a tile that a request would need more of is not worth an estimate, unless it is the widest
+_MAX_TILES = 4
 
 
-def candidates(settings: Settings, chip: Chip, max_rows: int) -> list[Variant]:
-    """`max_rows` is the most packed rows (queries x group) of any request."""
+def candidates(settings: Settings, chip: Chip, table: HostTable) -> list[Variant]:
+    """A narrow tile is worth an estimate if each request takes few of them, or all of them run at once."""
     variants = every_variant(settings, chip)
     if settings.batch_invariant:
         # The tile decides the order of sums, so the batch must not decide the tile.
         return variants[:1] if settings.operands.mla and settings.group <= variants[0].rows else variants[-1:]
+    max_rows, all_rows = table.max_queries * settings.group, table.tokens * settings.q_heads
     if max_rows <= variants[0].rows:
         return variants[:1]
-    return [each for each in variants[:-1] if max_rows <= _MAX_TILES * each.rows] + variants[-1:]
+    return [
+        each
+        for each in variants
+        if max_rows <= _MAX_TILES * each.rows or all_rows <= each.workers * each.rows or each is variants[-1]
+    ]
 
 
 @lru_cache(maxsize=256)
@@ -30,8 +36,7 @@ def every_variant(settings: Settings, chip: Chip) -> list[Variant]:
     if settings.kernel == "sm90" and obstacle:
         raise ValueError(f'kernel is "sm90", but {obstacle}')
     wanted = settings.kernel == "sm90" or (settings.kernel == "auto" and chip.arch == HOPPER)
-    wanted &= sm90.allows_bulk_copies(settings) or not settings.operands.mla
-    hopper = sm90.variants_for(settings, chip) if wanted and not obstacle else []
+    hopper = [sm90.variant_for(settings, chip)] if wanted and not obstacle else []
     if hopper and (settings.kernel == "sm90" or settings.operands.mla):
         return hopper
     tiles = (sm80.variant_for(settings.operands, rows, chip) for rows in (sm80.NARROW_ROWS, sm80.WIDE_ROWS))

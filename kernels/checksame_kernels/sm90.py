@@ -18,7 +18,7 @@ _SHARED_BYTES = 227 * 1024
 _MIN_BOX_KEYS = 8  # a bulk copy must cover whole periods of the swizzle
 _MLA_ROWS, _MLA_KEYS, _PREFILL_ROWS = 64, 64, 128
 _MERGE_SLICES = 16
-_WGMMA_RATE = 5400.0  # floating-point operations for each multiprocessor and nanosecond, with the softmax
+_WGMMA_RATE = 6000.0  # floating-point operations for each multiprocessor and nanosecond, with the softmax
 _L2_RATE = 2500.0  # bytes a nanosecond
 
 
@@ -26,34 +26,32 @@ _L2_RATE = 2500.0  # bytes a nanosecond
 class HopperVariant(Variant):
     merge: Specialisation
     box_keys: int  # 0: no bulk copies
-    cluster: int = 1
 
     def specialisations(self) -> list[Specialisation]:
         return [self.kernel, self.merge]
 
     def launch(self, kernels: list[Kernel], run: Run) -> None:
         attention, merge = kernels
-        attention.launch(min(run.tickets, self.workers) * self.cluster, self._params(run))
+        attention.launch(min(run.tickets, self.workers), self._params(run))
         if run.has_splits:
-            blocks = min(run.tickets * _MERGE_SLICES, 5 * self.workers * self.cluster)
+            blocks = min(run.tickets * _MERGE_SLICES, 5 * self.workers)
             merge.launch(blocks, run.params, overlapping=True)
 
     def _params(self, run: Run) -> HopperParams:
         plain, settings, operands = run.params, run.settings, run.settings.operands
-        params = HopperParams(attention=plain, block_rows=self.rows // self.cluster)
-        if not self.box_keys:
-            return params
+        params = HopperParams(attention=plain, block_rows=self.rows)
         dims = (MLA_LATENT_DIM, MLA_ROPE_DIM) if operands.mla else (operands.qk_dim, operands.v_dim)
         pages = (run.pool_pages, settings.page_size, settings.kv_heads)
         for dim, pool, rows in zip(dims, ("k", "v"), ("q", "q_pe"), strict=True):
-            keys = tensor_maps.of_pool(getattr(plain, pool), *pages, dim, self.box_keys)
-            setattr(params, pool, tensor_maps.encode(keys, run.device, plain.plan))
+            if self.box_keys:
+                keys = tensor_maps.of_pool(getattr(plain, pool), *pages, dim, self.box_keys)
+                setattr(params, pool, tensor_maps.encode(keys, run.device, plain.plan))
+                params.log2_box_keys = self.box_keys.bit_length() - 1
             if operands.mla:
                 queries = tensor_maps.of_queries(
                     getattr(plain, rows), run.tokens, settings.q_heads, dim, _MLA_ROWS
                 )
                 setattr(params, rows, tensor_maps.encode(queries, run.device, plain.plan))
-        params.log2_box_keys = self.box_keys.bit_length() - 1
         return params
 
 
@@ -66,50 +64,40 @@ def obstacle(settings: Settings, chip: Chip) -> str | None:
         "do not write fp8": settings.out_dtype == FP8,
         "do not fuse RoPE": operands.fused_rope,
         "need a positive sm_scale": not settings.sm_scale > 1e-30,
-        f"need MLA pages of a multiple of {_MIN_BOX_KEYS}": operands.mla
-        and settings.page_size % _MIN_BOX_KEYS,
     }
     return next((f"the sm90 kernels {reason}" for reason, applies in obstacles.items() if applies), None)
 
 
-def allows_bulk_copies(settings: Settings) -> bool:
-    """Only on request: the present tensor maps have run emulated, but not on a GPU."""
-    return settings.kernel == "sm90"
+def variant_for(settings: Settings, chip: Chip) -> Variant:
+    return _mla(settings, chip) if settings.operands.mla else _prefill(settings, chip)
 
 
-def variants_for(settings: Settings, chip: Chip) -> list[Variant]:
-    """From narrow to wide."""
-    if settings.operands.mla:
-        return [_mla(settings, chip, cluster) for cluster in (1, 2)]
-    return [_prefill(settings, chip)]
+def _box_keys(settings: Settings, keys: int) -> int:
+    box_keys = math.gcd(settings.page_size, keys)
+    return box_keys if box_keys >= _MIN_BOX_KEYS and not settings.by_address else 0
 
 
-def _mla(settings: Settings, chip: Chip, cluster: int) -> Variant:
+def _mla(settings: Settings, chip: Chip) -> Variant:
     operands, heads = settings.operands, settings.q_heads
-    # One bulk copy fetches a block's queries, so its rows are whole queries, or heads of a single one.
-    block_rows = _MLA_ROWS // heads * heads or _MLA_ROWS
+    box_keys = _box_keys(settings, _MLA_KEYS)
     return HopperVariant(
-        kernel=_specialise("sm90/mla.cu", operands, CLUSTER=cluster, PREFETCH_STEPS=2, HOLD=2),
+        kernel=_specialise("sm90/mla.cu", operands, BULK_COPIES=int(box_keys > 0)),
         merge=_merge_kernel(operands),
-        rows=cluster * block_rows,
+        # One bulk copy fetches a tile's queries, so its rows are whole queries, or heads of a single one.
+        rows=_MLA_ROWS // heads * heads or _MLA_ROWS,
         keys=_MLA_KEYS,
-        workers=chip.multiprocessors // cluster,
-        costs=_costs(
-            operands, chip, _MLA_ROWS, _MLA_KEYS, item=2000.0, slowdown=0.9 if cluster > 1 else 0.95
-        ),
+        workers=chip.multiprocessors,
+        costs=_costs(operands, chip, _MLA_ROWS, _MLA_KEYS),
         order=Order.DEALT,
         one_query=heads > _MLA_ROWS,
-        box_keys=math.gcd(settings.page_size, _MLA_KEYS),
-        cluster=cluster,
+        box_keys=box_keys,
     )
 
 
 def _prefill(settings: Settings, chip: Chip) -> Variant:
     operands = settings.operands
     keys = 128 if operands.v_dim <= 128 else 64  # as many scores as fit in registers beside the output
-    box_keys = math.gcd(settings.page_size, keys)
-    if box_keys < _MIN_BOX_KEYS or settings.by_address or not allows_bulk_copies(settings):
-        box_keys = 0
+    box_keys = _box_keys(settings, keys)
     stages = (_SHARED_BYTES - 1024 - 2 * _PREFILL_ROWS * operands.qk_dim) // (keys * operands.key_bytes)
     kernel = _specialise(
         "sm90/prefill.cu",
@@ -121,8 +109,6 @@ def _prefill(settings: Settings, chip: Chip) -> Variant:
         BULK_COPIES=int(box_keys > 0),
         SOFT_CAP=int(settings.logits_soft_cap > 0),
         QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128),
-        RESCALE_EARLY=0,
-        LATE_WAIT=1,
     )
     return HopperVariant(
         kernel=kernel,
@@ -130,7 +116,7 @@ def _prefill(settings: Settings, chip: Chip) -> Variant:
         rows=_PREFILL_ROWS,
         keys=keys,
         workers=chip.multiprocessors,
-        costs=_costs(operands, chip, _PREFILL_ROWS, keys, item=1000.0),
+        costs=_costs(operands, chip, _PREFILL_ROWS, keys),
         order=Order.BLENDED,
         box_keys=box_keys,
     )
@@ -151,12 +137,16 @@ def _merge_kernel(operands: Operands) -> Specialisation:
     return Specialisation("sm90/merge_splits.cu", threads, defines=defines)
 
 
-def _costs(operands: Operands, chip: Chip, rows: int, keys: int, item: float, slowdown: float = 1.0) -> Costs:
+def _costs(operands: Operands, chip: Chip, rows: int, keys: int) -> Costs:
+    mla = operands.mla  # whose blocks cannot start one item while they finish another
     return Costs(
-        step=slowdown * 2 * rows * keys * (operands.qk_dim + operands.v_dim) / _WGMMA_RATE,
+        launch=1000.0 if mla else 4000.0,
+        step=2 * rows * keys * (operands.qk_dim + operands.v_dim) / _WGMMA_RATE,
+        step_shared=0.0,
         step_memory=keys * operands.key_bytes / (MEMORY_RATE * chip.multiprocessors),
-        item=item,
-        split=500.0,
-        merge=2500.0,
+        item=4700.0 if mla else 2000.0,
+        split=700.0 if mla else 200.0,
+        merge=1500.0,
+        merge_split=100.0,
         merge_spread_row=2 * 4 * operands.v_dim / _L2_RATE,
     )

@@ -27,11 +27,14 @@ class Order(IntEnum):
 class Costs:
     """In nanoseconds; see csrc/common/job.h."""
 
+    launch: float
     step: float
+    step_shared: float
     step_memory: float
     item: float
     split: float
     merge: float
+    merge_split: float = 0.0
     merge_tile_row: float = 0.0
     merge_spread_row: float = 0.0
 

@@ -1,6 +1,7 @@
 """What paged attention and MLA share: the plan's buffers, and what a captured graph asks of later plans."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from checksame_kernels.page_table import PageTable
 from checksame_kernels.params import AttentionParams, Rows
 from checksame_kernels.planner import Room, Schedule
 from checksame_kernels.pools import Pools
+from checksame_kernels.scanning import scanned
 from checksame_kernels.settings import Settings
 from checksame_kernels.validation import HostTable, to_host
 from checksame_kernels.variants import Run, Variant
@@ -40,8 +42,10 @@ class Capacity:
             check_count(f"the capacity for {name}", value, least=0)
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
+_NO_CAPACITY = Capacity(0, 0, 0)
+
+
+class Plan(NamedTuple):
     table: HostTable
     settings: Settings
     schedule: Schedule
@@ -90,7 +94,7 @@ class Wrapper:
         self._plan = None  # a plan that fails must not leave the last one in force
         if is_capturing(self.device):
             raise PlanError("plan works on the host: call it before the capture, and capture only run")
-        host = to_host(table)
+        host = scanned(table) or to_host(table)
         if self.capacity:
             needs = {"requests": len(host.kv_lens), "tokens": host.tokens, "pages": len(host.pages)}
             for name, limit in vars(self.capacity).items():
@@ -107,7 +111,7 @@ class Wrapper:
             _check_replayable(self._captured, table, settings)
             variants = [self._captured.variant]
         else:
-            variants = routing.candidates(settings, self._chip, table.max_queries * settings.group)
+            variants = routing.candidates(settings, self._chip, table)
         room = self._room()
         schedule = planner.best_schedule(table, settings, variants, splits, room)
         kernels = schedule.variant.load(self.device)
@@ -118,16 +122,16 @@ class Wrapper:
 
     def _room(self) -> Room:
         if self._captured:
-            return Room(len(self._words), self._captured.workspace_bytes)
-        return Room(2**31 - 1, WORKSPACE_BYTES if self._owns_workspace else len(self._workspace))
+            return Room(self._words.numel(), self._captured.workspace_bytes)
+        return Room(2**31 - 1, WORKSPACE_BYTES if self._owns_workspace else self._workspace.numel())
 
     def _reserve(self, schedule: Schedule, settings: Settings) -> None:
         variant = schedule.variant
         words, workspace_bytes = len(schedule.words), schedule.workspace_bytes
-        if self._captured and words > len(self._words):
+        if self._captured and words > self._words.numel():
             raise CapacityError(
                 f"the plan takes {4 * words} bytes, and a captured graph holds its buffer at "
-                f"{4 * len(self._words)}: capture with a wrapper of larger capacity"
+                f"{4 * self._words.numel()}: capture with a wrapper of larger capacity"
             )
         if (self._captured or not self._owns_workspace) and workspace_bytes > (
             limit := self._room().workspace_bytes
@@ -136,18 +140,18 @@ class Wrapper:
         if self._captured:
             return
 
-        capacity = self.capacity or Capacity(0, 0, 0)
+        capacity = self.capacity or _NO_CAPACITY
         spare_words = planner.likely_words(capacity.requests, capacity.tokens, settings, variant)
         if settings.batch_invariant:
             spare_words *= planner.INVARIANT_SPLITS
         words = max(words, spare_words + 2 * capacity.pages)
-        if words > len(self._words):
+        if words > self._words.numel():
             self._words = self._empty(words * 3 // 2, torch.int32)
         if self.capacity:
             partial_rows = planner.MAX_WAVES * variant.workers * variant.rows
             spare_bytes = min(WORKSPACE_BYTES, partial_rows * planner.partial_row_bytes(settings))
             workspace_bytes = max(workspace_bytes, spare_bytes)
-        if workspace_bytes > len(self._workspace) and self._owns_workspace:
+        if workspace_bytes > self._workspace.numel() and self._owns_workspace:
             self._workspace = self._empty(workspace_bytes, torch.uint8)
 
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
@@ -184,7 +188,7 @@ class Wrapper:
         tickets, has_splits = plan.schedule.items * settings.kv_heads, plan.schedule.workspace_bytes > 0
         if is_capturing(self.device):  # later plans may hold more work, and with a capacity may split it
             tickets, has_splits = max(tickets, variant.workers), has_splits or self.capacity is not None
-            self._note_capture(plan, tokens, pools.pages, len(self._workspace) * has_splits)
+            self._note_capture(plan, tokens, pools.pages, self._workspace.numel() * has_splits)
         if tickets:
             variant.launch(
                 plan.kernels, Run(self.device, params, settings, tokens, pools.pages, tickets, has_splits)

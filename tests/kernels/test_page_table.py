@@ -3,11 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import checksame_kernels as ck
 from checksame_kernels.params import Divisor
+from checksame_kernels.scanning import scanned
+from checksame_kernels.validation import to_host
 
 
 def ints(*values):
@@ -80,3 +82,33 @@ def test_division_by_multiplication_is_exact(n, by):
     divisor = Divisor.of(np.int64(by))
     for number in (n, n // by * by, max(n // by * by - 1, 0), 2**31 - 1):
         assert ((number * divisor.multiplier >> 32) + number) % 2**32 >> divisor.shift == number // by
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40)), max_size=4),
+    st.sampled_from([1, 4, 2**30]),
+    st.lists(
+        st.tuples(st.integers(0, 3), st.integers(0, 9), st.sampled_from([-1, 0, 1, 5, 2**31 - 1])), max_size=1
+    ),
+)
+@settings(max_examples=300)
+def test_the_quick_scan_takes_just_the_tables_that_the_checks_pass(requests, page_size, damage):
+    queries, keys = ([request[i] for request in requests] for i in (0, 1))
+    table = ck.PageTable.from_block_table(
+        torch.arange(len(keys) * 40).reshape(-1, 40), keys, queries, page_size
+    )
+    for array, place, value in damage:
+        tensor = (table.qo_indptr, table.kv_indptr, table.kv_indices, table.kv_last_page_len)[array]
+        tensor[place % max(len(tensor), 1) :][:1] = value
+    quick = scanned(table)
+    try:
+        checked = to_host(table)
+    except ck.PageTableError:
+        assert quick is None
+    else:
+        np.testing.assert_equal(vars(quick), vars(checked))
+
+
+def test_the_quick_scan_leaves_strided_tables_to_the_checks():
+    assert scanned(TABLE).pages.tolist() == [5, 1, 4]
+    assert scanned(replace(TABLE, kv_indices=ints(5, 0, 1, 0, 4)[::2])) is None

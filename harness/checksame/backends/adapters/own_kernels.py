@@ -11,7 +11,7 @@ import checksame_kernels as ck
 from checksame.backends.adapters.common import ANY_LENGTHS, on_host, require_gpu, step_rope_of, version_of
 from checksame.backends.adapters.graphs import Graph, Replay, with_static_queries
 from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
-from checksame.problem import Batch, Case
+from checksame.problem import Batch
 from checksame.serving import PerDevice
 
 
@@ -31,7 +31,6 @@ class OwnKernels:
         general = kernel != "sm90"
         return Contract(
             head_dims=ck.HEAD_DIMS,
-            declines=None if general else _hopper_limit,
             **ANY_LENGTHS,
             mla=True,
             window=True,
@@ -102,10 +101,6 @@ class OwnKernels:
             ck.append_mla(batch.ckv_new, batch.k_pe_new, page_table(batch), batch.ckv, batch.k_pe)
         else:
             ck.append_kv(batch.k_new, batch.v_new, page_table(batch), **_cache(batch))
-
-
-def _hopper_limit(case: Case) -> str | None:
-    return "MLA needs pages of a multiple of 8" if case.kind == "mla" and case.page_size % 8 else None
 
 
 def page_table(batch: Batch) -> ck.PageTable:

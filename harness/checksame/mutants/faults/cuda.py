@@ -29,7 +29,7 @@ class CudaMaskSkippedOneEarly(Edited):
 class CudaPageIdIn16Bits(Edited):
     """Keeps page ids in 16 bits."""
 
-    edits = (Edit("common/work.cuh", "__ldg(list + nth)", "static_cast<uint16_t>(__ldg(list + nth))"),)
+    edits = (Edit("common/work.cuh", "high << 32 | low", "high ? high << 32 | low : low & 0xffff"),)
 
 
 @mutant(Kind.EXTREME)
@@ -68,8 +68,8 @@ class CudaLoadsWholeLastPage(Edited):
     edits = (
         Edit(
             "sm80/loads.cuh",
-            "= key < work.key_end ? page_entry",
-            "= key - key % p.paging.page_size.value < work.key_end ? page_entry",
+            "page_size), key < work.key_end",
+            "page_size), key - key % p.paging.page_size.value < work.key_end",
         ),
         Edit("sm80/loads.cuh", "live = key < work.key_end", "live = key - slot < work.key_end"),
     )

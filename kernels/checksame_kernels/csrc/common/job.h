@@ -4,11 +4,14 @@
 
 // Nanoseconds. A step is one tile of rows against `keys` keys.
 struct Costs {
-  double step;              // for a block that has the memory system to itself
+  double launch;            // to start the kernel
+  double step;              // for a block that has the device to itself
+  double step_shared;       // the whole device's time for a step whose keys are in L2
   double step_memory;       // the device memory's time for a step's bytes
   double item;              // to start and finish a work item
   double split;             // to publish a partial result
   double merge;             // to merge at all, and beyond that:
+  double merge_split;       // for each split of the tile that has most
   double merge_tile_row;    // for each partial row of the tile that has most, where one block merges a tile
   double merge_spread_row;  // for each partial row of the batch, where all blocks share them
 };

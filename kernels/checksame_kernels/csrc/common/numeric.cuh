@@ -27,6 +27,17 @@ DEVICE float e4m3_to_float(uint32_t bits) {
   return to_float<Half>((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.f;
 }
 
+// The two e4m3 numbers in the low half of `bytes`. Exact: every e4m3 value is an fp16 and a bf16 value.
+DEVICE uint32_t widen_e4m3_pair(uint32_t bytes) {
+#if __CUDA_ARCH__ >= 890
+  const uint32_t halves = e4m3_pair_to_halves(bytes);
+  if constexpr (kIsHalf<Element>) return halves;
+  else return __byte_perm(__float_as_uint(to_float<Half>(halves)), __float_as_uint(to_float<Half>(halves >> 16)), 0x7632);
+#else
+  return pack<Element>(e4m3_to_float(bytes), e4m3_to_float(bytes >> 8));
+#endif
+}
+
 // Rounds to nearest even, and saturates at 448.
 DEVICE uint32_t float_to_e4m3(float x) {
   if (x != x) return 0x7f;

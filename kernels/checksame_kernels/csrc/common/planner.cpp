@@ -5,24 +5,17 @@
 #include <string.h>
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
-#include <queue>
 #include <vector>
 
+#include "common/estimate.h"
 #include "common/ordering.h"
+#include "common/scan.h"
 
 namespace {
 
 constexpr int kHeaderWords = sizeof(PlanHeader) / 4, kItemWords = sizeof(WorkItem) / 4;
 constexpr int kMaxSplits = 128;
 constexpr int kInvariantKeys = 2048, kInvariantSplits = 16, kInvariantQueries = 4;
-
-struct Tile {
-  WorkItem whole;
-  int steps, queries, request;
-  int splits = 1;
-};
 
 // Longest first, so that short items fill the gaps at the end.
 std::vector<Tile> cut_tiles(const Job& job) {
@@ -67,59 +60,17 @@ Summary measure(const Job& job, const std::vector<Tile>& tiles) {
   return summary;
 }
 
-// The share of steps that read device memory: a request's later tiles find its keys in L2.
-double uncached_share(const Job& job, const std::vector<Tile>& tiles) {
-  double all = 1, distinct = 1;
-  std::vector<bool> seen(job.requests);
-  for (const Tile& tile : tiles) {
-    all += tile.steps;
-    if (!seen[tile.request]) distinct += tile.steps;
-    seen[tile.request] = true;
-  }
-  return distinct / all;
-}
-
-// Deals the items out to the workers as the device would, then lets those still running share the memory.
-double estimate(const Job& job, const std::vector<Tile>& tiles) {
-  const Costs& costs = job.costs;
-  const int team = std::gcd(job.kv_heads, job.workers);  // heads that move in step are simulated once
-  const double step_memory = costs.step_memory * uncached_share(job, tiles);
-  const double busy_step = std::max(costs.step, job.workers * step_memory);
-  std::vector<double> lengths;  // in steps
-  int64_t most_rows = 0, all_rows = 0;
-  for (const Tile& tile : tiles) {
-    const double overhead = (costs.item + (tile.splits > 1 ? costs.split : 0)) / busy_step;
-    for (int split = 0; split < tile.splits; ++split) {
-      lengths.push_back(first_step(tile, split + 1) - first_step(tile, split) + overhead);
-    }
-    const int64_t partial_rows = tile.splits > 1 ? tile.splits * tile.whole.rows : 0;
-    most_rows = std::max(most_rows, partial_rows);
-    all_rows += partial_rows * job.kv_heads;
-  }
-  std::sort(lengths.begin(), lengths.end(), std::greater<>());
-
-  std::priority_queue<double, std::vector<double>, std::greater<>> ends({}, std::vector<double>(job.workers / team));
-  for (double length : lengths) {
-    for (int head = 0; head < job.kv_heads; head += team) {
-      const double end = ends.top() + length;
-      ends.pop();
-      ends.push(end);
-    }
-  }
-  double time = all_rows ? costs.merge + most_rows * costs.merge_tile_row + all_rows * costs.merge_spread_row : 0;
-  for (double reached = 0; !ends.empty(); reached = ends.top(), ends.pop()) {
-    time += (ends.top() - reached) * std::max(costs.step, ends.size() * team * step_memory);
-  }
-  return time;
-}
-
-// The smallest limit on an item's steps that gives no more than `items` items.
+// The smallest limit on an item's steps that gives no more than `items` items, which exceeds the tiles.
 int limit_for(const std::vector<Tile>& tiles, int64_t items) {
-  int low = 1, high = std::max(tiles.front().steps, 1);
+  int64_t steps = 0;
+  for (const Tile& tile : tiles) steps += tile.steps;
+  // A tile gets at least steps / limit items, and at most one more.
+  const int64_t whole = std::max(tiles.front().steps, 1), spare = items - tiles.size();
+  int low = std::max<int64_t>(steps / items, 1), high = std::min(steps / spare + 1, whole);
   while (low < high) {
     const int limit = (low + high) / 2;
     int64_t count = 0;
-    for (const Tile& tile : tiles) count += std::max(1, ceil_div(tile.steps, limit));
+    for (const Tile& tile : tiles) count += std::max(1, (tile.steps + limit - 1) / limit);
     if (count <= items) high = limit;
     else low = limit + 1;
   }
@@ -187,6 +138,8 @@ void write_plan(const Job& job, const std::vector<Tile>& tiles, const Summary& s
 }
 
 }  // namespace
+
+extern "C" __attribute__((visibility("default"))) int32_t scan(Scan* table) { return is_sound(*table); }
 
 // Fills `summary`, and if the plan fits in `room` words writes all of it but the page list.
 extern "C" __attribute__((visibility("default"))) void plan(const Job* job, Summary* summary, int32_t* words,

@@ -48,8 +48,9 @@ DEVICE KeySpan visible_keys(const AttentionParams& p, const Work& work, int row)
           p.causal ? min(position, work.key_end - 1) : work.key_end - 1};
 }
 
-// The index or the address of the request's page number `nth`.
-DEVICE int64_t page_entry(const AttentionParams& p, const Work& work, int nth) {
-  const int32_t* list = p.plan + work.page_offset;
-  return p.paging.by_address ? __ldg(reinterpret_cast<const int64_t*>(list) + nth) : __ldg(list + nth);
+// The index or the address of the request's page number `nth`; 0 if it is not `wanted`.
+DEVICE int64_t page_entry(const AttentionParams& p, const Work& work, int nth, bool wanted) {
+  const int32_t* entry = p.plan + work.page_offset + (nth << p.paging.by_address);
+  const uint64_t low = load_if(wanted, entry), high = load_if(wanted && p.paging.by_address, entry + 1);
+  return high << 32 | low;
 }

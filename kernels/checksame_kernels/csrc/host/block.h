@@ -1,4 +1,4 @@
-// One CUDA block, or one cluster of them, on a CPU: a fiber for each thread.
+// One CUDA block on a CPU: a fiber for each thread.
 //
 // A warp's lanes take turns, each running to the next point where the warp meets. A warp keeps the processor
 // until it has to wait, so it runs as far ahead of the others as a missing barrier would let it.
@@ -10,14 +10,10 @@
 
 #include "host/fibers.h"
 
-#ifndef CLUSTER
-#define CLUSTER 1
-#endif
-
 namespace host {
 
-constexpr int kThreads = CLUSTER * THREADS, kWarps = kThreads / 32;
-constexpr size_t kSharedStride = SHARED_BYTES / 1024 * 1024 + 1024;
+constexpr int kThreads = THREADS, kWarps = kThreads / 32;
+constexpr size_t kSharedRoom = SHARED_BYTES / 1024 * 1024 + 1024;
 
 enum class Meeting { kShuffle, kMatrices, kProduct, kWait, kExit };
 
@@ -52,20 +48,18 @@ struct Index {
 inline Index threadIdx, blockIdx, gridDim;
 inline Thread threads[kThreads];
 inline Warp warps[kWarps];
-inline CountingBarrier named_barriers[CLUSTER][16], cluster_barrier;
-alignas(1024) inline char shared_memories[CLUSTER][kSharedStride];
-inline int running, first_block, fruitless_turns;
+inline CountingBarrier named_barriers[16];
+alignas(1024) inline char shared_bytes[kSharedRoom];
+inline int running, fruitless_turns;
 inline Fiber launcher;
 inline const char* failure;
 
 inline Thread& self() { return threads[running]; }
-inline int rank() { return running / THREADS; }
-inline char* shared_memory() { return shared_memories[rank()]; }
+inline char* shared_memory() { return shared_bytes; }
 
 inline void resume(Fiber& current, int thread) {
   running = thread;
-  threadIdx.x = thread % THREADS;
-  blockIdx.x = first_block + thread / THREADS;
+  threadIdx.x = thread;
   current.switch_to(threads[thread].fiber);
 }
 

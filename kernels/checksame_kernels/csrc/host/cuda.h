@@ -41,7 +41,7 @@ inline uint32_t atomicInc(uint32_t* counter, uint32_t last) {
   return old;
 }
 
-inline void __syncthreads() { host::pass_barrier(host::named_barriers[host::rank()][0], THREADS, true); }
+inline void __syncthreads() { host::pass_barrier(host::named_barriers[0], THREADS, true); }
 inline void __syncwarp() { host::meet(host::Meeting::kWait, [] {}); }
 
 template <class T>

@@ -4,8 +4,6 @@
 
 #include "host/ptx.h"
 
-#define __cluster_dims__(...)
-
 inline uint32_t shared_address(const void* pointer) { return static_cast<const char*>(pointer) - host::shared_memory(); }
 
 inline int uniform(int x) {
@@ -14,10 +12,8 @@ inline int uniform(int x) {
 }
 
 inline bool elect_lane() { return threadIdx.x % 32 == 0; }
-inline int cluster_rank() { return host::rank(); }
-inline void sync_named(int id, int threads) { host::pass_barrier(host::named_barriers[host::rank()][id], threads, true); }
-inline void arrive_named(int id, int threads) { host::pass_barrier(host::named_barriers[host::rank()][id], threads, false); }
-inline void sync_cluster() { host::pass_barrier(host::cluster_barrier, host::kThreads, true); }
+inline void sync_named(int id, int threads) { host::pass_barrier(host::named_barriers[id], threads, true); }
+inline void arrive_named(int id, int threads) { host::pass_barrier(host::named_barriers[id], threads, false); }
 
 template <int Count> void raise_registers() {}
 template <int Count> void lower_registers() {}
@@ -27,7 +23,6 @@ inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
 inline void prefetch_line(const void*) {}
 inline void prefetch_map(const TensorMap&) {}
-inline void prefetch_box(const TensorMap&, int, const Box&) {}
 
 namespace host {
 
@@ -40,9 +35,6 @@ struct Transfer {
 
 inline std::vector<Transfer> transfers;
 
-template <class T>
-T* in_block(T* own, int rank) { return reinterpret_cast<T*>(shared_memories[rank] + shared_address(own)); }
-
 // The 128-byte swizzle is a function of the address.
 inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
 
@@ -50,7 +42,7 @@ inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7)
 
 class Barrier {
   int32_t bytes;
-  uint8_t arrivals, missing, phase, unused;
+  uint32_t arrivals : 15, missing : 15, phase : 1;
 
   void count(int arrived, int announced) {
     if (missing < arrived) host::fail("a barrier got more arrivals than it expects");
@@ -84,11 +76,6 @@ class Barrier {
     arrive_if(elect_lane() && condition);
   }
 
-  void arrive_warp_in_blocks(int blocks) {
-    __syncwarp();
-    if (static_cast<int>(threadIdx.x % 32) < blocks) host::in_block(this, threadIdx.x % 32)->count(1, 0);
-  }
-
   void arrive_after_copies() {
     host::transfers.push_back({this, std::move(host::self().copies), false});
     host::self().copies.clear();
@@ -118,11 +105,11 @@ struct MapAxes {
   struct { int64_t size, stride, box; } axes[4];
 };
 
-inline void copy_rows(void* target, const TensorMap& map, int channel, const int (&origin)[4], Barrier& landed, int rank) {
+inline void copy_rows(void* target, const TensorMap& map, int channel, const int (&origin)[4], Barrier& landed) {
   const auto& m = reinterpret_cast<const MapAxes&>(map);
   check_shared(target, 1024);
   if (channel < 0 || channel + 64 > m.channels) fail("a bulk copy leaves the channels");
-  Transfer transfer = {in_block(&landed, rank), {}, true};
+  Transfer transfer = {&landed, {}, true};
   for (int row = 0; row < m.axes[0].box * m.axes[1].box; ++row) {
     uint64_t source = m.address + 2 * int64_t{channel};
     int64_t rest = row;
@@ -133,7 +120,7 @@ inline void copy_rows(void* target, const TensorMap& map, int channel, const int
       source += static_cast<uint64_t>(index) * m.axes[i].stride;
     }
     for (int offset = 0; offset < 128; offset += 16) {
-      char* chunk = shared_memories[rank] + swizzled(shared_address(target) + 128 * row + offset);
+      char* chunk = shared_memory() + swizzled(shared_address(target) + 128 * row + offset);
       memset(chunk, 0xff, 16);
       transfer.chunks.push_back({chunk, inside ? reinterpret_cast<char*>(source + offset) : nullptr, 0});
     }
@@ -143,15 +130,12 @@ inline void copy_rows(void* target, const TensorMap& map, int channel, const int
 
 }  // namespace host
 
-template <int Blocks = 1>
-void copy_box(void* shared, const TensorMap& map, int channel, const Box& box, Barrier& landed) {
-  for (int block = 0; block < Blocks; ++block) {
-    host::copy_rows(shared, map, channel, {box.row, box.shift, box.wrap(), box.page}, landed, Blocks > 1 ? block : host::rank());
-  }
+inline void copy_box(void* shared, const TensorMap& map, int channel, const Box& box, Barrier& landed) {
+  host::copy_rows(shared, map, channel, {box.row, box.shift, box.wrap(), box.page}, landed);
 }
 
 inline void copy_query_box(void* shared, const TensorMap& map, int channel, int head, int token, Barrier& landed) {
-  host::copy_rows(shared, map, channel, {head, token, 0, 0}, landed, host::rank());
+  host::copy_rows(shared, map, channel, {head, token, 0, 0}, landed);
 }
 
 inline void store_if(bool condition, void* global, uint4 x) {

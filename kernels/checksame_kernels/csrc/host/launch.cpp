@@ -25,12 +25,11 @@ void run_thread() {
   host::end_thread();
 }
 
-void run_cluster() {
+void run_block() {
   alignas(16) static char stacks[host::kThreads][kStackBytes];
   ASAN_UNPOISON_MEMORY_REGION(stacks, sizeof(stacks));  // the last fibers never left their frames
-  memset(host::shared_memories, 0xff, sizeof(host::shared_memories));  // NaN in every format
+  memset(host::shared_bytes, 0xff, sizeof(host::shared_bytes));  // NaN in every format
   memset(host::named_barriers, 0, sizeof(host::named_barriers));
-  host::cluster_barrier = {};
   for (int i = 0; i < host::kThreads; ++i) {
     host::Thread& thread = host::threads[i];
     thread.exchanges = thread.open_group = 0;
@@ -48,6 +47,6 @@ extern "C" __attribute__((visibility("default"))) const char* launch(int blocks,
   arguments = params;
   host::failure = nullptr;
   gridDim.x = blocks;
-  for (host::first_block = 0; host::first_block < blocks && !host::failure; host::first_block += CLUSTER) run_cluster();
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x && !host::failure; ++blockIdx.x) run_block();
   return host::failure;
 }

@@ -7,13 +7,15 @@
 // Eight neighbouring threads copy 128 bytes of a row at a time.
 constexpr int kRowsAtOnce = kThreads / 8;
 constexpr int kCacheBytes = kFp8Cache ? 1 : 2;
+constexpr bool kReadsOnce = kRows == 16;  // in decode, no other tile wants the same keys
 
 template <int Bytes, class TileType>
 DEVICE void copy_row(TileType& tile, int row, int first_chunk, const char* source, bool live) {
 #pragma unroll
   for (int begin = 0; begin < Bytes / 16; begin += 8) {
     const int chunk = begin + threadIdx.x % 8;
-    if (Bytes % 128 == 0 || chunk < Bytes / 16) copy_async(tile.chunk(row, first_chunk + chunk), source + 16 * chunk, live);
+    if (Bytes % 128 != 0 && chunk >= Bytes / 16) continue;
+    copy_async<kReadsOnce>(tile.chunk(row, first_chunk + chunk), source + 16 * chunk, live);
   }
 }
 
@@ -40,7 +42,7 @@ class KeyLoader {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int key = first_key + turn * kRowsAtOnce;
-      pages[turn] = key < work.key_end ? page_entry(p, work, quotient(key, p.paging.page_size)) : 0;
+      pages[turn] = page_entry(p, work, quotient(key, p.paging.page_size), key < work.key_end);
     }
   }
 
@@ -52,13 +54,24 @@ class KeyLoader {
 
   template <class Stage>
   DEVICE_MEMBER void load_next(Stage& stage) {
+    struct {
+      const char *k, *v;
+      bool live;
+    } sources[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int key = first_key + turn * kRowsAtOnce, row = threadIdx.x / 8 + turn * kRowsAtOnce;
+      const int key = first_key + turn * kRowsAtOnce;
       const int slot = key - quotient(key, p.paging.page_size) * p.paging.page_size.value;
-      const char* k = slot_address(p.k, pages[turn], slot, work.kv_head);
-      const char* v = slot_address(p.v, pages[turn], slot, work.kv_head);
       const bool live = key < work.key_end;
+      sources[turn] = {slot_address(p.k, pages[turn], slot, work.kv_head),
+                       slot_address(p.v, pages[turn], slot, work.kv_head), live};
+    }
+    first_key += kKeys;
+    look_up_pages();
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const auto [k, v, live] = sources[turn];
+      const int row = threadIdx.x / 8 + turn * kRowsAtOnce;
       if constexpr (kMla) {
         copy_row<2 * kVDim>(stage.k, row, 0, k, live);
         copy_row<2 * (kQkDim - kVDim)>(stage.k, row, kVDim / 8, v, live);
@@ -67,19 +80,23 @@ class KeyLoader {
         copy_row<kCacheBytes * kVDim>(stage.v, row, 0, v, live);
       }
     }
-    first_key += kKeys;
-    look_up_pages();
   }
 };
 
-// Exact: every e4m3 value is an fp16 and a bf16 value. The scales apply to scores and outputs.
+// The cache's scales apply to scores and outputs.
 template <int Width>
 DEVICE void widen(Fp8Tile<kKeys, Width>& narrow, Tile<kKeys, Width>& wide) {
-  const auto pair = [](uint32_t bytes) { return pack<Element>(e4m3_to_float(bytes), e4m3_to_float(bytes >> 8)); };
-  for (int i = threadIdx.x; i < kKeys * Width / 8; i += kThreads) {
-    const uint2 bytes = reinterpret_cast<const uint2*>(narrow.elements)[i];
-    *reinterpret_cast<uint4*>(wide.chunk(i / (Width / 8), i % (Width / 8))) = {
-        pair(bytes.x), pair(bytes.x >> 16), pair(bytes.y), pair(bytes.y >> 16)};
+  constexpr int kChunks = kKeys * Width / 8 / kThreads;
+  static_assert(kKeys * Width / 8 % kThreads == 0);
+  uint2 bytes[kChunks];  // all read first, since the compiler cannot tell that the stores leave them alone
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) bytes[i] = reinterpret_cast<const uint2*>(narrow.elements)[threadIdx.x + i * kThreads];
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    const int chunk = threadIdx.x + i * kThreads;
+    *reinterpret_cast<uint4*>(wide.chunk(chunk / (Width / 8), chunk % (Width / 8))) = {
+        widen_e4m3_pair(bytes[i].x), widen_e4m3_pair(bytes[i].x >> 16),
+        widen_e4m3_pair(bytes[i].y), widen_e4m3_pair(bytes[i].y >> 16)};
   }
 }
 

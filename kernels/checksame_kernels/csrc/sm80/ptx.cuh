@@ -31,10 +31,26 @@ DEVICE unsigned thread_index() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Copies 16 bytes, or writes zeros without reading `source`.
+// Gives 0 without reading, unless `condition`. With no branch, the thread waits only where it uses the word.
+DEVICE uint32_t load_if(bool condition, const int32_t* constant) {
+  uint32_t word = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.b32 %0, [%2]; }"
+               : "+r"(word) : "r"(int{condition}), "l"(constant));
+  return word;
+}
+
+// Copies 16 bytes, or writes zeros without reading `source`. What is read only Once is the first to leave L2.
+template <bool Once = false>
 DEVICE void copy_async(void* shared, const void* source, bool live) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :: "r"(shared_address(shared)), "l"(source), "r"(live ? 16 : 0) : "memory");
+  if constexpr (Once) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+                 :: "r"(shared_address(shared)), "l"(source), "r"(live ? 16 : 0), "l"(policy) : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(shared)), "l"(source), "r"(live ? 16 : 0) : "memory");
+  }
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -85,6 +101,14 @@ DEVICE float to_float(typename T::Bits bits) {
     return __uint_as_float(uint32_t{bits} << (32 - 8 * sizeof(bits)));
   }
 }
+
+#if __CUDA_ARCH__ >= 890
+DEVICE uint32_t e4m3_pair_to_halves(uint16_t bytes) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
+  return halves;
+}
+#endif
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

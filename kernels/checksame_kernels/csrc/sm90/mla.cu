@@ -1,11 +1,11 @@
 // MLA on wgmma. A persistent block runs 64 rows of each of its work items; docs/kernel-design.md has the reasons.
 //
 // The scoring warpgroup keeps the queries in registers, which leaves shared memory for three stages of keys. Two
-// summing warpgroups each own half of the output's channels. One of their warps also issues the loads.
+// summing warpgroups each own half of the output's channels. They also issue the loads.
 #include "sm90/mla_loads.cuh"
 #include "sm90/results.cuh"
 
-constexpr int kSummingWarps = 8, kLoadingWarp = 8, kScoringBarrier = 1;
+constexpr int kScoringBarrier = 1;
 constexpr int kThirdSteps = 4 * kPanels / kThirds;  // products, 16 channels deep
 
 using Ring = RingPlace<kStages>;
@@ -39,6 +39,7 @@ DEVICE void start_scores(SharedMemory& shared, const Ring& ring, const LatentQue
 #pragma unroll
   for (int third = 0; third < kThirds; ++third) {
     shared.landed[ring.stage][third].wait(ring.parity);
+    if constexpr (!kBulkCopies) fence_async_proxy();
     begin_products();
 #pragma unroll
     for (int step = third * kThirdSteps; step < (third + 1) * kThirdSteps; ++step) {
@@ -61,9 +62,6 @@ DEVICE void take_factors(const SharedMemory& shared, int stage, float (&factors)
   factors[0] = row[0], factors[1] = row[8];
 }
 
-DEVICE int first_row(const HopperParams& h) { return block_rank() * h.block_rows + warp_row(); }
-DEVICE int end_row(const HopperParams& h, const WorkItem& item) { return min(item.rows, (block_rank() + 1) * h.block_rows); }
-
 DEVICE void share_weights(SharedMemory& shared, int stage, const Scores& weights, const float (&decay)[2]) {
   const int lane = thread_index() % 32;
   sync_named(kScoringBarrier, kWarpgroup);  // every warp has done with the panel that the weights replace
@@ -82,7 +80,7 @@ DEVICE void score_item(const HopperParams& h, SharedMemory& shared, const WorkIt
   int last_key[2];  // of each row, counted from this lane's first column in the step
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    last_key[half] = visible_keys(p, {item, 0}, first_row(h) + lane_row(half)).last - item.key_begin - lane_column();
+    last_key[half] = visible_keys(p, {item, 0}, warp_row() + lane_row(half)).last - item.key_begin - lane_column();
   }
   int keys_left = uniform(item.key_end - item.key_begin);
   LatentQueries queries;
@@ -95,11 +93,11 @@ DEVICE void score_item(const HopperParams& h, SharedMemory& shared, const WorkIt
     ring.advance();
     // They hear when these scores are nearly done, so that their products fill the time of this step's softmax;
     // but at once if the keys are late, to free the stage sooner.
-    const bool late = HOLD == 0 || !shared.landed[ring.stage][0].has_passed(ring.parity);
+    const bool late = !shared.landed[ring.stage][0].has_passed(ring.parity);
     last_scored.arrive_if(owed && late);
     Scores scores;
     start_scores(shared, ring, queries, scores);
-    wait_products<HOLD == 0 ? 0 : 3 - HOLD>();
+    wait_products<1>();
     last_scored.arrive_if(owed && !late);
     wait_products<0>();
     pin(scores);
@@ -115,7 +113,7 @@ DEVICE void score_item(const HopperParams& h, SharedMemory& shared, const WorkIt
   } while (keys_left > 0);
 
   float factors[2];
-  store_totals<kLatentDim>(p, {item, 0}, softmax, first_row(h), end_row(h, item), factors);
+  store_totals<kLatentDim>(p, {item, 0}, softmax, warp_row(), item.rows, factors);
   Barrier& last_scored = shared.scored[ring.stage];
   ring.advance();
   shared.released[ring.stage].wait(ring.parity ^ 1);  // its factors of the last lap have been read
@@ -123,7 +121,7 @@ DEVICE void score_item(const HopperParams& h, SharedMemory& shared, const WorkIt
   last_scored.arrive_if(true);
 }
 
-// A summing warp's way round the ring. A stage is refilled when these warps have left it, in every block.
+// A summing warp's way round the ring. A stage is refilled when these warps have left it.
 class Summer {
   const HopperParams& h;
   SharedMemory& shared;
@@ -131,16 +129,12 @@ class Summer {
   Loader loader;
   Ring ring;
 
-  DEVICE_MEMBER void enter_stage() {
-    if (warp == kLoadingWarp) loader.prepare(h);
-    shared.scored[ring.stage].wait(ring.parity);
-  }
+  DEVICE_MEMBER void enter_stage() { shared.scored[ring.stage].wait(ring.parity); }
 
   DEVICE_MEMBER void leave_stage() {
     Barrier& released = shared.released[ring.stage];
-    if constexpr (kCluster == 1) released.arrive_warp();
-    else released.arrive_warp_in_blocks(kCluster);
-    if (warp == kLoadingWarp && loader.has_load()) {
+    released.arrive_warp();
+    if (loader.has_load()) {
       released.wait(ring.parity);
       loader.load(h, shared, ring.stage);
     }
@@ -168,12 +162,8 @@ class Summer {
  public:
   DEVICE_MEMBER Summer(const HopperParams& h, SharedMemory& shared, int warp, int first_item)
       : h(h), shared(shared), warp(warp), loader(first_item) {
-    if (warp != kLoadingWarp) return;
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) {
-      loader.prepare(h);
-      if (loader.has_load()) loader.load(h, shared, stage);
-    }
+    for (int stage = 0; stage < kStages && loader.has_load(); ++stage) loader.load(h, shared, stage);
   }
 
   DEVICE_MEMBER void sum_item(const WorkItem& item) {
@@ -191,28 +181,24 @@ class Summer {
 
     float factors[2];
     take_factors(shared, ring.stage, factors);
-    store_values<kLatentDim>(h.attention, {item, 0}, output, factors, first_row(h), end_row(h, item), first_channel());
+    store_values<kLatentDim>(h.attention, {item, 0}, output, factors, warp_row(), item.rows, first_channel());
   }
 };
 
 DEVICE void prepare_block(const HopperParams& h, SharedMemory& shared) {
   if (thread_index() < kStages) {
-    for (Barrier& third : shared.landed[thread_index()]) third.init(1);
+    for (Barrier& third : shared.landed[thread_index()]) third.init(KeyCopier::kArrivals);
     shared.scored[thread_index()].init(kWarpgroup);
-    shared.released[thread_index()].init(kSummingWarps * kCluster);
+    shared.released[thread_index()].init(kSummingWarps);
     publish_barriers();
   }
-  if (thread_index() == 32) prefetch_map(h.q_pe), prefetch_map(h.q), prefetch_map(h.v), prefetch_map(h.k);
-  if (thread_index() == 64) prefetch_line(plan_items(h.attention) + blockIdx.x / kCluster);
+  if (thread_index() == 32) prefetch_map(h.q_pe), prefetch_map(h.q);
+  if (kBulkCopies && thread_index() == 32) prefetch_map(h.v), prefetch_map(h.k);
+  if (thread_index() == 64) prefetch_line(plan_items(h.attention) + blockIdx.x);
   __syncthreads();
-  if constexpr (kCluster > 1) sync_cluster();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-#if CLUSTER > 1
-    __cluster_dims__(kCluster)
-#endif
-    mla(const __grid_constant__ HopperParams h) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) mla(const __grid_constant__ HopperParams h) {
   SharedMemory& shared = dynamic_shared<SharedMemory>();
   const WorkItem* items = plan_items(h.attention);
   const int first = uniform(first_item(h.attention)), warp = warp_index();
@@ -228,5 +214,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     Summer summer(h, shared, warp, first);
     for (int item = first; item >= 0; item = uniform(items[item].next)) summer.sum_item(items[item]);
   }
-  if constexpr (kCluster > 1) sync_cluster();  // a block's barriers must outlive the other's arrivals
 }

@@ -1,12 +1,11 @@
-// MLA's shared memory, and the loader that keeps its ring full.
+// MLA's shared memory, and the loaders that keep its ring full.
 #pragma once
 #include "sm90/boxes.cuh"
 #include "sm90/wgmma.cuh"
 
-constexpr int kCluster = CLUSTER;  // blocks that take different rows of a tile, and share each load of its keys
-constexpr int kRows = 64, kKeys = 64, kLatentDim = 512, kStages = 3;
-constexpr int kPanels = 9, kThirds = 3;  // a stage lands in thirds, so the product can start on the first
-constexpr int kPrefetchSteps = PREFETCH_STEPS;
+constexpr int kRows = 64, kKeys = 64, kLatentDim = 512, kStages = 3, kSummingWarps = 8;
+constexpr int kPanels = 9, kThirds = 3;    // a stage lands in thirds, so the product can start on the first
+constexpr bool kBulkCopies = BULK_COPIES;  // else a copy_async for each chunk of keys, which serves any page size
 
 // Holds a step's keys, or before an item's first step its queries. Panel 0 is the RoPE part, which gives way to
 // the softmax weights once the scores are done; the others are the latent part, which is also the values.
@@ -23,83 +22,121 @@ struct SharedMemory {
 };
 static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
 
-DEVICE int block_rank() { return kCluster == 1 ? 0 : cluster_rank(); }
+DEVICE int first_item(const AttentionParams& p) { return blockIdx.x < plan_header(p).items ? blockIdx.x : -1; }
 
-DEVICE int first_item(const AttentionParams& p) {
-  const int worker = blockIdx.x / kCluster;
-  return worker < plan_header(p).items ? worker : -1;
+DEVICE int summing_thread() { return thread_index() - kWarpgroup; }
+DEVICE int summing_warp() { return uniform(summing_thread() / 32); }
+DEVICE int panel_channel(int panel) { return panel ? 64 * (panel - 1) : 0; }
+
+// Tells each third's barrier to wait for bulk copies of so many rows.
+DEVICE void expect_rows(Barrier* landed, int rows) {
+#pragma unroll
+  for (int third = 0; third < kThirds; ++third) {
+    if (summing_thread() == 0) landed[third].arrive_expecting(kPanels / kThirds * rows * 128);
+    else landed[third].arrive_if(!kBulkCopies);
+  }
+  __syncwarp();
 }
 
-// Run by one warp, a whole ring ahead of the products. An item without keys gets one step of zeros.
-class Loader {
-  static constexpr int kQueries = -1;
-  int item, key = kQueries;  // what `prepare` takes up next
-  enum { kNothing, kQueryBox, kKeyBoxes } prepared;
-  Box own;  // lane i has a step's box i; for queries, `head` and `page` are the head and the token
+// A step's keys by bulk copies. A warp takes one box in every few panels, since it issues its copies one by one.
+class BoxCopier {
+  Box box;
 
-  static DEVICE_MEMBER Box own_box(const HopperParams& h, const WorkItem& item, int first_key) {
-    return key_box(h, {item, 0}, first_key + (thread_index() << h.log2_box_keys) % kKeys);
+ public:
+  static constexpr int kArrivals = 1;
+
+  DEVICE_MEMBER void look_up(const HopperParams& h, const WorkItem& item, int first_key) {
+    box = key_box(h, {item, 0}, first_key + (summing_thread() / 32 << h.log2_box_keys) % kKeys);
   }
 
-  // Calls f(panel, row, map, channel, box) from one lane. The cluster's blocks take panels in turn.
-  template <class F>
-  static DEVICE_MEMBER void for_each_copy(const HopperParams& h, const Box& own, F f) {
+  DEVICE_MEMBER void copy(const HopperParams& h, Stage& stage, Barrier* landed) const {
+    const Box agreed = {uniform(box.row), uniform(box.shift), 0, uniform(box.page)};
+    expect_rows(landed, kKeys);
 #pragma unroll 1
-    for (int row = 0; row < kKeys; row += 1 << h.log2_box_keys) {
-      const auto from_lane = [&](int x) { return __shfl_sync(~0u, x, row >> h.log2_box_keys); };
-      const Box box = {from_lane(own.row), from_lane(own.shift), 0, from_lane(own.page)};
-#pragma unroll 1
-      for (int panel = block_rank(); panel < kPanels; panel += kCluster) {
-        if (elect_lane()) f(panel, row, panel ? h.k : h.v, panel ? 64 * (panel - 1) : 0, box);
+    for (int row = summing_warp() << h.log2_box_keys; row < kPanels * kKeys; row += kSummingWarps << h.log2_box_keys) {
+      const int panel = row / kKeys;
+      void* target = stage.panels[0].elements + 64 * row;
+      if (elect_lane()) copy_box(target, panel ? h.k : h.v, panel_channel(panel), agreed, landed[panel / kThirds]);
+    }
+  }
+};
+
+// A step's keys chunk by chunk. Eight neighbouring threads copy one panel's row at a time.
+class ChunkCopier {
+  static constexpr int kRowsAtOnce = 32 * kSummingWarps / 8, kTurns = kKeys / kRowsAtOnce;
+  int pages[kTurns], slots[kTurns];  // a slot of -1 is past the item's end
+
+ public:
+  static constexpr int kArrivals = 32 * kSummingWarps;
+
+  DEVICE_MEMBER void look_up(const HopperParams& h, const WorkItem& item, int first_key) {
+    const Divisor& page_size = h.attention.paging.page_size;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int key = first_key + summing_thread() / 8 + turn * kRowsAtOnce, nth = quotient(key, page_size);
+      pages[turn] = load_if(key < item.key_end, h.attention.plan + item.page_offset + nth);
+      slots[turn] = key < item.key_end ? key - nth * page_size.value : -1;
+    }
+  }
+
+  DEVICE_MEMBER void copy(const HopperParams& h, Stage& stage, Barrier* landed) const {
+    const int row = summing_thread() / 8, chunk = summing_thread() % 8;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const char* key = slot_address(panel ? h.attention.k : h.attention.v, pages[turn], slots[turn], 0);
+        copy_async(stage.panels[panel].chunk(row + turn * kRowsAtOnce, chunk),
+                   key + 2 * panel_channel(panel) + 16 * chunk, slots[turn] >= 0);
       }
+      if ((panel + 1) % (kPanels / kThirds) == 0) landed[panel / kThirds].arrive_after_copies();
+    }
+  }
+};
+
+#if BULK_COPIES
+using KeyCopier = BoxCopier;
+#else
+using KeyCopier = ChunkCopier;
+#endif
+
+// Every summing warp runs one, a whole ring ahead of the products. An item without keys gets one step of zeros.
+class Loader {
+  static constexpr int kQueries = -1;
+  int item, key = kQueries;  // of the next load
+  KeyCopier keys;
+
+  DEVICE_MEMBER static void copy_queries(const HopperParams& h, const WorkItem& work, Stage& stage, Barrier* landed) {
+    const RowPlace place(h.attention, {work, 0}, 0);
+    const int head = uniform(place.head), token = uniform(place.token);
+    expect_rows(landed, h.block_rows);
+#pragma unroll 1
+    for (int panel = summing_warp(); panel < kPanels; panel += kSummingWarps) {
+      const TensorMap& map = panel ? h.q : h.q_pe;
+      if (elect_lane()) copy_query_box(&stage.panels[panel], map, panel_channel(panel), head, token, landed[panel / kThirds]);
     }
   }
 
  public:
   DEVICE_MEMBER explicit Loader(int first_item) : item(first_item) {}
 
-  DEVICE_MEMBER bool has_load() const { return prepared != kNothing; }
+  DEVICE_MEMBER bool has_load() const { return item >= 0; }
 
-  // Does the look-ups for the next load, which need no free stage.
-  DEVICE_MEMBER void prepare(const HopperParams& h) {
-    prepared = item < 0 ? kNothing : key == kQueries ? kQueryBox : kKeyBoxes;
-    if (prepared == kNothing) return;
-    const WorkItem& work = plan_items(h.attention)[item];
-    if (prepared == kQueryBox) {
-      const RowPlace place(h.attention, {work, 0}, block_rank() * h.block_rows);
-      own = {0, 0, place.head, place.token};
+  // Also does the look-ups for the next load, which need no free stage.
+  DEVICE_MEMBER void load(const HopperParams& h, SharedMemory& shared, int stage) {
+    const WorkItem work = plan_items(h.attention)[item];
+    if (key == kQueries) {
+      copy_queries(h, work, shared.stages[stage], shared.landed[stage]);
       key = uniform(work.key_begin);
-      return;
+    } else {
+      keys.copy(h, shared.stages[stage], shared.landed[stage]);
+      key += kKeys;
+      if (key >= uniform(work.key_end)) {
+        item = uniform(work.next), key = kQueries;
+        prefetch_line(plan_items(h.attention) + max(item, 0));
+        return;
+      }
     }
-    own = own_box(h, work, key);
-    const int key_end = uniform(work.key_end);
-    // Only one stage is free for a load, too little to cover the device memory's latency; so L2 is filled ahead.
-    if (kPrefetchSteps > 0 && key + kPrefetchSteps * kKeys < key_end) {
-      for_each_copy(h, own_box(h, work, key + kPrefetchSteps * kKeys),
-                    [](int, int, const TensorMap& map, int channel, const Box& box) { prefetch_box(map, channel, box); });
-    }
-    key += kKeys;
-    if (key >= key_end) item = uniform(work.next), key = kQueries;
-  }
-
-  DEVICE_MEMBER void load(const HopperParams& h, SharedMemory& shared, int stage) const {
-    const int rows = prepared == kQueryBox ? h.block_rows : kKeys;
-    Barrier* landed = shared.landed[stage];
-    auto* panels = shared.stages[stage].panels;
-    if (elect_lane()) {
-      for (int third = 0; third < kThirds; ++third) landed[third].arrive_expecting(kPanels / kThirds * rows * 128);
-    }
-    if (prepared == kKeyBoxes) {
-      for_each_copy(h, own, [&](int panel, int row, const TensorMap& map, int channel, const Box& box) {
-        copy_box<kCluster>(panels[panel].elements + 64 * row, map, channel, box, landed[panel / kThirds]);
-      });
-      return;
-    }
-    const int head = uniform(own.head), token = uniform(own.page);
-#pragma unroll 1
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const int channel = panel ? 64 * (panel - 1) : 0;
-      if (elect_lane()) copy_query_box(&panels[panel], panel ? h.q : h.q_pe, channel, head, token, landed[panel / kThirds]);
-    }
+    keys.look_up(h, work, key);
   }
 };

@@ -11,5 +11,5 @@ struct HopperParams {
   TensorMap k, v, q, q_pe;  // MLA: ckv and k_pe. Only MLA maps its queries.
   AttentionParams attention;
   int32_t log2_box_keys;  // a bulk copy takes this many keys, all from one page
-  int32_t block_rows;     // MLA: a block's share of a tile, at most 64
+  int32_t block_rows;     // MLA: the rows of a box of queries, at most 64
 };

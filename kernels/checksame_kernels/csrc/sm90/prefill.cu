@@ -114,17 +114,14 @@ class Consumer {
   }
 
   // Leaves this step's softmax in `scores`, and all earlier steps in `output`.
-  DEVICE_MEMBER void overlapped_step(bool rescale) {
+  DEVICE_MEMBER void overlapped_step() {
     await(shared.k_barriers, k_ring);
     await_turn();
     start_scores();
-    if (rescale) output.scale_rows(decay);
     start_values();
     pass_turn();
     wait_products<1>();
     apply_softmax();
-    // Returns at once. It ends the basic block, or ptxas would wait for the values before the softmax.
-    if (LATE_WAIT) shared.v_barriers.landed[v_ring.stage].wait(v_ring.parity);
     finish_values();
   }
 
@@ -143,17 +140,16 @@ class Consumer {
       round_weights();
       output.clear();
       while (steps_left) {
-        overlapped_step(RESCALE_EARLY);
+        overlapped_step();
         round_weights();
-        if (!RESCALE_EARLY) output.scale_rows(decay);
+        output.scale_rows(decay);
       }
       const OnlineSoftmax ended = softmax;
       if (begin_item()) {
-        overlapped_step(RESCALE_EARLY);
+        overlapped_step();
         store_previous_item(ended);
       } else {
         if (side == 0) await_turn();  // takes up the other's last pass
-        if (RESCALE_EARLY) output.scale_rows(decay);
         start_values();
         finish_values();
         store_previous_item(ended);

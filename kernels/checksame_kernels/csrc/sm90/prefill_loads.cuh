@@ -74,8 +74,8 @@ class BoxCopier {
 // A step's keys chunk by chunk. The eight threads that share rows look up one each, and pass its address round.
 class ChunkCopier {
   static constexpr int kTurns = kKeys / 16;
-  int64_t page = 0;
-  int slot = 0, head;
+  int64_t page;
+  int slot, head;
   bool live;
 
  public:
@@ -85,9 +85,8 @@ class ChunkCopier {
     const int key = first_key + threadIdx.x / 8 + threadIdx.x % kTurns * 16;
     const Divisor& page_size = h.attention.paging.page_size;
     live = key < work.key_end;
-    if (!live) return;
     const int nth = quotient(key, page_size);
-    page = page_entry(h.attention, work, nth), slot = key - nth * page_size.value;
+    page = page_entry(h.attention, work, nth, live), slot = key - nth * page_size.value;
   }
 
   template <int Dim>

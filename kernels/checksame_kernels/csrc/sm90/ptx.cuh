@@ -1,4 +1,4 @@
-// Hopper's barriers, bulk copies and clusters. host/hopper.h gives the same in plain C++.
+// Hopper's barriers and bulk copies. host/hopper.h gives the same in plain C++.
 #pragma once
 #include "sm80/ptx.cuh"
 #include "sm90/params.h"
@@ -47,14 +47,6 @@ DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0
 DEVICE void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 DEVICE void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 
-DEVICE int cluster_rank() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 // Orders ordinary accesses to shared memory before those of the tensor cores and the copy engine.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -87,14 +79,6 @@ class Barrier {
     arrive_if(elect_lane() && condition);
   }
 
-  // The same, at this barrier in each block of the cluster.
-  DEVICE_MEMBER void arrive_warp_in_blocks(int blocks) {
-    __syncwarp();
-    asm volatile("{ .reg .pred p; .reg .b32 remote; setp.lt.u32 p, %1, %2; @p mapa.shared::cluster.u32 remote, %0, %1;"
-                 "  @p mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
-                 :: "r"(address()), "r"(thread_index() % 32), "r"(blocks) : "memory");
-  }
-
   DEVICE_MEMBER void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address()), "r"(bytes) : "memory");
   }
@@ -121,28 +105,19 @@ class Barrier {
 DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
-#define BOX_OPERANDS "l"(&map), "r"(channel), "r"(box.row), "r"(box.shift), "r"(box.wrap()), "r"(box.page)
-
-// With Blocks > 1, lands at the same place in each block of the cluster, and tells each one's barrier.
-template <int Blocks = 1>
 DEVICE void copy_box(void* shared, const TensorMap& map, int channel, const Box& box, Barrier& landed) {
-  if constexpr (Blocks == 1) {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%6], [%0, {%1, %2, %3, %4, %5}], [%7];"
-                 :: BOX_OPERANDS, "r"(shared_address(shared)), "r"(landed.address()) : "memory");
-  } else {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%6], [%0, {%1, %2, %3, %4, %5}], [%7], %8;"
-                 :: BOX_OPERANDS, "r"(shared_address(shared)), "r"(landed.address()),
-                    "h"(static_cast<uint16_t>((1 << Blocks) - 1)) : "memory");
-  }
+#ifdef EVICT
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
+               :: "r"(shared_address(shared)), "l"(&map), "r"(channel), "r"(box.row), "r"(box.shift), "r"(box.wrap()),
+                  "r"(box.page), "r"(landed.address()), "l"(0x12F0000000000000ull) : "memory");
+  return;
+#endif
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+               :: "r"(shared_address(shared)), "l"(&map), "r"(channel), "r"(box.row), "r"(box.shift), "r"(box.wrap()),
+                  "r"(box.page), "r"(landed.address()) : "memory");
 }
-
-DEVICE void prefetch_box(const TensorMap& map, int channel, const Box& box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" :: BOX_OPERANDS);
-}
-
-#undef BOX_OPERANDS
 
 DEVICE void copy_query_box(void* shared, const TensorMap& map, int channel, int head, int token, Barrier& landed) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"

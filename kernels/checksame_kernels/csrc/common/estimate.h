@@ -1,0 +1,87 @@
+// The cost model: how long a kernel takes over a batch's tiles, as they are split.
+#pragma once
+#include <algorithm>
+#include <functional>
+#include <queue>
+#include <vector>
+
+#include "common/job.h"
+#include "common/plan.h"
+
+struct Tile {
+  WorkItem whole;
+  int steps, queries, request;
+  int splits = 1;
+};
+
+// The device's time for all steps of one KV head. A request's later tiles find its keys in L2.
+inline double device_time(const Job& job, const std::vector<Tile>& tiles) {
+  double steps = 0, distinct_keys = 0;
+  std::vector<bool> seen(job.requests);
+  for (const Tile& tile : tiles) {
+    steps += tile.steps;
+    if (!seen[tile.request]) distinct_keys += tile.whole.key_end - tile.whole.key_begin;
+    seen[tile.request] = true;
+  }
+  return std::max(steps * job.costs.step_shared, distinct_keys / job.keys * job.costs.step_memory);
+}
+
+inline double merge_time(const Job& job, const std::vector<Tile>& tiles) {
+  int64_t most_splits = 0, most_rows = 0, all_rows = 0;
+  for (const Tile& tile : tiles) {
+    if (tile.splits == 1) continue;
+    most_splits = std::max<int64_t>(most_splits, tile.splits);
+    most_rows = std::max<int64_t>(most_rows, tile.splits * tile.whole.rows);
+    all_rows += int64_t{tile.splits} * tile.whole.rows * job.kv_heads;
+  }
+  const Costs& costs = job.costs;
+  if (!all_rows) return 0;
+  return costs.merge + most_splits * costs.merge_split + most_rows * costs.merge_tile_row + all_rows * costs.merge_spread_row;
+}
+
+// A time, and how many items or workers have it. Like ones are simulated together.
+using Bunch = std::pair<double, int64_t>;
+
+// The time of each item with the device to itself, longest first.
+inline std::vector<Bunch> item_times(const Job& job, const std::vector<Tile>& tiles) {
+  const Costs& costs = job.costs;
+  std::vector<Bunch> all, merged;
+  for (const Tile& tile : tiles) {
+    const int steps = tile.steps / tile.splits, longer = tile.steps % tile.splits;
+    const double overhead = costs.item + (tile.splits > 1 ? costs.split : 0);
+    if (longer) all.push_back({overhead + (steps + 1) * costs.step, longer});
+    all.push_back({overhead + steps * costs.step, tile.splits - longer});
+  }
+  std::sort(all.rbegin(), all.rend());
+  for (const auto& [time, items] : all) {
+    if (merged.empty() || merged.back().first != time) merged.push_back({time, 0});
+    merged.back().second += items * job.kv_heads;
+  }
+  return merged;
+}
+
+// Deals the items out to the workers as the device would, then lets those still running share the device.
+inline double estimate(const Job& job, const std::vector<Tile>& tiles) {
+  if (tiles.empty()) return 0;
+  std::priority_queue<Bunch, std::vector<Bunch>, std::greater<>> ends;
+  ends.push({0, job.workers});
+  double all_alone = 0;
+  for (auto [time, items] : item_times(job, tiles)) {
+    all_alone += time * items;
+    while (items) {
+      const auto [end, workers] = ends.top();
+      const int64_t taken = std::min(workers, items);
+      ends.pop();
+      ends.push({end + time, taken});
+      if (taken < workers) ends.push({end, workers - taken});
+      items -= taken;
+    }
+  }
+  const double share = job.kv_heads * device_time(job, tiles) / all_alone;  // of the device, that one worker asks for
+  double total = job.costs.launch + merge_time(job, tiles), reached = 0;
+  for (int64_t running = job.workers; !ends.empty(); ends.pop()) {
+    total += (ends.top().first - reached) * std::max(1.0, running * share);
+    reached = ends.top().first, running -= ends.top().second;
+  }
+  return total;
+}

@@ -1,0 +1,46 @@
+"""A quick way to `validation.to_host` for the usual table: dense int32 on the host. Mirrors common/scan.h."""
+
+from ctypes import Structure, addressof, c_int64, c_uint64
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checksame_kernels.page_table import PageTable
+from checksame_kernels.params import fields
+from checksame_kernels.planner import address_of, library
+from checksame_kernels.validation import HostTable
+
+
+class _Scan(Structure):
+    _fields_ = (
+        *fields(c_uint64, "qo_indptr kv_indptr last_page_len entries copy"),
+        *fields(c_int64, "requests entry_count page_size owned max_queries max_page"),
+    )
+
+
+def scanned(table: PageTable) -> HostTable | None:
+    """None for any other table, and for one with a fault."""
+    if not isinstance(table, PageTable) or type(size := table.page_size) is not int or not 0 < size < 2**31:
+        return None
+    tensors = (table.qo_indptr, table.kv_indptr, table.kv_last_page_len, table.kv_indices)
+    if not all(map(_is_usual, tensors)):
+        return None
+    qo_size, kv_size, n, entries = map(Tensor.numel, tensors)
+    if not qo_size == kv_size == n + 1:
+        return None
+    copy = np.empty(3 * n + 2 + entries, np.int32)
+    scan = _Scan(*map(Tensor.data_ptr, tensors), address_of(copy), n, entries, size)
+    if not library().scan(addressof(scan)):
+        return None
+    parts = (
+        copy[: n + 1],
+        copy[n + 1 : 2 * n + 2],
+        copy[2 * n + 2 : 3 * n + 2],
+        copy[3 * n + 2 :][: scan.owned],
+    )
+    return HostTable(*parts, size, scan.max_queries, scan.max_page)
+
+
+def _is_usual(x: Tensor) -> bool:
+    return type(x) is Tensor and x.is_cpu and x.dtype is torch.int32 and x.stride() == (1,)
