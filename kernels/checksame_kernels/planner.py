@@ -78,7 +78,7 @@ def _schedule(
 
 def address_of(array: NDArray[np.int32]) -> int:
     """Several times quicker than `array.ctypes.data`."""
-    return addressof(_NO_BYTES.from_buffer(array))
+    return addressof(_NO_BYTES.from_buffer(array.data))
 
 
 def likely_words(requests: int, tokens: int, settings: Settings, variant: Variant) -> int:

@@ -37,6 +37,21 @@ def test_workers_share_the_cases_in_order_and_the_extra_ones_end(tmp_path):
                 os.kill(other, 0)
 
 
+def test_vast_pools_take_turns(tmp_path):
+    lock = tmp_path / "lock"
+    (tmp_path / "mine.py").write_text(
+        "import os, time, checksame\n"
+        "def alone(case):\n"
+        f"    os.mkdir({str(lock)!r}), time.sleep(0.02), os.rmdir({str(lock)!r})\n"
+        "    return 'alone'\n"
+        "@checksame.backend(declines=alone)\n"
+        "def attend(batch): ...\n"
+    )
+    with IsolatedRunner([f"{tmp_path}/mine.py:attend"], "cpu") as runner:
+        ran = results(runner, [replace(case, first_page=2**21) for case in CASES], jobs=3)
+    assert [result.reason for _, result in ran] == ["alone"] * len(CASES)
+
+
 def test_a_backend_that_loads_only_once_keeps_one_worker(tmp_path):
     with tells_its_process(tmp_path, "os.mkdir(__file__ + '.lock')") as runner:
         ran = results(runner, CASES, jobs=2)

@@ -164,6 +164,7 @@ def test_the_built_in_faults_cover_their_cases_and_not_plain_ones():
 
     assert known("peer-faults/non-causal-window", "flashinfer-fa2", "0.7.8")
     assert known("peer-faults/more-queries-than-keys", "flashinfer-fa2", "0.7.8")
+    assert known("peer-faults/rope-before-first-key", "flashinfer-fa2", "0.7.8")
     assert known("peer-faults/mla-nan-in-last-page", "flash-attn", "vllm 0.26.0, FA3")
     assert known("peer-faults/causal-window", "flash-attn", "vllm 0.26.0, FA3")
     sink = ("peer-faults/sink-far-above-scores", "flash-attn", "vllm 0.26.0, FA3", "lse")

@@ -64,6 +64,14 @@ def test_a_scale_is_fitted(queries, factor):
     assert float(found.summary.split()[2].rstrip(",")) == pytest.approx(0.125 * factor, rel=0.01)
 
 
+@pytest.mark.parametrize(("keys", "warns"), [(2, True), (5, False)])
+def test_a_scale_that_had_to_fit_says_so(keys, warns):
+    tokens = activations(1, keys)
+    tokens = replace(tokens, q=tokens.q[:, :1], k=tokens.k[:, :1], v=tokens.v[:, :1])
+    found = explained(tokens, result(tokens, Options(0.125 * 2.3)))
+    assert (found.cause, "whatever went wrong" in found.lines[-1]) == ("scale", warns)
+
+
 def test_mla():
     tokens, options = activations(1, 50, (16, 1), (576, 512)), Options(192**-0.5)
     tokens = replace(tokens, q=tokens.q / 2, v=tokens.k[..., :512])

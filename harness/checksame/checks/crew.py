@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from checksame.checks.isolation import IsolatedRunner, wait_for_any
 from checksame.checks.results import CaseResult
 from checksame.checks.runner import Runner
-from checksame.errors import ChecksameError
 from checksame.problem import Case
+from checksame.problem.memory import has_vast_pool
 
+WORKER_BYTES = 8 << 30  # of a GPU's memory that a worker may hold, vast pools aside
 _PATIENCE = 20  # times the slowest call so far: a slow kernel is not a hung one
 _ALONE = 8  # cases before other workers start, so that what a kernel builds at first use is built once
 _MOST_AHEAD = 64  # results that may wait for an earlier one
@@ -18,6 +19,7 @@ _MOST_AHEAD = 64  # results that may wait for an earlier one
 
 @dataclass
 class _Job:
+    case: Case
     runner: IsolatedRunner
     collect: Callable[[], CaseResult]
     ran: CaseResult | None = None
@@ -64,14 +66,15 @@ class _Crew:
         while upcoming or self._line:
             self._collect()
             for runner in self._idle():
-                if upcoming and len(self._line) < _MOST_AHEAD:
-                    self._line.append(_Job(runner, runner.submit(upcoming, list(only), explain=False)))
+                if upcoming and self._has_room_for(upcoming):
+                    collect = runner.submit(upcoming, list(only), explain=False)
+                    self._line.append(_Job(upcoming, runner, collect))
                     upcoming = next(cases, None)
             if ran := self._line[0].ran:
                 yield self._line.popleft().runner, ran
                 self._given += 1
                 if self._given == _ALONE and upcoming:
-                    self._hire()
+                    self._runners += self._runners[0].others(self._jobs - 1)
             else:
                 wait_for_any([job.runner for job in self._line if job.ran is None])
 
@@ -86,12 +89,10 @@ class _Crew:
         taken = [job.runner for job in self._line if job.holds_its_runner]
         return [runner for runner in self._runners if runner not in taken]
 
-    def _hire(self) -> None:
-        while len(self._runners) < self._jobs:
-            try:
-                self._runners.append(self._runners[0].another())
-            except ChecksameError:  # a backend that holds something of which there is only one
-                return
+    def _has_room_for(self, case: Case) -> bool:
+        """One vast pool at a time."""
+        busy = any(job.ran is None and has_vast_pool(job.case) for job in self._line)
+        return len(self._line) < _MOST_AHEAD and not (busy and has_vast_pool(case))
 
     def dismiss(self) -> None:
         first, *others = self._runners

@@ -1,6 +1,8 @@
 """A runner whose backends live in a worker process. A crash or a hang is a finding, and costs a restart."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -76,6 +78,17 @@ class IsolatedRunner(Runner):
     def another(self) -> "IsolatedRunner":
         """With the same backends, in a worker of its own."""
         return IsolatedRunner(**self._options, timeout=self.timeout)
+
+    def others(self, count: int) -> list["IsolatedRunner"]:
+        """Like `another`, but they load at once. Fewer if a backend holds something of which there is one."""
+        runners, loaded = [copy(self) for _ in range(count)], []
+        workers = [Worker(self._options) for _ in runners]
+        for runner, worker in zip(runners, workers, strict=True):
+            runner._worker, runner._spare = worker, None
+            with suppress(ChecksameError):
+                runner._loaded(worker)
+                loaded.append(runner)
+        return loaded
 
     def backend(self, name: str) -> Backend:
         raise ChecksameError(f"{name} lives in a worker process: reach it through runner.call")

@@ -119,7 +119,11 @@ def scales(suspect: Suspect) -> Iterator[Hypothesis]:
                 f"used scale {_pair(value, scale)}{f' (it is {name})' * bool(name)}",
                 _set(scale=value),
             )
-    yield Hypothesis("scale", f"used scale {_pair(fitted, scale)} (fitted)", _set(scale=fitted))
+    # A row's weights have one free number fewer than it has keys, and the fit takes one.
+    free = ((~fit.scene.hidden).sum(-1, keepdim=True) - 1).clamp(min=0).mul(fit.wrong).sum()
+    caveat = "some scale fits one row of two keys, whatever went wrong in its scores" if free < 2 else ""
+    summary = f"used scale {_pair(fitted, scale)} (fitted)"
+    yield Hypothesis("scale", summary, _set(scale=fitted), caveat=caveat)
 
 
 def _pair(used: float, asked: float) -> str:

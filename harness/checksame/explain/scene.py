@@ -114,3 +114,4 @@ class Hypothesis:
     summary: str
     edit: Callable[[Scene], Scene]
     alike: tuple["Hypothesis", ...] = ()  # others with the same effect on the sample
+    caveat: str = ""  # why a match says little

@@ -49,6 +49,8 @@ def search(suspect: Suspect) -> Explanation:
     rivals = [*filter(suspect.reproduced_by, first.alike), *matches[1:]]
     lines = [f"{suspect.where}: reproduced within the bound by a kernel that {first.summary}"]
     lines += [f"these values cannot tell that from one that {rival.summary}" for rival in rivals[:2]]
+    if first.caveat:
+        lines.append(first.caveat)
     if suspect.share < _TELLING_SHARE:
         lines.append(
             f"the error is only {suspect.share:.3g} times the bound: another small fault could fit too"

@@ -1,7 +1,9 @@
 """Our CUDA kernels, built from an edited copy of their source."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -12,7 +14,7 @@ from torch import Tensor
 from checksame.backends.adapters.own_kernels import OwnKernels
 from checksame.errors import ChecksameError
 from checksame.problem import Batch, Case, Request
-from checksame_kernels.build import SOURCES, using_sources
+from checksame_kernels.build import SOURCES, cache_folder, using_sources
 
 
 class Edit(NamedTuple):
@@ -28,6 +30,25 @@ class Edit(NamedTuple):
         path.write_text(text.replace(self.old, self.new), encoding="utf-8")
 
 
+def _edited_sources(edits: tuple[Edit, ...]) -> Path:
+    """In the build cache: a worker that is killed would leave a temporary folder behind."""
+    originals = [path.read_bytes() for path in sorted(SOURCES.rglob("*")) if path.is_file()]
+    folder = cache_folder() / f"{sha256(repr((edits, originals)).encode()).hexdigest()[:20]}-csrc"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            copy = Path(scratch, "csrc")
+            for path in SOURCES.rglob("*.*"):  # not copytree, which would keep a read-only install's modes
+                target = copy / path.relative_to(SOURCES)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target)
+            for edit in edits:
+                edit.apply(copy)
+            with suppress(OSError):  # another process was first
+                copy.rename(folder)
+    return folder
+
+
 class Edited(OwnKernels):
     """Without edits it is right. All declare the same few specialisations, as each needs compiling."""
 
@@ -38,12 +59,7 @@ class Edited(OwnKernels):
         self.contract = replace(
             self.contract, dtypes=("fp16",), head_dims=(64,), mla=False, rope=False, fp8_cache=False
         )
-        self._folder = TemporaryDirectory(prefix="checksame-mutant-")
-        self._sources = Path(
-            shutil.copytree(SOURCES, Path(self._folder.name, "csrc"), copy_function=shutil.copyfile)
-        )
-        for edit in self.edits:
-            edit.apply(self._sources)
+        self._sources = _edited_sources(self.edits)
 
     def compile(self, device: torch.device) -> None:
         """Both tiles and the append, so that no later call is mistaken for slow."""

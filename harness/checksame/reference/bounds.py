@@ -70,6 +70,8 @@ def bounds(block: Dense, exact: Softmax, options: Options, rounding: Rounding) -
         worst = torch.minimum(worst, statistical)
 
     lse = misplaced + summing + lse_floor(exact.lse, rounding)
+    # Each product of 16 channels truncates a score towards 0. That bias cancels in the output, but not here.
+    lse += max(_SUM * block.q.shape[-1] / 16 - _SCORE, 0) * magnitude
     if not rounding.equal_scores:  # some kernels sum the weights after rounding them
         lse += u
     if rounding.level_scores and (error := _score_error(block, exact, options, rounding)) is not None:
