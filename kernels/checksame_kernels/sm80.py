@@ -9,7 +9,6 @@ from checksame_kernels.settings import Operands
 from checksame_kernels.variants import MEMORY_RATE, Costs, Variant
 
 NARROW_ROWS, WIDE_ROWS = 16, 64
-_SMALL_STEP_BYTES = 16 << 10  # with steps this small, two blocks keep too few loads in flight
 
 # Bytes and floating-point operations in a nanosecond: of a block alone, and of a full multiprocessor.
 _BLOCK_RATES, _MULTIPROCESSOR_RATES = (65.0, 1600.0), (52.0, 3500.0)
@@ -32,17 +31,19 @@ class Tile:
 
 
 def variant_for(operands: Operands, rows: int, chip: Chip) -> Variant | None:
-    """The deepest pipeline that fits the chip, with several blocks to a multiprocessor if there is room."""
+    """The deepest pipeline that fits the chip, with two blocks to a multiprocessor if there is room."""
     narrow = rows == NARROW_ROWS
     shapes = [(64, 4, 1), (32, 2, 1)] if narrow else [(64, 1, 1), (32, 1, 1)]  # keys, their warps, channels'
     if operands.mla:
         shapes = [(32, 2 if narrow else 1, 2)]
-    depths = ((2, 3), (2, 2), (1, 3), (1, 2))
-    tiles = [Tile(rows, *shape, stages, resident) for resident, stages in depths for shape in shapes]
-    if narrow and shapes[0][0] * operands.key_bytes <= _SMALL_STEP_BYTES:
-        tiles[:0] = [Tile(rows, *shapes[0], stages, 3) for stages in (3, 2)]
-    fitting = (tile for tile in tiles if tile.shared_bytes(operands) <= chip.shared_for_each(tile.resident))
-    return next((variant_of(tile, operands, chip) for tile in fitting), None)
+    elif narrow and operands.key_elements <= 128:
+        shapes.insert(0, (128, 4, 1))  # or too few bytes would be in flight
+    for resident, stages in ((2, 3), (2, 2), (1, 3), (1, 2)):
+        for shape in shapes:
+            tile = Tile(rows, *shape, stages, resident)
+            if tile.shared_bytes(operands) <= chip.shared_for_each(resident):
+                return variant_of(tile, operands, chip)
+    return None
 
 
 def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
@@ -58,7 +59,7 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
     threads = 2 * tile.rows * tile.key_warps * tile.channel_warps
     kernel = Specialisation("sm80/attention.cu", threads, tile.shared_bytes(operands), tuple(defines.items()))
 
-    step_bytes = tile.keys * operands.key_bytes
+    step_bytes = tile.keys * operands.key_elements * 2  # in shared memory, where fp8 is widened
     step_flops = 2 * tile.rows * tile.keys * (operands.qk_dim * tile.channel_warps + operands.v_dim)
     alone, shared = (
         step_bytes / byte_rate + step_flops / flop_rate
@@ -68,7 +69,7 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
         launch=500.0,
         step=alone,
         step_shared=shared / chip.multiprocessors,
-        step_memory=step_bytes / (MEMORY_RATE * chip.multiprocessors),
+        step_memory=tile.keys * operands.key_bytes / (MEMORY_RATE * chip.multiprocessors),
         item=1600.0 + 70.0 * tile.rows,
         split=40.0 * tile.rows,
         merge=2000.0,

@@ -6,6 +6,7 @@ from checksame.backends.kernel import Output
 from checksame.checks.trial import Trial
 from checksame.explain.words import spans
 from checksame.problem.describe import count
+from checksame.problem.tensors import to_device
 
 
 def rows_of(result: Output, first: int, rows: int) -> Output:
@@ -27,7 +28,7 @@ def changed_bits(trial: Trial, own: Output, other: Output) -> str | None:
         differs = (a != b) & ~(a.isnan() & b.isnan())
         if of_empty_rows is None:
             empty = trial.problem.truth(trial.contract.precision).empty_rows
-            differs[torch.from_numpy(empty[empty < len(a)]).to(a.device)] = False
+            differs[to_device(empty[empty < len(a)], a.device)] = False
         if rows := differs.flatten(1).any(1).nonzero().flatten().tolist():
             return (
                 f"the {what} changes, though the backend promises the same bits\n"

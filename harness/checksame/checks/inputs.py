@@ -1,6 +1,9 @@
 """A plan and a run leave the queries, the cache and the page table as they were."""
 
+from collections.abc import Collection
+
 import torch
+from torch import Tensor
 
 from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
@@ -10,8 +13,16 @@ from checksame.problem.tensors import bits
 
 def check(trial: Trial) -> Measure:
     now = trial.batch.inputs() if trial.problem.case.pointers else trial.inputs  # pages are gathered anew
-    changes = []
-    for name, before in trial.inputs_before.items():
-        if not torch.equal(bits(now[name]), bits(before)):
-            changes.append(f"{count(int((bits(now[name]) != bits(before)).sum()), 'element')} of {name}")
+    pairs = {name: (bits(now[name]), bits(before)) for name, before in trial.inputs_before.items()}
+    changes = [
+        f"{count(int((after != before).sum()), 'element')} of {name}"
+        for (name, (after, before)), differs in zip(pairs.items(), _differ(pairs.values()), strict=True)
+        if differs
+    ]
     return Measure(f"the kernel changed its inputs: {', '.join(changes)}" if changes else None)
+
+
+def _differ(pairs: Collection[tuple[Tensor, Tensor]]) -> list[bool]:
+    if not any(a.is_cuda for a, _ in pairs):
+        return [not torch.equal(a, b) for a, b in pairs]
+    return torch.stack([(a != b).any() for a, b in pairs]).tolist()  # one wait for the device

@@ -9,6 +9,7 @@ from checksame.checks.compare import Comparison, judge
 from checksame.checks.output import as_declared
 from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
+from checksame.problem.tensors import to_device
 from checksame.reference import Truth
 
 _PER_NAT = {"e": 1.0, "2": math.log2(math.e)}
@@ -22,7 +23,7 @@ def check(trial: Trial) -> Measure:
     def compare(truth: Truth, base: str = contract.lse_base) -> Comparison:
         got, want = lse.to(torch.float64, copy=True), truth.lse * _PER_NAT[base]
         if len(truth.empty_rows):
-            rows = torch.from_numpy(truth.empty_rows).to(got.device)
+            rows = to_device(truth.empty_rows, got.device)
             declared = as_declared(got[rows], contract.empty_lse)
             if not trial.problem.case.sinks:
                 want[rows] = contract.empty_lse or 0.0

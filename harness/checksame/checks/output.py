@@ -9,6 +9,7 @@ from checksame.backends import Contract
 from checksame.checks.compare import Comparison, judge
 from checksame.checks.results import Measure
 from checksame.checks.trial import Problem, Trial
+from checksame.problem.tensors import to_device
 from checksame.reference import Truth
 
 
@@ -20,7 +21,7 @@ def judge_output(problem: Problem, contract: Contract, out: Tensor) -> Measure:
     def compare(truth: Truth) -> Comparison:
         got = out.to(torch.float64, copy=True)
         if len(truth.empty_rows) and contract.empty_out != 0:
-            rows = torch.from_numpy(truth.empty_rows).to(got.device)
+            rows = to_device(truth.empty_rows, got.device)
             got[rows] = got[rows].masked_fill(as_declared(got[rows], contract.empty_out), 0)
         return Comparison(got, truth.out, truth.out_bound)
 

@@ -190,8 +190,9 @@ class Runner:
 
 def _cached_bytes(device: torch.device) -> int:
     """What backends hold does not count: emptying the cache waits for the GPU, and would not free it."""
-    stats = torch.cuda.memory_stats(device)
-    return int(stats.get("reserved_bytes.all.current", 0) - stats.get("allocated_bytes.all.current", 0))
+    if not (stats := torch.cuda.memory_stats_as_nested_dict(device)):
+        return 0
+    return int(stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"])
 
 
 def _info(backend: Backend) -> BackendInfo:

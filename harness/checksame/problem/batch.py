@@ -9,7 +9,7 @@ from torch import Tensor
 from checksame.problem.cache import Cache, fill_unused
 from checksame.problem.case import MLA_LATENT_DIM, Case
 from checksame.problem.placement import Placement, freed_keys, place
-from checksame.problem.tensors import DTYPES, FP8, bits, offsets, upload
+from checksame.problem.tensors import DTYPES, FP8, bits, offsets, to_device, upload
 from checksame.problem.values import Tokens
 
 _ROW_PADDING = 16  # elements after each head of a padded q; keeps 16-byte alignment
@@ -70,7 +70,7 @@ class Batch:
         """Writes these of all keys, or all, to their slots in a cache; by default the batch's own."""
         rows = [self._page, self._slot, bits(self._tokens.k), bits(self._tokens.v)]
         if keys is not None:
-            index = torch.from_numpy(keys).to(self.device)
+            index = to_device(keys, self.device)
             rows = [tensor[index] for tensor in rows]
         (cache or self.cache).write(*rows)
 
@@ -168,7 +168,7 @@ class Batch:
     def page_pointers(self) -> Tensor:
         """int64: `kv_indices` as the addresses of `pages`."""
         addresses = np.array([page.data_ptr() for page in self.pages], np.int64)
-        return torch.from_numpy(addresses[self.host.kv_indices]).to(self.device)
+        return to_device(addresses[self.host.kv_indices], self.device)
 
     def unpaged(self) -> tuple[Tensor, Tensor]:
         """K and V read back from the cache, [keys, kv_heads, dim]. `cu_seqlens_k` divides them."""
@@ -182,7 +182,7 @@ class Batch:
     def _new(self) -> tuple[Tensor, Tensor]:
         if self.host.positions.min() < 0:
             raise ValueError("a request with more queries than keys has nothing to append")
-        index = torch.from_numpy(self.host.new_keys()).to(self.device)
+        index = to_device(self.host.new_keys(), self.device)
         k, v = (bits(x)[index].view(self.kv_dtype) for x in (self._tokens.k, self._tokens.v))
         if self.case.fp8_cache:
             k, v = (k.float() * self.k_scale).to(self.dtype), (v.float() * self.v_scale).to(self.dtype)

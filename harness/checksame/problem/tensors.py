@@ -34,11 +34,16 @@ def ragged(lengths: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return run, np.arange(len(run)) - offsets(lengths)[run]
 
 
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device, which processes that share a GPU pay for dearly."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
 def upload(arrays: Sequence[np.ndarray], dtype: type, device: torch.device) -> list[Tensor]:
     """The arrays on the device, in one copy. Each starts at a multiple of 16 bytes."""
     starts = offsets([-(-array.size // 4) * 4 for array in arrays]).tolist()
     packed: np.ndarray = np.zeros(starts[-1], dtype)
     for start, array in zip(starts, arrays, strict=False):
         packed[start : start + array.size] = array.ravel()
-    moved = torch.from_numpy(packed).to(device)
+    moved = to_device(packed, device)
     return [moved[start : start + a.size].view(a.shape) for start, a in zip(starts, arrays, strict=False)]

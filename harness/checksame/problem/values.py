@@ -10,7 +10,7 @@ from torch import Tensor
 from checksame.problem.case import Case
 from checksame.problem.hashing import hash_places, normals
 from checksame.problem.recorded import load_tensors
-from checksame.problem.tensors import DTYPES, FP8, bits, narrow_to, ragged, upload
+from checksame.problem.tensors import DTYPES, FP8, bits, narrow_to, ragged, to_device, upload
 
 CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 number
 _MARKED = ("census", "tally", "level")  # these overwrite all of V
@@ -96,7 +96,7 @@ def _queries(case: Case, device: torch.device, label: str) -> Tensor:
     """A query's place is its position among the keys, so decode has the query of prefill's last row."""
     request, row = ragged(case.qo_lens)
     own, cached = np.array([(r.id, r.keys - r.queries) for r in case.requests]).T
-    rows = torch.from_numpy(hash_places(case.seed, label, own[request], cached[request] + row)).to(device)
+    rows = to_device(hash_places(case.seed, label, own[request], cached[request] + row), device)
     shape = (case.total_queries, case.q_heads, case.qk_dim)
     return _in_chunks(
         shape, DTYPES[case.dtype], device, lambda part: _shape_queries(case, normals(rows[part], *shape[1:]))
@@ -106,7 +106,7 @@ def _queries(case: Case, device: torch.device, label: str) -> Tensor:
 def _sinks(case: Case, device: torch.device) -> Tensor | None:
     if not case.sinks:
         return None
-    row = torch.from_numpy(hash_places(case.seed, "sinks", np.zeros(1))).to(device)
+    row = to_device(hash_places(case.seed, "sinks", np.zeros(1)), device)
     return (normals(row, case.q_heads, 1).view(-1) * 2 + 2).bfloat16().float()  # FA3 takes them in bf16
 
 

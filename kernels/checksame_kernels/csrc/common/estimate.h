@@ -1,6 +1,7 @@
 // The cost model: how long a kernel takes over a batch's tiles, as they are split.
 #pragma once
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <queue>
 #include <vector>
@@ -60,6 +61,9 @@ inline std::vector<Bunch> item_times(const Job& job, const std::vector<Tile>& ti
   return merged;
 }
 
+// Of each worker, where together they ask for `demand` times what the device gives. Queues begin before it is full.
+inline double slowdown(double demand) { return std::sqrt(std::sqrt(1 + demand * demand * demand * demand)); }
+
 // Deals the items out to the workers as the device would, then lets those still running share the device.
 inline double estimate(const Job& job, const std::vector<Tile>& tiles) {
   if (tiles.empty()) return 0;
@@ -80,7 +84,7 @@ inline double estimate(const Job& job, const std::vector<Tile>& tiles) {
   const double share = job.kv_heads * device_time(job, tiles) / all_alone;  // of the device, that one worker asks for
   double total = job.costs.launch + merge_time(job, tiles), reached = 0;
   for (int64_t running = job.workers; !ends.empty(); ends.pop()) {
-    total += (ends.top().first - reached) * std::max(1.0, running * share);
+    total += (ends.top().first - reached) * slowdown(running * share);
     reached = ends.top().first, running -= ends.top().second;
   }
   return total;

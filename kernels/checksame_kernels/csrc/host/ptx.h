@@ -10,8 +10,7 @@ inline unsigned thread_index() { return threadIdx.x; }
 inline uint32_t load_if(bool condition, const int32_t* constant) { return condition ? *constant : 0; }
 
 // The target turns to NaN at once and the data lands only at the wait, so a missing wait or barrier shows.
-template <bool Once = false>
-void copy_async(void* shared, const void* source, bool live) {
+inline void copy_async(void* shared, const void* source, bool live) {
   host::check_shared(shared);
   if (live && reinterpret_cast<uintptr_t>(source) % 16 != 0) host::fail("an asynchronous copy is misaligned");
   memset(shared, 0xff, 16);

@@ -7,7 +7,6 @@
 // Eight neighbouring threads copy 128 bytes of a row at a time.
 constexpr int kRowsAtOnce = kThreads / 8;
 constexpr int kCacheBytes = kFp8Cache ? 1 : 2;
-constexpr bool kReadsOnce = kRows == 16;  // in decode, no other tile wants the same keys
 
 template <int Bytes, class TileType>
 DEVICE void copy_row(TileType& tile, int row, int first_chunk, const char* source, bool live) {
@@ -15,7 +14,7 @@ DEVICE void copy_row(TileType& tile, int row, int first_chunk, const char* sourc
   for (int begin = 0; begin < Bytes / 16; begin += 8) {
     const int chunk = begin + threadIdx.x % 8;
     if (Bytes % 128 != 0 && chunk >= Bytes / 16) continue;
-    copy_async<kReadsOnce>(tile.chunk(row, first_chunk + chunk), source + 16 * chunk, live);
+    copy_async(tile.chunk(row, first_chunk + chunk), source + 16 * chunk, live);
   }
 }
 

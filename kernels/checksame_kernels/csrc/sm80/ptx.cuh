@@ -39,18 +39,11 @@ DEVICE uint32_t load_if(bool condition, const int32_t* constant) {
   return word;
 }
 
-// Copies 16 bytes, or writes zeros without reading `source`. What is read only Once is the first to leave L2.
-template <bool Once = false>
+// Copies 16 bytes, or writes zeros without reading `source`.
+// No L2 eviction hint: with one, ptxas 13.0 gives some kernels an illegal instruction (an odd descriptor register).
 DEVICE void copy_async(void* shared, const void* source, bool live) {
-  if constexpr (Once) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                 :: "r"(shared_address(shared)), "l"(source), "r"(live ? 16 : 0), "l"(policy) : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(shared)), "l"(source), "r"(live ? 16 : 0) : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :: "r"(shared_address(shared)), "l"(source), "r"(live ? 16 : 0) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -161,7 +161,7 @@ class Summer {
 
  public:
   DEVICE_MEMBER Summer(const HopperParams& h, SharedMemory& shared, int warp, int first_item)
-      : h(h), shared(shared), warp(warp), loader(first_item) {
+      : h(h), shared(shared), warp(warp), loader(h, first_item) {
 #pragma unroll 1
     for (int stage = 0; stage < kStages && loader.has_load(); ++stage) loader.load(h, shared, stage);
   }

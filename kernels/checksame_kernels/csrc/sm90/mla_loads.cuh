@@ -24,38 +24,42 @@ static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
 
 DEVICE int first_item(const AttentionParams& p) { return blockIdx.x < plan_header(p).items ? blockIdx.x : -1; }
 
-DEVICE int summing_thread() { return thread_index() - kWarpgroup; }
-DEVICE int summing_warp() { return uniform(summing_thread() / 32); }
+// Among the summing threads, from the second warpgroup's first.
+DEVICE int loading_thread() { return thread_index() % (2 * kWarpgroup); }
 DEVICE int panel_channel(int panel) { return panel ? 64 * (panel - 1) : 0; }
 
 // Tells each third's barrier to wait for bulk copies of so many rows.
 DEVICE void expect_rows(Barrier* landed, int rows) {
 #pragma unroll
   for (int third = 0; third < kThirds; ++third) {
-    if (summing_thread() == 0) landed[third].arrive_expecting(kPanels / kThirds * rows * 128);
+    if (loading_thread() == 0) landed[third].arrive_expecting(kPanels / kThirds * rows * 128);
     else landed[third].arrive_if(!kBulkCopies);
   }
   __syncwarp();
 }
 
-// A step's keys by bulk copies. A warp takes one box in every few panels, since it issues its copies one by one.
+// A step's keys by bulk copies. A warp issues them one by one, so each box of keys has its own.
 class BoxCopier {
   Box box;
+
+  static DEVICE_MEMBER int own_row(const HopperParams& h) { return loading_thread() / 32 << h.log2_box_keys; }
 
  public:
   static constexpr int kArrivals = 1;
 
+  static DEVICE_MEMBER bool has_share(const HopperParams& h) { return uniform(own_row(h)) < kKeys; }
+
   DEVICE_MEMBER void look_up(const HopperParams& h, const WorkItem& item, int first_key) {
-    box = key_box(h, {item, 0}, first_key + (summing_thread() / 32 << h.log2_box_keys) % kKeys);
+    box = key_box(h, {item, 0}, first_key + own_row(h));
   }
 
   DEVICE_MEMBER void copy(const HopperParams& h, Stage& stage, Barrier* landed) const {
     const Box agreed = {uniform(box.row), uniform(box.shift), 0, uniform(box.page)};
+    const int row = uniform(own_row(h));
     expect_rows(landed, kKeys);
 #pragma unroll 1
-    for (int row = summing_warp() << h.log2_box_keys; row < kPanels * kKeys; row += kSummingWarps << h.log2_box_keys) {
-      const int panel = row / kKeys;
-      void* target = stage.panels[0].elements + 64 * row;
+    for (int panel = 0; panel < kPanels; ++panel) {
+      void* target = stage.panels[panel].elements + 64 * row;
       if (elect_lane()) copy_box(target, panel ? h.k : h.v, panel_channel(panel), agreed, landed[panel / kThirds]);
     }
   }
@@ -69,18 +73,20 @@ class ChunkCopier {
  public:
   static constexpr int kArrivals = 32 * kSummingWarps;
 
+  static DEVICE_MEMBER bool has_share(const HopperParams&) { return true; }
+
   DEVICE_MEMBER void look_up(const HopperParams& h, const WorkItem& item, int first_key) {
     const Divisor& page_size = h.attention.paging.page_size;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int key = first_key + summing_thread() / 8 + turn * kRowsAtOnce, nth = quotient(key, page_size);
+      const int key = first_key + loading_thread() / 8 + turn * kRowsAtOnce, nth = quotient(key, page_size);
       pages[turn] = load_if(key < item.key_end, h.attention.plan + item.page_offset + nth);
       slots[turn] = key < item.key_end ? key - nth * page_size.value : -1;
     }
   }
 
   DEVICE_MEMBER void copy(const HopperParams& h, Stage& stage, Barrier* landed) const {
-    const int row = summing_thread() / 8, chunk = summing_thread() % 8;
+    const int row = loading_thread() / 8, chunk = loading_thread() % 8;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
 #pragma unroll
@@ -110,15 +116,16 @@ class Loader {
     const RowPlace place(h.attention, {work, 0}, 0);
     const int head = uniform(place.head), token = uniform(place.token);
     expect_rows(landed, h.block_rows);
+    if (uniform(loading_thread() / 32) != 0) return;
 #pragma unroll 1
-    for (int panel = summing_warp(); panel < kPanels; panel += kSummingWarps) {
+    for (int panel = 0; panel < kPanels; ++panel) {
       const TensorMap& map = panel ? h.q : h.q_pe;
       if (elect_lane()) copy_query_box(&stage.panels[panel], map, panel_channel(panel), head, token, landed[panel / kThirds]);
     }
   }
 
  public:
-  DEVICE_MEMBER explicit Loader(int first_item) : item(first_item) {}
+  DEVICE_MEMBER Loader(const HopperParams& h, int first_item) : item(KeyCopier::has_share(h) ? first_item : -1) {}
 
   DEVICE_MEMBER bool has_load() const { return item >= 0; }
 

@@ -106,13 +106,6 @@ DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L1
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
 DEVICE void copy_box(void* shared, const TensorMap& map, int channel, const Box& box, Barrier& landed) {
-#ifdef EVICT
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
-               :: "r"(shared_address(shared)), "l"(&map), "r"(channel), "r"(box.row), "r"(box.shift), "r"(box.wrap()),
-                  "r"(box.page), "r"(landed.address()), "l"(0x12F0000000000000ull) : "memory");
-  return;
-#endif
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
                :: "r"(shared_address(shared)), "l"(&map), "r"(channel), "r"(box.row), "r"(box.shift), "r"(box.wrap()),
