@@ -19,7 +19,7 @@ HEADER_WORDS, ITEM_WORDS = 4, 12
 MAX_SPLITS, INVARIANT_SPLITS = 128, 16
 MAX_WAVES = 6  # the cost model stops splitting at this many items for each worker
 
-_JOB = struct.Struct("3P13i2q10d")
+_JOB = struct.Struct("3P14i2q10d")
 _NO_BYTES = ctypes.c_char * 0
 
 
@@ -61,7 +61,14 @@ def _schedule(
         *(address_of(table.qo_indptr), address_of(table.kv_indptr), address_of(table.kv_lens)),
         *(requests, settings.group, settings.kv_heads, settings.causal, settings.window_left),
         table.pages.itemsize // 4,
-        *(variant.rows, variant.keys, variant.one_query, variant.workers, variant.order),
+        *(
+            variant.rows,
+            variant.keys,
+            variant.one_query,
+            variant.workers,
+            variant.workers // variant.resident,
+            variant.order,
+        ),
         *(splits or 0, settings.batch_invariant, room.workspace_bytes // row_bytes, room.words),
         *vars(variant.costs).values(),
     )

@@ -76,4 +76,6 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
         merge_split=10.0,
         merge_tile_row=4 * operands.v_dim / 20.0,
     )
-    return Variant(kernel, tile.rows, tile.keys, tile.resident * chip.multiprocessors, costs)
+    return Variant(
+        kernel, tile.rows, tile.keys, tile.resident * chip.multiprocessors, costs, resident=tile.resident
+    )

@@ -59,6 +59,7 @@ class Variant:
     costs: Costs
     order: Order = Order.LONGEST_FIRST
     one_query: bool = False  # a tile must not span two queries
+    resident: int = 1  # workers on a multiprocessor
 
     @property
     def name(self) -> str:

@@ -96,3 +96,13 @@ def test_writing_to_a_batch_leaves_the_tokens_alone():
     fresh = Tokens.generate(case)
     assert all(torch.equal(getattr(tokens, name), getattr(fresh, name)) for name in ("q", "k", "v", "sinks"))
     assert Batch(case).kv_lens.tolist() == [5]
+
+
+def test_very_many_pointer_pages_share_allocations_and_still_read_back():
+    case = Case((Request(1, 3000),), q_heads=1, head_dim=64, page_size=1, layout="HND", pointers=True)
+    batch = Batch(case)
+    assert 200 < len({page.untyped_storage().data_ptr() for page in batch.pages}) <= 256
+    batch.pages[batch.kv_indices[1777]][0, 1] = 5
+    k, v = batch.unpaged()
+    assert torch.equal(k, Tokens.generate(case).k)
+    assert (v == 5).all(-1).nonzero().tolist() == [[1777, 0]]

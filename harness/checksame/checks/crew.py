@@ -14,7 +14,8 @@ from checksame.problem.memory import has_vast_pool
 WORKER_BYTES = 8 << 30  # of a GPU's memory that a worker may hold, vast pools aside
 _PATIENCE = 20  # times the slowest call so far: a slow kernel is not a hung one
 _ALONE = 8  # cases before other workers start, so that what a kernel builds at first use is built once
-_MOST_AHEAD = 64  # results that may wait for an earlier one
+_MOST_AHEAD = 32  # results for each worker that may wait for an earlier one
+_MOST_ON_A_GPU = 6
 
 
 @dataclass
@@ -31,11 +32,13 @@ class _Job:
 
 
 def default_jobs(runner: Runner) -> int:
-    """One on a GPU, where workers would share its memory, and one that hangs would stall the others."""
-    if not isinstance(runner, IsolatedRunner) or runner.device.type != "cpu":
+    """On a GPU the host sets the pace, so several workers share it, as far as its memory allows."""
+    if not isinstance(runner, IsolatedRunner):
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(2, cores or 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if runner.device.type == "cpu":
+        return min(2, cores)
+    return max(1, min(_MOST_ON_A_GPU, cores // 2, int(runner.free_bytes / (1.5 * WORKER_BYTES))))
 
 
 def run_all(
@@ -92,7 +95,7 @@ class _Crew:
     def _has_room_for(self, case: Case) -> bool:
         """One vast pool at a time."""
         busy = any(job.ran is None and has_vast_pool(job.case) for job in self._line)
-        return len(self._line) < _MOST_AHEAD and not (busy and has_vast_pool(case))
+        return len(self._line) < _MOST_AHEAD * self._jobs and not (busy and has_vast_pool(case))
 
     def dismiss(self) -> None:
         first, *others = self._runners

@@ -34,12 +34,13 @@ def require_runnable(mutants: Sequence[Mutant], device: torch.device) -> None:
 
 
 def hunt(mutant: Mutant, device: torch.device, seconds: float, seed: int) -> Hunt:
-    """With the workers that `checksame fuzz` would use."""
+    """On a CPU, with the workers that `checksame fuzz` would use."""
     if issubclass(mutant.kernel, Edited):
         mutant.kernel(device).compile(device)
     budget = Budget(seconds=seconds, shrink_seconds=0, findings=1)
     with IsolatedRunner([mutant.kernel], str(device), known=[], timeout=HANG_SECONDS) as runner:
-        summary = Campaign(runner, budget, seed, jobs=default_jobs(runner)).run()
+        jobs = default_jobs(runner) if runner.device.type == "cpu" else 1  # a GPU's take longer to start
+        summary = Campaign(runner, budget, seed, jobs=jobs).run()
     if summary.cut_short == "interrupted":
         raise KeyboardInterrupt
     if not summary.groups:

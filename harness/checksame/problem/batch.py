@@ -12,6 +12,7 @@ from checksame.problem.placement import Placement, freed_keys, place
 from checksame.problem.tensors import DTYPES, FP8, bits, offsets, to_device, upload
 from checksame.problem.values import Tokens
 
+_MOST_ALLOCATIONS = 256  # for pointer pages; each costs a launch
 _ROW_PADDING = 16  # elements after each head of a padded q; keeps 16-byte alignment
 
 
@@ -63,8 +64,16 @@ class Batch:
             )
             self.store(np.setdiff1d(np.arange(case.total_keys), absent) if len(absent) else None)
         # Pointer pages: separate allocations of [layers, 2, kv_heads, page_size, dim], by page index.
-        self.pages = [page.clone() for page in self.cache.pools[0]] if case.pointers else []
+        self._allocations = [run.clone() for run in self._runs_of_pages()] if case.pointers else []
+        self.pages = [page for run in self._allocations for page in run.unbind()]
         self._lay_out_queries(tokens.q)
+
+    def _runs_of_pages(self) -> tuple[Tensor, ...]:
+        """Single pages, unless there are very many."""
+        return self.cache.pools[0].chunk(_MOST_ALLOCATIONS)
+
+    def share_pages_of(self, other: "Batch") -> None:
+        self.pages, self._allocations = other.pages, other._allocations
 
     def store(self, keys: np.ndarray | None = None, cache: Cache | None = None) -> None:
         """Writes these of all keys, or all, to their slots in a cache; by default the batch's own."""
@@ -156,8 +165,8 @@ class Batch:
 
     def _current(self) -> Cache:
         """With pointer pages the pool is only a copy of them."""
-        if self.pages:
-            torch.stack([bits(page) for page in self.pages], out=bits(self.cache.pools[0]))
+        if self._allocations:
+            torch.cat([bits(run) for run in self._allocations], out=bits(self.cache.pools[0]))
         return self.cache
 
     def cache_memory(self) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,6 +20,7 @@ from checksame.problem.case import MLA_LATENT_DIM
 from checksame.problem.tensors import bits, offsets
 
 Replay = Callable[[Batch], tuple[Tensor, Tensor]]
+_NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"  # as under compute-sanitizer
 _TABLES = ("qo_indptr", "kv_indptr", "kv_indices", "kv_last_page_len", "kv_lens", "block_table")
 
 
@@ -28,6 +30,8 @@ class Graph:
     def __init__(
         self, static: Batch, plan: Callable[[Batch], None], run: Callable[[Batch, Tensor], Any]
     ) -> None:
+        if static.device.type == "cuda" and os.environ.get(_NO_CACHING, "0") != "0":
+            raise Unsupported(f"torch cannot allocate during a capture while {_NO_CACHING} is set")
         self._static, self._plan, self._run = static, plan, run  # a graph keeps only addresses
         out = torch.empty(
             (len(static.q), *static.out_shape[1:]), dtype=static.out_dtype, device=static.device

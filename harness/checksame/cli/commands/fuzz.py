@@ -53,7 +53,7 @@ def fuzz(
         int, typer.Option(min=1, help="A backend leaves after so many findings of different causes.")
     ] = 5,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Worker processes. By default, 2 on a CPU and 1 on a GPU.")
+        int | None, typer.Option(min=1, help="Worker processes. By default, 2 on a CPU and up to 6 on a GPU.")
     ] = None,
     dtype: Annotated[_Words, _limit("Only these of fp16 and bf16.")] = None,
     head_dim: Annotated[_Words, _limit("Only these head dims, such as 128 or 192/128 (QK/V).")] = None,

@@ -9,6 +9,8 @@
 #include "common/job.h"
 #include "common/plan.h"
 
+constexpr double kPairedSlowdown = 1.3;
+
 struct Tile {
   WorkItem whole;
   int steps, queries, request;
@@ -61,6 +63,20 @@ inline std::vector<Bunch> item_times(const Job& job, const std::vector<Tile>& ti
   return merged;
 }
 
+// The memory serves multiprocessors alike. So in a single wave that gives some of them two blocks, those fall behind.
+inline void slow_paired_blocks(const Job& job, std::vector<Bunch>& times) {
+  int64_t items = 0;
+  for (const Bunch& bunch : times) items += bunch.second;
+  if (items > job.workers) return;
+  int64_t paired = std::min(2 * (items - job.multiprocessors), items);
+  for (size_t i = 0; paired > 0; ++i) {
+    const auto [time, count] = times[i];
+    if (count > paired) times.push_back({time, count - paired});
+    times[i] = {time * kPairedSlowdown, std::min(count, paired)};
+    paired -= count;
+  }
+}
+
 // Of each worker, where together they ask for `demand` times what the device gives. Queues begin before it is full.
 inline double slowdown(double demand) { return std::sqrt(std::sqrt(1 + demand * demand * demand * demand)); }
 
@@ -70,7 +86,9 @@ inline double estimate(const Job& job, const std::vector<Tile>& tiles) {
   std::priority_queue<Bunch, std::vector<Bunch>, std::greater<>> ends;
   ends.push({0, job.workers});
   double all_alone = 0;
-  for (auto [time, items] : item_times(job, tiles)) {
+  std::vector<Bunch> times = item_times(job, tiles);
+  slow_paired_blocks(job, times);
+  for (auto [time, items] : times) {
     all_alone += time * items;
     while (items) {
       const auto [end, workers] = ends.top();

@@ -28,6 +28,7 @@ struct Job {
   int32_t rows, keys;  // the kernel's tile
   int32_t one_query;   // a tile must not span two queries
   int32_t workers;     // tiles that run at once
+  int32_t multiprocessors;
   Order order;
   int32_t splits;  // forced for every tile; 0 leaves it to the cost model
   int32_t batch_invariant;

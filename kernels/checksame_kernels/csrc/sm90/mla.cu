@@ -129,14 +129,20 @@ class Summer {
   Loader loader;
   Ring ring;
 
-  DEVICE_MEMBER void enter_stage() { shared.scored[ring.stage].wait(ring.parity); }
+  DEVICE_MEMBER int loading_warp() const { return warp % kSummingWarps; }
+  DEVICE_MEMBER bool loads() const { return KeyCopier::has_share(h, loading_warp()); }
+
+  DEVICE_MEMBER void enter_stage() {
+    if (loads()) loader.prepare(h, loading_warp());
+    shared.scored[ring.stage].wait(ring.parity);
+  }
 
   DEVICE_MEMBER void leave_stage() {
     Barrier& released = shared.released[ring.stage];
-    released.arrive_warp();
-    if (loader.has_load()) {
+    released.arrive_if(true);  // by every lane, or racecheck cannot see that all have read their factors
+    if (loads() && loader.has_load()) {
       released.wait(ring.parity);
-      loader.load(h, shared, ring.stage);
+      loader.load(h, shared, ring.stage, loading_warp());
     }
     ring.advance();
   }
@@ -161,9 +167,13 @@ class Summer {
 
  public:
   DEVICE_MEMBER Summer(const HopperParams& h, SharedMemory& shared, int warp, int first_item)
-      : h(h), shared(shared), warp(warp), loader(h, first_item) {
+      : h(h), shared(shared), warp(warp), loader(first_item) {
+    if (!loads()) return;
 #pragma unroll 1
-    for (int stage = 0; stage < kStages && loader.has_load(); ++stage) loader.load(h, shared, stage);
+    for (int stage = 0; stage < kStages; ++stage) {
+      loader.prepare(h, loading_warp());
+      if (loader.has_load()) loader.load(h, shared, stage, loading_warp());
+    }
   }
 
   DEVICE_MEMBER void sum_item(const WorkItem& item) {
@@ -189,7 +199,7 @@ DEVICE void prepare_block(const HopperParams& h, SharedMemory& shared) {
   if (thread_index() < kStages) {
     for (Barrier& third : shared.landed[thread_index()]) third.init(KeyCopier::kArrivals);
     shared.scored[thread_index()].init(kWarpgroup);
-    shared.released[thread_index()].init(kSummingWarps);
+    shared.released[thread_index()].init(32 * kSummingWarps);
     publish_barriers();
   }
   if (thread_index() == 32) prefetch_map(h.q_pe), prefetch_map(h.q);

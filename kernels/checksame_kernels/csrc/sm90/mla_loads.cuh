@@ -31,36 +31,31 @@ DEVICE int panel_channel(int panel) { return panel ? 64 * (panel - 1) : 0; }
 // Tells each third's barrier to wait for bulk copies of so many rows.
 DEVICE void expect_rows(Barrier* landed, int rows) {
 #pragma unroll
-  for (int third = 0; third < kThirds; ++third) {
-    if (loading_thread() == 0) landed[third].arrive_expecting(kPanels / kThirds * rows * 128);
-    else landed[third].arrive_if(!kBulkCopies);
-  }
-  __syncwarp();
+  for (int third = 0; third < kThirds; ++third) landed[third].arrive_expecting(kPanels / kThirds * rows * 128);
 }
 
 // A step's keys by bulk copies. A warp issues them one by one, so each box of keys has its own.
 class BoxCopier {
   Box box;
 
-  static DEVICE_MEMBER int own_row(const HopperParams& h) { return loading_thread() / 32 << h.log2_box_keys; }
-
  public:
   static constexpr int kArrivals = 1;
 
-  static DEVICE_MEMBER bool has_share(const HopperParams& h) { return uniform(own_row(h)) < kKeys; }
+  static DEVICE_MEMBER bool has_share(const HopperParams& h, int warp) { return warp << h.log2_box_keys < kKeys; }
 
-  DEVICE_MEMBER void look_up(const HopperParams& h, const WorkItem& item, int first_key) {
-    box = key_box(h, {item, 0}, first_key + own_row(h));
+  DEVICE_MEMBER void look_up(const HopperParams& h, const WorkItem& item, int first_key, int warp) {
+    box = key_box(h, {item, 0}, first_key + (warp << h.log2_box_keys));
   }
 
-  DEVICE_MEMBER void copy(const HopperParams& h, Stage& stage, Barrier* landed) const {
+  DEVICE_MEMBER void copy(const HopperParams& h, Stage& stage, Barrier* landed, int warp) const {
     const Box agreed = {uniform(box.row), uniform(box.shift), 0, uniform(box.page)};
-    const int row = uniform(own_row(h));
-    expect_rows(landed, kKeys);
-#pragma unroll 1
-    for (int panel = 0; panel < kPanels; ++panel) {
-      void* target = stage.panels[panel].elements + 64 * row;
-      if (elect_lane()) copy_box(target, panel ? h.k : h.v, panel_channel(panel), agreed, landed[panel / kThirds]);
+    if (elect_lane()) {  // one election and no loop: a slow issue delays this warp's next product, at a cost of 15%
+      if (warp == 0) expect_rows(landed, kKeys);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        void* target = stage.panels[panel].elements + (64 * warp << h.log2_box_keys);
+        copy_box(target, panel ? h.k : h.v, panel_channel(panel), agreed, landed[panel / kThirds]);
+      }
     }
   }
 };
@@ -73,9 +68,9 @@ class ChunkCopier {
  public:
   static constexpr int kArrivals = 32 * kSummingWarps;
 
-  static DEVICE_MEMBER bool has_share(const HopperParams&) { return true; }
+  static DEVICE_MEMBER bool has_share(const HopperParams&, int) { return true; }
 
-  DEVICE_MEMBER void look_up(const HopperParams& h, const WorkItem& item, int first_key) {
+  DEVICE_MEMBER void look_up(const HopperParams& h, const WorkItem& item, int first_key, int) {
     const Divisor& page_size = h.attention.paging.page_size;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -85,7 +80,7 @@ class ChunkCopier {
     }
   }
 
-  DEVICE_MEMBER void copy(const HopperParams& h, Stage& stage, Barrier* landed) const {
+  DEVICE_MEMBER void copy(const HopperParams& h, Stage& stage, Barrier* landed, int) const {
     const int row = loading_thread() / 8, chunk = loading_thread() % 8;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -106,44 +101,50 @@ using KeyCopier = BoxCopier;
 using KeyCopier = ChunkCopier;
 #endif
 
-// Every summing warp runs one, a whole ring ahead of the products. An item without keys gets one step of zeros.
+// Each summing warp that has a share runs one, a whole ring ahead of the products. `warp` counts as loading_thread
+// does. An item without keys gets one step of zeros.
 class Loader {
   static constexpr int kQueries = -1;
-  int item, key = kQueries;  // of the next load
+  int item, key = kQueries;  // what `prepare` takes up next
+  enum { kNothing, kQueryBox, kKeyStep } prepared;
   KeyCopier keys;
 
-  DEVICE_MEMBER static void copy_queries(const HopperParams& h, const WorkItem& work, Stage& stage, Barrier* landed) {
-    const RowPlace place(h.attention, {work, 0}, 0);
+  DEVICE_MEMBER void copy_queries(const HopperParams& h, Stage& stage, Barrier* landed, int warp) const {
+    const RowPlace place(h.attention, {plan_items(h.attention)[item], 0}, 0);
     const int head = uniform(place.head), token = uniform(place.token);
-    expect_rows(landed, h.block_rows);
-    if (uniform(loading_thread() / 32) != 0) return;
-#pragma unroll 1
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const TensorMap& map = panel ? h.q : h.q_pe;
-      if (elect_lane()) copy_query_box(&stage.panels[panel], map, panel_channel(panel), head, token, landed[panel / kThirds]);
+    if (elect_lane() && warp == 0) {
+      expect_rows(landed, h.block_rows);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        copy_query_box(&stage.panels[panel], panel ? h.q : h.q_pe, panel_channel(panel), head, token, landed[panel / kThirds]);
+      }
+    } else if (!kBulkCopies) {
+      for (int third = 0; third < kThirds; ++third) landed[third].arrive_if(true);
     }
   }
 
  public:
-  DEVICE_MEMBER Loader(const HopperParams& h, int first_item) : item(KeyCopier::has_share(h) ? first_item : -1) {}
+  DEVICE_MEMBER explicit Loader(int first_item) : item(first_item) {}
 
-  DEVICE_MEMBER bool has_load() const { return item >= 0; }
+  DEVICE_MEMBER bool has_load() const { return prepared != kNothing; }
 
-  // Also does the look-ups for the next load, which need no free stage.
-  DEVICE_MEMBER void load(const HopperParams& h, SharedMemory& shared, int stage) {
-    const WorkItem work = plan_items(h.attention)[item];
-    if (key == kQueries) {
-      copy_queries(h, work, shared.stages[stage], shared.landed[stage]);
+  // Does the look-ups for the next load, which need no free stage.
+  DEVICE_MEMBER void prepare(const HopperParams& h, int warp) {
+    prepared = item < 0 ? kNothing : key == kQueries ? kQueryBox : kKeyStep;
+    if (prepared == kNothing) return;
+    const WorkItem& work = plan_items(h.attention)[item];
+    if (prepared == kQueryBox) {
       key = uniform(work.key_begin);
-    } else {
-      keys.copy(h, shared.stages[stage], shared.landed[stage]);
-      key += kKeys;
-      if (key >= uniform(work.key_end)) {
-        item = uniform(work.next), key = kQueries;
-        prefetch_line(plan_items(h.attention) + max(item, 0));
-        return;
-      }
+      return;
     }
-    keys.look_up(h, work, key);
+    keys.look_up(h, work, key, warp);
+    key += kKeys;
+    if (key >= uniform(work.key_end)) item = uniform(work.next), key = kQueries;
+  }
+
+  DEVICE_MEMBER void load(const HopperParams& h, SharedMemory& shared, int stage, int warp) const {
+    if (prepared == kQueryBox) copy_queries(h, shared.stages[stage], shared.landed[stage], warp);
+    else keys.copy(h, shared.stages[stage], shared.landed[stage], warp);
+    __syncwarp();
   }
 };
