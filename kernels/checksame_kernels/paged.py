@@ -49,21 +49,21 @@ class PagedAttention(Wrapper):
         there are steps. `batch_invariant` gives a request the same bits whatever its batch mates.
         """
         host = self._begin_plan(table)
-        if not (rope is None or isinstance(rope, Rope)):
-            raise ValueError(f"rope is {rope!r}; expected a Rope or None")
-        settings = _settings(
-            *(q_heads, kv_heads, qk_dim, qk_dim if v_dim is None else v_dim),
-            *(dtype, kv_dtype or dtype, out_dtype or dtype, host.page_size, host.by_address),
-            *(
-                bool(causal),
-                sm_scale,
-                window_left,
-                logits_soft_cap or 0.0,
-                rope,
-                bool(batch_invariant),
-                kernel,
-            ),
+        shape = (q_heads, kv_heads, qk_dim, qk_dim if v_dim is None else v_dim)
+        storage = (dtype, kv_dtype or dtype, out_dtype or dtype, host.page_size, host.by_address)
+        options = (
+            bool(causal),
+            sm_scale,
+            window_left,
+            logits_soft_cap or 0.0,
+            rope,
+            bool(batch_invariant),
+            kernel,
         )
+        try:
+            settings = _settings(*shape, *storage, *options)
+        except TypeError:  # an argument that cannot be hashed, which the checks will name
+            settings = _settings.__wrapped__(*shape, *storage, *options)
         self._finish_plan(host, settings, splits)
 
     def run(
@@ -131,6 +131,8 @@ def _settings(
     if q_heads % kv_heads:
         raise ValueError(f"q_heads is {q_heads}, which is no multiple of kv_heads, {kv_heads}")
     check_choice("(qk_dim, v_dim)", (qk_dim, v_dim), HEAD_DIMS)
+    check_count("qk_dim", qk_dim)
+    check_count("v_dim", v_dim)
     check_choice("dtype", dtype, HALF_DTYPES)
     check_choice("kv_dtype", kv_dtype, (dtype, FP8))
     check_choice("out_dtype", out_dtype, (dtype, FP8))
@@ -140,6 +142,8 @@ def _settings(
     if logits_soft_cap:
         check_finite("logits_soft_cap", logits_soft_cap, positive=True)
     if rope is not None:
+        if not isinstance(rope, Rope):
+            raise ValueError(f"rope is {rope!r}; expected a Rope or None")
         rope.rotation(qk_dim)
 
     return Settings(

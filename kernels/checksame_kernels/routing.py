@@ -3,7 +3,6 @@
 from functools import lru_cache
 
 from checksame_kernels import sm80, sm90
-from checksame_kernels.arguments import check_choice
 from checksame_kernels.chips import HOPPER, Chip
 from checksame_kernels.settings import Settings
 from checksame_kernels.validation import HostTable
@@ -31,7 +30,6 @@ def candidates(settings: Settings, chip: Chip, table: HostTable) -> list[Variant
 @lru_cache(maxsize=256)
 def every_variant(settings: Settings, chip: Chip) -> list[Variant]:
     """From narrow to wide."""
-    check_choice("kernel", settings.kernel, ("auto", "sm80", "sm90"))
     obstacle = sm90.obstacle(settings, chip)
     if settings.kernel == "sm90" and obstacle:
         raise ValueError(f'kernel is "sm90", but {obstacle}')

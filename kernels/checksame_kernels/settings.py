@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from checksame_kernels.arguments import FP8
+from checksame_kernels.arguments import FP8, check_choice
 from checksame_kernels.params import AttentionParams, Divisor, Paging
 from checksame_kernels.rope import Rope
 
@@ -47,6 +47,9 @@ class Settings:
     window_left: int = -1
     logits_soft_cap: float = 0.0
     rope: Rope | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("kernel", self.kernel, ("auto", "sm80", "sm90"))
 
     @property
     def group(self) -> int:

@@ -1,7 +1,7 @@
 """The Hopper kernels of csrc/sm90: which problems they serve, their tiles, and their launch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from checksame_kernels import tensor_maps
 from checksame_kernels.arguments import ELEMENT_NAMES, FP8
@@ -32,6 +32,12 @@ class HopperVariant(Variant):
 
     def launch(self, kernels: list[Kernel], run: Run) -> None:
         attention, merge = kernels
+        pools = (run.params.k, run.params.v)
+        if self.box_keys and not all(tensor_maps.reaches(pool, run.settings.kv_heads) for pool in pools):
+            defines = tuple((dict(self.kernel.defines) | {"BULK_COPIES": 0}).items())
+            chunked = replace(self, kernel=replace(self.kernel, defines=defines), box_keys=0)
+            chunked.launch(chunked.load(run.device), run)  # the same tile, so the plan holds
+            return
         attention.launch(min(run.tickets, self.workers), self._params(run))
         if run.has_splits:
             blocks = min(run.tickets * _MERGE_SLICES, 5 * self.workers)

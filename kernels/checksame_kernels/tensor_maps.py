@@ -10,7 +10,7 @@ import torch
 from checksame_kernels import driver
 from checksame_kernels.params import Pool, Rows, TensorMap
 
-_BOX_CHANNELS = 64
+_BOX_CHANNELS, _MAX_DIM = 64, 512
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _ZERO_FILL = 1, 0, 3, 2, 0  # the driver's enumerations
 _ROW_AXIS = 1 << 30
 
@@ -23,11 +23,14 @@ class Geometry(NamedTuple):
     axes: tuple[Axis, ...]  # after the channels
 
 
+def reaches(pool: Pool, heads: int) -> bool:
+    """Whether a map can describe the pool. A head is a part of the channel, which has 32 bits."""
+    return (heads - 1) * pool.head_stride // 2 + _MAX_DIM < 2**31 and pool.slot_stride < 2**64 // _ROW_AXIS
+
+
 def of_pool(pool: Pool, pages: int, page_size: int, heads: int, dim: int, box_keys: int) -> Geometry:
     """The axes are channel (over all heads), row, shift, wrap and page; see csrc/sm90/boxes.cuh."""
     channels = (heads - 1) * pool.head_stride // 2 + dim
-    if channels >= 2**31 or pool.slot_stride >= 2**64 // _ROW_AXIS:
-        raise ValueError('the cache\'s strides are too long for bulk copies: plan with kernel="sm80"')
     axes = (
         (_ROW_AXIS, pool.slot_stride, box_keys),
         (page_size + 1, pool.slot_stride, 1),

@@ -98,6 +98,12 @@ def test_writing_to_a_batch_leaves_the_tokens_alone():
     assert Batch(case).kv_lens.tolist() == [5]
 
 
+def test_assigned_pointer_pages_are_the_ones_read_back():
+    batch = Batch(Case((Request(1, 40),), q_heads=1, head_dim=64, layout="HND", pointers=True))
+    batch.pages = [torch.full_like(page, 3) for page in batch.pages]
+    assert (batch.unpaged()[0] == 3).all()
+
+
 def test_very_many_pointer_pages_share_allocations_and_still_read_back():
     case = Case((Request(1, 3000),), q_heads=1, head_dim=64, page_size=1, layout="HND", pointers=True)
     batch = Batch(case)

@@ -1,7 +1,7 @@
 """Listed faults: a finding that matches one has the outcome "known", not "fail"."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ class KnownFault:
     message: str = ""  # a part of the finding's message
     causes: tuple[str, ...] = ()  # the explanation has one of these keys; any, if empty
     cured_by: tuple[tuple[str, Any], ...] = ()  # with these fields changed, the case must pass
+    built_in: bool = field(default=False, compare=False)  # not the user's to prune, so never called stale
 
     def concerns(self, backend: str, version: str) -> bool:
         named = any(fnmatchcase(backend, pattern) for pattern in self.backends)
@@ -63,7 +64,7 @@ def load_faults(paths: Sequence[Path] = (BUILT_IN_FAULTS,)) -> list[KnownFault]:
 
 
 def _fault(path: Path, entry: dict[str, Any]) -> KnownFault:
-    keys = [item.name for item in fields(KnownFault)]
+    keys = [item.name for item in fields(KnownFault) if item.compare]
     values: dict[str, Any] = {}
     for key, value in entry.items():
         if key not in keys:
@@ -81,7 +82,7 @@ def _fault(path: Path, entry: dict[str, Any]) -> KnownFault:
     for name in values.get("features", ()):
         if name not in FEATURES:
             raise ChecksameError(f"{path}: there is no feature {name!r}{suggestion(name, FEATURES)}")
-    return KnownFault(**values)
+    return KnownFault(**values, built_in=path == BUILT_IN_FAULTS)
 
 
 def _cure(path: Path, table: Any) -> tuple[tuple[str, Any], ...]:

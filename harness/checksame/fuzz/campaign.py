@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from checksame.checks import BackendInfo, CaseResult, Finding, Runner
 from checksame.checks.crew import run_all
-from checksame.checks.known import load_faults
 from checksame.errors import ChecksameError
 from checksame.fuzz.cases import Space, admits_cases, rotation
 from checksame.fuzz.grouping import Group
@@ -57,8 +56,7 @@ class Campaign:
         self._active = {info.name: self._source(info) for info in served}
         self._sources = list(self._active.values())
         self.summary = Summary(seed, {info.name: Tally() for info in runner.backends})
-        built_in = load_faults()  # not the user's to prune, so never called stale
-        own = [fault for fault in runner.known if fault not in built_in]
+        own = [fault for fault in runner.known if not fault.built_in]
         self._listed = {
             info.name: [fault for fault in own if fault.concerns(info.name, info.version)] for info in served
         }

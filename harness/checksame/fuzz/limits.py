@@ -29,7 +29,8 @@ class Limits:
     def on(cls, device_type: str, free_bytes: int = 0, jobs: int = 1) -> "Limits":
         """Memory enters in coarse steps, so that a seed draws the same cases from run to run."""
         cpu = device_type == "cpu"  # where untouched pages cost only addresses
-        room = free_bytes * 0.75 if cpu else (free_bytes - (jobs - 1) * WORKER_BYTES) / 4
+        beside_others = free_bytes - (jobs - 1) * WORKER_BYTES  # vast pools take turns
+        room = free_bytes * 0.75 if cpu else min(free_bytes / 4, beside_others / 2)
         vast = next((size for size in (9 << 30, 5 << 30) if size <= room), 0)
         return cls(vast_bytes=vast) if cpu else cls(131072, 1100, 700, 1024, 2e10, 2**25, 2**27, vast, 60)
 

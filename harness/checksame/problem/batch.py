@@ -63,17 +63,22 @@ class Batch:
                 [freed_keys(case), np.empty(0, np.int64) if appended else host.new_keys()]
             )
             self.store(np.setdiff1d(np.arange(case.total_keys), absent) if len(absent) else None)
-        # Pointer pages: separate allocations of [layers, 2, kv_heads, page_size, dim], by page index.
         self._allocations = [run.clone() for run in self._runs_of_pages()] if case.pointers else []
-        self.pages = [page for run in self._allocations for page in run.unbind()]
+        self._pages = [page for run in self._allocations for page in run.unbind()]
         self._lay_out_queries(tokens.q)
 
     def _runs_of_pages(self) -> tuple[Tensor, ...]:
         """Single pages, unless there are very many."""
         return self.cache.pools[0].chunk(_MOST_ALLOCATIONS)
 
-    def share_pages_of(self, other: "Batch") -> None:
-        self.pages, self._allocations = other.pages, other._allocations
+    @property
+    def pages(self) -> list[Tensor]:
+        """Pointer pages, by page index: [layers, 2, kv_heads, page_size, dim] each."""
+        return self._pages
+
+    @pages.setter
+    def pages(self, pages: list[Tensor]) -> None:
+        self._pages, self._allocations = pages, [page[None] for page in pages]
 
     def store(self, keys: np.ndarray | None = None, cache: Cache | None = None) -> None:
         """Writes these of all keys, or all, to their slots in a cache; by default the batch's own."""

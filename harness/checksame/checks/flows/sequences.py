@@ -57,7 +57,7 @@ class Sequences:
         projection = Projection(self._fresh.q[rows], self._fresh.k[new], self._fresh.v[new])
         tokens = self.tokens(case, projection.q)
         batch = StepBatch(case, tokens=tokens, host=host, cache=self._live.cache)
-        batch.share_pages_of(self._live)
+        batch.pages = self._live.pages
         batch.new_lens = torch.tensor(case.qo_lens, dtype=torch.int32)
         batch.cached_lens = torch.tensor(case.kv_lens, dtype=torch.int32) - batch.new_lens
         if case.kind == "paged":
