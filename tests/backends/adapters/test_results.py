@@ -10,6 +10,7 @@ from checksame.backends import Unsupported
 from checksame.backends.adapters import BUILT_IN
 from checksame.backends.loading import load_target
 from checksame.backends.registry import choose_device, load_all
+from checksame.checks import Runner
 from checksame.problem import Batch, Case, Request, Rope, Tokens
 from checksame.problem.tensors import bits
 from checksame.reference import expected
@@ -102,3 +103,10 @@ def test_an_adapter_gives_the_reference_in_the_form_that_it_declares(device, nam
         lse, seen = result.lse * (math.log(2) if contract.lse_base == "2" else 1), truth.lse.isfinite()
         assert ((lse - truth.lse).abs() / truth.lse_bound)[seen].max() <= 1
         assert contract.empty_lse is None or (lse[~seen] == contract.empty_lse).all()
+
+
+@pytest.mark.gpu
+def test_flashinfer_is_not_accused_where_it_refuses_to_merge_dim_192():
+    case = Case((Request(1, 129),), q_heads=1, head_dim=192)
+    serving("cuda", "flashinfer-fa2", case)
+    assert not Runner(["flashinfer-fa2"], "cuda").run(case).with_outcome("fail")

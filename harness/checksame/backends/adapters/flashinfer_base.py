@@ -132,6 +132,8 @@ def refusals() -> Iterator[None]:
     except Exception as error:
         if (name := type(error).__name__) in _REFUSALS:
             raise Unsupported(_REFUSALS[name] or str(error)) from error
+        if "cascade.cuh" in str(error) and "Unsupported head_dim" in str(error):
+            raise Unsupported("splits these keys, and has no merge for this head dim") from error
         if "Increase the workspace buffer size" in str(error):  # a graph reserves room for the worst split
             raise Unsupported(
                 f"needs more workspace than the adapter's {_WORKSPACE_BYTES >> 20} MiB"
