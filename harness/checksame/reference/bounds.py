@@ -44,7 +44,8 @@ def bounds(block: Dense, exact: Softmax, options: Options, rounding: Rounding) -
     no_scores = rounding.equal_scores and not options.logits_soft_cap
     magnitude = torch.zeros_like(exact.lse) if no_scores else _score_magnitude(block, exact, options)
     drift = None if rounding.level_scores else _weight_drift(block, exact, options, rounding)
-    summing = _SUM * (8 + (~block.hidden).sum(-1, keepdim=True).double() / 16)
+    keys = (~block.hidden).sum(-1, keepdim=True).double()
+    summing = _SUM * (8 + keys / 16)
     smallest = max(rounding.tiny / 2, 2.0**-126)
     lost = p.clamp(max=smallest) if low else torch.minimum(p, smallest * _top_weight(exact))
     # Weight that a kernel may misplace moves the normaliser, and the whole output with it.
@@ -57,6 +58,7 @@ def bounds(block: Dense, exact: Softmax, options: Options, rounding: Rounding) -
     floor = (
         (_SCORE * magnitude + summing) * l1 + mix(lost, v) + misplaced * o + output_floor(options, rounding)
     )
+    floor += keys * (2.0**-126 * max(1.0, options.v_scale))  # fp32 may flush each key's product to zero
     worst = u * (o + 3 * l1)
     if rounding.quantised:  # v_scale costs a rounding, of V or of the output
         worst += u * l1
