@@ -42,7 +42,8 @@ def test_every_named_case_passes_a_right_kernel(run):
     result, report = run("check", "-b", FLASH)
     assert result.exit_code == 0
     others = [case["name"] for case in report["cases"] if case["results"][0]["outcome"] != "pass"]
-    assert others == ["serving-step/dim-192"]  # a head dim that this kernel does not declare
+    # A head dim that this kernel does not declare.
+    assert others == ["peer-faults/dim-192-prefill", "serving-step/dim-192"]
     assert "mla/twins (reduced)" in result.output
 
 
