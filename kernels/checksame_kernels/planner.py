@@ -19,7 +19,7 @@ HEADER_WORDS, ITEM_WORDS = 4, 12
 MAX_SPLITS, INVARIANT_SPLITS = 128, 16
 MAX_WAVES = 6  # the cost model stops splitting at this many items for each worker
 
-_JOB = struct.Struct("3P14i2q10d")
+_JOB = struct.Struct("3P14i2q10d")  # Job's pointers, 32-bit fields, two limits and Costs, in its order
 _NO_BYTES = ctypes.c_char * 0
 
 

@@ -8,7 +8,7 @@ from checksame_kernels.settings import Settings
 from checksame_kernels.validation import HostTable
 from checksame_kernels.variants import Variant
 
-_MAX_TILES = 4
+_MAX_TILES = 4  # for one request
 
 
 def candidates(settings: Settings, chip: Chip, table: HostTable) -> list[Variant]:

@@ -33,11 +33,7 @@ def check(trial: Trial) -> Measure:
 
     measure = judge(trial.problem, contract.precision, "LSE", compare)
     other = "2" if contract.lse_base == "e" else "e"
-    if (
-        measure.fault
-        and not measure.lower_precision
-        and compare(trial.problem.truth("low"), other).largest()[0] <= 1
-    ):
+    if measure.wrong and compare(trial.problem.truth("low"), other).largest()[0] <= 1:
         hint = f'it is right in base {other}; declare lse_base="{other}" if that is meant'
         return replace(measure, fault=f"{measure.fault}\n{hint}")
     return measure

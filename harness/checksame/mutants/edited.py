@@ -1,7 +1,5 @@
 """Our CUDA kernels, built from an edited copy of their source."""
 
-import shutil
-from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
@@ -32,21 +30,28 @@ class Edit(NamedTuple):
 
 def _edited_sources(edits: tuple[Edit, ...]) -> Path:
     """In the build cache: a worker that is killed would leave a temporary folder behind."""
-    originals = [path.read_bytes() for path in sorted(SOURCES.rglob("*")) if path.is_file()]
+    files = sorted(path for path in SOURCES.rglob("*") if path.is_file())
+    originals = {str(path.relative_to(SOURCES)): path.read_bytes() for path in files}
     folder = cache_folder() / f"{sha256(repr((edits, originals)).encode()).hexdigest()[:20]}-csrc"
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder.parent) as scratch:
-            copy = Path(scratch, "csrc")
-            for path in SOURCES.rglob("*.*"):  # not copytree, which would keep a read-only install's modes
-                target = copy / path.relative_to(SOURCES)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, target)
-            for edit in edits:
-                edit.apply(copy)
-            with suppress(OSError):  # another process was first
-                copy.rename(folder)
+    try:
+        if not folder.exists():
+            _publish(folder, originals, edits)
+    except OSError as error:
+        if not folder.exists():  # else another process was first
+            raise ChecksameError(f"cannot write in {folder.parent}: {error}; set CHECKSAME_CACHE") from error
     return folder
+
+
+def _publish(folder: Path, originals: dict[str, bytes], edits: tuple[Edit, ...]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        copy = Path(scratch, "csrc")
+        for name, content in originals.items():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(content)
+        for edit in edits:
+            edit.apply(copy)
+        copy.rename(folder)
 
 
 class Edited(OwnKernels):
