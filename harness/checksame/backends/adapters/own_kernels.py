@@ -41,6 +41,7 @@ class OwnKernels:
             fp8_out=general,
             hnd=True,
             pointers=True,
+            freed_pages=True,
             same_bits=("rerun", "pages", "twins", "batch")
             if batch_invariant
             else ("rerun", "pages", "twins"),

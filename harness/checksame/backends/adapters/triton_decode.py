@@ -37,6 +37,7 @@ class TritonDecode:
             sinks=True,
             fp8_cache=True,
             hnd=True,
+            freed_pages=True,
             same_bits=("rerun", "pages", "twins", "batch"),
         )
 
