@@ -1,17 +1,27 @@
 """Merges attention results over disjoint sets of keys."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from checksame_kernels.arguments import ELEMENT_NAMES, check_tensor
+from checksame_kernels.arguments import CHUNK_BYTES, ELEMENT_NAMES, check_tensor
 from checksame_kernels.build import Specialisation
 from checksame_kernels.chips import resolve
 from checksame_kernels.launch import load
 from checksame_kernels.params import MergeParams
 
+_THREADS = 128
+_FEW_PARTS, _MANY_PARTS = 4, 16  # loads in flight for each thread; more would leave room for fewer threads
 
-def merge_kernel(dtype: torch.dtype) -> Specialisation:
-    return Specialisation("sm80/merge.cu", 128, defines=(("ELEMENT", ELEMENT_NAMES[dtype]),))
+
+def merge_kernel(dtype: torch.dtype, in_chunks: bool = True, many_parts: bool = False) -> Specialisation:
+    defines = (
+        ("ELEMENT", ELEMENT_NAMES[dtype]),
+        ("WIDTH", CHUNK_BYTES // dtype.itemsize if in_chunks else 1),
+        ("BATCH", _MANY_PARTS if many_parts else _FEW_PARTS),
+    )
+    return Specialisation("sm80/merge.cu", _THREADS, defines=defines)
 
 
 def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,5 +38,9 @@ def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = outs.new_empty(tokens, heads, dim), lses.new_empty(tokens, heads)
     if rows := tokens * heads:
         params = MergeParams(*(tensor.data_ptr() for tensor in (outs, lses, out, lse)), parts, rows, dim)
-        load(merge_kernel(outs.dtype), resolve(outs.device)).launch(rows, params)
+        row_bytes = dim * outs.element_size()
+        in_chunks = math.gcd(row_bytes, outs.data_ptr()) % CHUNK_BYTES == 0
+        threads = rows * max(row_bytes // CHUNK_BYTES if in_chunks else dim, 1)
+        kernel = merge_kernel(outs.dtype, in_chunks, parts > _FEW_PARTS)
+        load(kernel, resolve(outs.device)).launch(-(-threads // _THREADS), params)
     return out, lse

@@ -6,6 +6,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -55,9 +56,8 @@ def kernels_for(chip: Chip, extent: str) -> list[Specialisation]:
     ]
     attention = list(dict.fromkeys(kernel for variant in variants for kernel in variant.specialisations()))
     dtypes = HALF_DTYPES[:1] if extent == "sample" else HALF_DTYPES
-    return attention + [
-        make(dtype) for make in (append_kernel, rope_kernel, merge_kernel) for dtype in dtypes
-    ]
+    small = (append_kernel, rope_kernel, merge_kernel, partial(merge_kernel, many_parts=True))
+    return attention + [make(dtype) for make in small for dtype in dtypes]
 
 
 def _chip(arch: str) -> Chip:

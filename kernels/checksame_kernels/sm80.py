@@ -25,9 +25,19 @@ class Tile:
 
     def shared_bytes(self, operands: Operands) -> int:
         """The size of SharedMemory in csrc/sm80/tiles.cuh, where a static_assert holds this to it."""
-        widened = 2 * operands.key_elements if operands.fp8_cache else 0
+        widened = 2 * operands.key_elements * _widens_in_shared_memory(operands, self.rows)
         loop = 2 * self.rows * operands.qk_dim + self.keys * (self.stages * operands.key_bytes + widened)
+        loop += 4 * operands.qk_dim if operands.fused_rope else 128
         return max(loop, 4 * self.key_warps * self.rows * (operands.v_dim + 8) + 128)
+
+
+def _widens_in_shared_memory(operands: Operands, rows: int) -> bool:
+    return operands.fp8_cache and (operands.fused_rope or rows > NARROW_ROWS)
+
+
+def _operand_bytes(operands: Operands, rows: int) -> int:
+    """Of one key, as the products read it."""
+    return 2 * operands.key_elements if _widens_in_shared_memory(operands, rows) else operands.key_bytes
 
 
 def variant_for(operands: Operands, rows: int, chip: Chip) -> Variant | None:
@@ -36,7 +46,7 @@ def variant_for(operands: Operands, rows: int, chip: Chip) -> Variant | None:
     shapes = [(64, 4, 1), (32, 2, 1)] if narrow else [(64, 1, 1), (32, 1, 1)]  # keys, their warps, channels'
     if operands.mla:
         shapes = [(32, 2 if narrow else 1, 2)]
-    elif narrow and operands.key_elements <= 128:
+    elif narrow and _operand_bytes(operands, rows) <= 256:
         shapes.insert(0, (128, 4, 1))  # or too few bytes would be in flight
     for resident, stages in ((2, 3), (2, 2), (1, 3), (1, 2)):
         for shape in shapes:
@@ -59,7 +69,7 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
     threads = 2 * tile.rows * tile.key_warps * tile.channel_warps
     kernel = Specialisation("sm80/attention.cu", threads, tile.shared_bytes(operands), tuple(defines.items()))
 
-    step_bytes = tile.keys * operands.key_elements * 2  # in shared memory, where fp8 is widened
+    step_bytes = tile.keys * _operand_bytes(operands, tile.rows)
     step_flops = 2 * tile.rows * tile.keys * (operands.qk_dim * tile.channel_warps + operands.v_dim)
     alone, shared = (
         step_bytes / byte_rate + step_flops / flop_rate

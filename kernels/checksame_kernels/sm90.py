@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from checksame_kernels import tensor_maps
-from checksame_kernels.arguments import ELEMENT_NAMES, FP8
+from checksame_kernels.arguments import ELEMENT_NAMES
 from checksame_kernels.build import HOST, Specialisation
 from checksame_kernels.chips import HOPPER, Chip
 from checksame_kernels.launch import Kernel
@@ -63,12 +63,8 @@ class HopperVariant(Variant):
 
 def obstacle(settings: Settings, chip: Chip) -> str | None:
     """Why the Hopper kernels cannot serve a plan, or None."""
-    operands = settings.operands
     obstacles = {
         "need a GPU of compute capability 9.0": chip.arch not in (HOPPER, HOST),
-        "do not read an fp8 cache": operands.fp8_cache,
-        "do not write fp8": settings.out_dtype == FP8,
-        "do not fuse RoPE": operands.fused_rope,
         "need a positive sm_scale": not settings.sm_scale > 1e-30,
     }
     return next((f"the sm90 kernels {reason}" for reason, applies in obstacles.items() if applies), None)
@@ -103,8 +99,10 @@ def _mla(settings: Settings, chip: Chip) -> Variant:
 def _prefill(settings: Settings, chip: Chip) -> Variant:
     operands = settings.operands
     keys = 128 if operands.v_dim <= 128 else 64  # as many scores as fit in registers beside the output
-    box_keys = _box_keys(settings, keys)
-    stages = (_SHARED_BYTES - 1024 - 2 * _PREFILL_ROWS * operands.qk_dim) // (keys * operands.key_bytes)
+    converts = operands.fp8_cache or operands.fused_rope
+    box_keys = 0 if converts else _box_keys(settings, keys)
+    room = _SHARED_BYTES - 2048 - 2 * _PREFILL_ROWS * operands.qk_dim
+    stages = room // (2 * keys * operands.key_elements)
     kernel = _specialise(
         "sm90/prefill.cu",
         operands,
@@ -114,7 +112,11 @@ def _prefill(settings: Settings, chip: Chip) -> Variant:
         STAGES=min(stages, 4),
         BULK_COPIES=int(box_keys > 0),
         SOFT_CAP=int(settings.logits_soft_cap > 0),
+        FP8_CACHE=int(operands.fp8_cache),
+        FUSED_ROPE=int(operands.fused_rope),
         QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128),
+        LOADER_REGISTERS=56 if converts else 40,
+        ROPE_BATCH=2,
     )
     return HopperVariant(
         kernel=kernel,

@@ -47,6 +47,13 @@ CASES = [
         v_scale=0.7,
         rope=Rope(dim=48),
     ),
+    case("fp8-cache", *DECODE, fp8_cache=True, k_scale=0.3, v_scale=0.7, splits=2),
+    case("fp8-cache-dim-192", (1, 300), (2, 70), head_dim=192, fp8_cache=True, dtype="fp16"),
+    case("fp8-prefill", *PREFILL, (3, 600), fp8_cache=True, fp8_out=True, out_scale=300.0, window_left=500),
+    case("rope", *PREFILL, (3, 600), rope=Rope(), page_size=5),
+    case("rope-interleaved", *DECODE, rope=Rope(base=5e5, scale=4, dim=72, interleaved=True), splits=2),
+    case("rope-odd-pairs", *DECODE, rope=Rope(dim=42)),
+    case("rope-in-two-stages", *PREFILL, head_dim=192, v_head_dim=128, fp8_cache=True, rope=Rope()),
     case("mla-5-heads", *DECODE, kind="mla", q_heads=5, splits=2, page_size=8),
     case("mla-96-heads", (2, 70), (1, 0), kind="mla", q_heads=96, page_size=7, pools=2),
     case("mla-96-heads-in-boxes", (2, 70), (1, 0), kind="mla", q_heads=96, page_size=24, causal=False),
@@ -67,8 +74,6 @@ def run_once(kernels, checked, device):
 
 @pytest.mark.parametrize("checked", CASES, ids=lambda each: each.name)
 def test_output_and_lse_are_within_the_bounds(device, family, checked):
-    if refusal := OwnKernels.declare(family).refusal(checked):
-        pytest.skip(refusal)
     assert_passes(Runner([f"checksame-{family}"], str(device)), checked)
 
 

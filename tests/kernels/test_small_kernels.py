@@ -53,20 +53,23 @@ def test_append_rounds_every_value_to_fp8_as_torch_does(device, table_of, dtype)
         torch.testing.assert_close(stored.float(), expected.float(), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("rope", [ck.Rope(), ck.Rope(base=5e5, scale=4.0, dim=48, interleaved=True)])
-def test_rope_turns_pairs_in_place_at_long_positions(device, rope):
-    fused = normal(4, 9, 128, device=device)
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize(
+    "rope", [ck.Rope(), ck.Rope(base=5e5, scale=4.0, dim=48, interleaved=True), ck.Rope(dim=42)], ids=str
+)
+def test_rope_turns_pairs_in_place_at_long_positions(device, rope, offset):
+    fused = normal(4, 93, 136, device=device)[..., offset : offset + 128]
     positions = torch.tensor([0, 1, 4097, 1_000_003], dtype=torch.int32, device=device)
     dim = rope.dim or 128
     order = torch.arange(dim).reshape(-1, 2) if rope.interleaved else torch.arange(dim).reshape(2, -1).T
     frequencies = rope.base ** (-torch.arange(0, dim, 2, device=device).double() / dim) / rope.scale
     expected = fused.double()
-    pairs = torch.view_as_complex(expected[:, :7, order].contiguous())
-    expected[:, :7, order] = torch.view_as_real(
+    pairs = torch.view_as_complex(expected[:, :91, order].contiguous())
+    expected[:, :91, order] = torch.view_as_real(
         pairs * torch.exp(1j * positions[:, None, None] * frequencies)
     )
 
-    ck.apply_rope(fused[:, :5], fused[:, 5:7], positions, rope)
+    ck.apply_rope(fused[:, :84], fused[:, 84:91], positions, rope)
     torch.testing.assert_close(fused.double(), expected, rtol=2**-8, atol=1e-6)
 
 
@@ -79,6 +82,16 @@ def test_merging_an_unequal_split_equals_one_pass(device):
     out, lse = ck.merge(outs.to(device, torch.float32), lses.to(device, torch.float32))
     torch.testing.assert_close(out.cpu(), (scores.softmax(-1) @ v).float())
     torch.testing.assert_close(lse.cpu(), scores.logsumexp(-1).float())
+
+
+@pytest.mark.parametrize(("parts", "dim"), [(2, 128), (37, 128), (5, 7), (2, 0)])
+def test_merge_weighs_parts_by_their_lse(device, parts, dim):
+    outs = normal(parts, 5, 3, dim, device=device)
+    lses = 20 * normal(parts, 5, 3, dtype=torch.float32, device=device)
+    out, lse = ck.merge(outs, lses)
+    expected = (lses.double().softmax(0)[..., None] * outs).sum(0)
+    torch.testing.assert_close(out.double(), expected, rtol=2**-8, atol=1e-6)
+    torch.testing.assert_close(lse, lses.logsumexp(0))
 
 
 def test_merging_empty_parts_gives_an_empty_row(device):

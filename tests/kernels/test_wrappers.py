@@ -137,7 +137,7 @@ def test_a_given_workspace_may_be_dirty_or_small(device, table_of, kind):
         ({"rope": True}, "rope is True"),
         ({"splits": 0}, "splits is 0"),
         ({"rope": ck.Rope(dim=130)}, "RoPE dim is 130"),
-        ({"kernel": "sm90", "rope": ck.Rope()}, "sm90 kernels do not fuse RoPE"),
+        ({"kernel": "sm90", "sm_scale": -1.0}, "sm90 kernels need a positive sm_scale"),
     ],
 )
 def test_plan_names_a_bad_argument(table_of, options, message):

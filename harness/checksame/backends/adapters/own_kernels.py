@@ -28,7 +28,6 @@ class OwnKernels:
 
     @staticmethod
     def declare(kernel: str = "auto", batch_invariant: bool = False, emulated: bool = False) -> Contract:
-        general = kernel != "sm90"
         return Contract(
             head_dims=ck.HEAD_DIMS,
             **ANY_LENGTHS,
@@ -36,9 +35,9 @@ class OwnKernels:
             window=True,
             soft_cap=True,
             sinks=True,
-            rope=general,
-            fp8_cache=general,
-            fp8_out=general,
+            rope=True,
+            fp8_cache=True,
+            fp8_out=True,
             hnd=True,
             pointers=True,
             freed_pages=True,

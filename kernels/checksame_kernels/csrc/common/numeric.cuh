@@ -7,6 +7,7 @@ using Element = ELEMENT;  // Half, BFloat16 or Float, from the build
 
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
+constexpr float kPi = 3.141592653589793f;
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
@@ -27,15 +28,23 @@ DEVICE float e4m3_to_float(uint32_t bits) {
   return to_float<Half>((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.f;
 }
 
-// The two e4m3 numbers in the low half of `bytes`. Exact: every e4m3 value is an fp16 and a bf16 value.
-DEVICE uint32_t widen_e4m3_pair(uint32_t bytes) {
+// Exact: every e4m3 value is an fp16 and a bf16 value.
+DEVICE uint2 widen_e4m3(uint32_t bytes) {
 #if __CUDA_ARCH__ >= 890
-  const uint32_t halves = e4m3_pair_to_halves(bytes);
-  if constexpr (kIsHalf<Element>) return halves;
-  else return __byte_perm(__float_as_uint(to_float<Half>(halves)), __float_as_uint(to_float<Half>(halves >> 16)), 0x7632);
+  const uint2 halves = e4m3_to_halves(bytes);
+  const auto top_bits = [](uint32_t pair) {
+    return __byte_perm(__float_as_uint(to_float<Half>(pair)), __float_as_uint(to_float<Half>(pair >> 16)), 0x7632);
+  };
+  return kIsHalf<Element> ? halves : uint2{top_bits(halves.x), top_bits(halves.y)};
 #else
-  return pack<Element>(e4m3_to_float(bytes), e4m3_to_float(bytes >> 8));
+  const auto pair = [](uint32_t two) { return pack<Element>(e4m3_to_float(two), e4m3_to_float(two >> 8)); };
+  return {pair(bytes), pair(bytes >> 16)};
 #endif
+}
+
+DEVICE uint4 widen_e4m3(uint2 bytes) {
+  const uint2 low = widen_e4m3(bytes.x), high = widen_e4m3(bytes.y);
+  return {low.x, low.y, high.x, high.y};
 }
 
 // Rounds to nearest even, and saturates at 448.
@@ -46,6 +55,20 @@ DEVICE uint32_t float_to_e4m3(float x) {
   if (size < 0.015625f) return sign | static_cast<uint32_t>(rintf(size * 512.f));  // subnormal: steps of 2^-9
   const uint32_t bits = __float_as_uint(size);
   return sign | (((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3));
+}
+
+// The same for four elements, each after `scaled`.
+template <class F>
+DEVICE uint32_t narrow_to_e4m3(uint32_t low, uint32_t high, F scaled) {
+  const auto pair = [&](uint32_t bits) -> uint32_t {
+    const float first = scaled(to_float<Element>(bits & 0xffff)), second = scaled(to_float<Element>(bits >> 16));
+#if __CUDA_ARCH__ >= 890
+    return floats_to_e4m3_pair(first, second);
+#else
+    return float_to_e4m3(first) | float_to_e4m3(second) << 8;
+#endif
+  };
+  return pair(low) | pair(high) << 16;
 }
 
 // Integer arithmetic, since `data` is no pointer where pages are addresses.

@@ -41,6 +41,11 @@ DEVICE void add_sink(const AttentionParams& p, const RowPlace& place, Partial& t
   if (p.sinks) combine(total, {Partial{p.sinks[place.head] * kLog2E, 1.f}});
 }
 
+// From four channels that are rounded to 16 bits.
+DEVICE uint32_t fp8_output(const AttentionParams& p, uint32_t low, uint32_t high) {
+  return narrow_to_e4m3(low, high, [&](float x) { return x * p.out_scale; });
+}
+
 DEVICE void store_output(const AttentionParams& p, const Work& work, int row, int channel, Partial total) {
   const RowPlace place(p, work, row);
   add_sink(p, place, total);
@@ -49,13 +54,8 @@ DEVICE void store_output(const AttentionParams& p, const Work& work, int row, in
   const float factor = normaliser(p, total.sum);
   const float4 v = total.weighted;
   const uint2 pairs = {pack<Element>(v.x * factor, v.y * factor), pack<Element>(v.z * factor, v.w * factor)};
-  if (!p.fp8_out) {
-    *reinterpret_cast<uint2*>(place.in(p.out) + 2 * channel) = pairs;
-    return;
-  }
-  const auto narrow = [&](uint16_t bits) { return float_to_e4m3(to_float<Element>(bits) * p.out_scale); };
-  *reinterpret_cast<uint32_t*>(place.in(p.out) + channel) =
-      narrow(pairs.x) | narrow(pairs.x >> 16) << 8 | narrow(pairs.y) << 16 | narrow(pairs.y >> 16) << 24;
+  if (p.fp8_out) *reinterpret_cast<uint32_t*>(place.in(p.out) + channel) = fp8_output(p, pairs.x, pairs.y);
+  else *reinterpret_cast<uint2*>(place.in(p.out) + 2 * channel) = pairs;
 }
 
 // The workspace: [tile][split][KV head][row] rows of Dim weighted values, the peak, the sum, and padding.

@@ -1,28 +1,40 @@
-// Rotary position embedding. Angles are reduced in double precision, so they stay exact at long positions.
+// Rotary position embedding, on a few neighbouring pairs of a row.
 #pragma once
-#include "common/numeric.cuh"
-
-struct RotaryPair {
-  int first, second;  // its two channels
-  double turns;       // for each position
-
-  DEVICE_MEMBER RotaryPair(const Rotation& rotation, int pair)
-      : first(rotation.interleaved ? 2 * pair : pair),
-        second(rotation.interleaved ? 2 * pair + 1 : pair + rotation.pairs),
-        turns(rotation.turns * exp2(-pair * rotation.log2_decay)) {}
-};
+#include "common/packed.cuh"
 
 struct Angle {
   float sine, cosine;
 
-  DEVICE_MEMBER Angle(const RotaryPair& pair, int position) {
-    const double turns = pair.turns * position;
-    sincospif(static_cast<float>(2 * (turns - rint(turns))), &sine, &cosine);
+  DEVICE_MEMBER void rotate(float& x, float& y) const {
+    const float old_x = x;
+    x = fmaf(x, cosine, -y * sine), y = fmaf(y, cosine, old_x * sine);
+  }
+};
+
+// Full circles for each position.
+DEVICE double turns_of(const Rotation& rotation, int pair) { return rotation.turns * exp2(-pair * rotation.log2_decay); }
+
+// The channels of so many pairs lie in two pieces: side by side if they are interleaved, else one in each half.
+template <int Pairs>
+struct PairPieces {
+  using Piece = Packed<Pairs>;
+  Piece pieces[2];
+
+  DEVICE_MEMBER static int channel(const Rotation& rotation, int first_pair, int piece) {
+    return rotation.interleaved ? 2 * first_pair + piece * Pairs : first_pair + piece * rotation.pairs;
   }
 
-  DEVICE_MEMBER void rotate(Element::Bits& first, Element::Bits& second) const {
-    const float x = to_float<Element>(first), y = to_float<Element>(second);
-    first = from_float<Element>(x * cosine - y * sine);
-    second = from_float<Element>(y * cosine + x * sine);
+  template <bool Interleaved>
+  DEVICE_MEMBER void rotate(const Angle (&angles)[Pairs]) {
+    float channels[2 * Pairs];
+#pragma unroll
+    for (int i = 0; i < 2 * Pairs; ++i) channels[i] = pieces[i / Pairs][i % Pairs];
+#pragma unroll
+    for (int pair = 0; pair < Pairs; ++pair) {
+      if constexpr (Interleaved) angles[pair].rotate(channels[2 * pair], channels[2 * pair + 1]);
+      else angles[pair].rotate(channels[pair], channels[Pairs + pair]);
+    }
+    pieces[0].round_from(channels);
+    pieces[1].round_from(channels + Pairs);
   }
 };

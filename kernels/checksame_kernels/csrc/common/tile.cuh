@@ -6,8 +6,9 @@
 template <int Height, int Width>
 struct alignas(128) Tile {
   static_assert(Width % 64 == 0);
+  static constexpr int kHeight = Height;
   uint16_t elements[Height * Width];
 
   DEVICE_MEMBER uint16_t* chunk(int row, int index) { return elements + row * Width + (index ^ (row & 7)) * 8; }
-  DEVICE_MEMBER uint16_t& at(int row, int channel) { return chunk(row, channel / 8)[channel % 8]; }
+  DEVICE_MEMBER uint16_t& at(int row, unsigned channel) { return chunk(row, channel / 8)[channel % 8]; }
 };

@@ -29,6 +29,12 @@ inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x
 template <class T> T __ldg(const T* pointer) { return *pointer; }
 template <class T> T __ldcg(const T* pointer) { return *pointer; }
 
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choices) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((uint64_t{high} << 32 | low) >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
 inline void sincospif(float x, float* sine, float* cosine) {
   *sine = sin(M_PI * x);
   *cosine = cos(M_PI * x);

@@ -143,6 +143,11 @@ inline void store_if(bool condition, void* global, uint4 x) {
   if (condition) memcpy(global, &x, 16);
 }
 
+inline void store_if(bool condition, void* global, uint32_t low, uint32_t high) {
+  if (condition && reinterpret_cast<uintptr_t>(global) % 8 != 0) host::fail("a store is misaligned");
+  if (condition) *static_cast<uint2*>(global) = {low, high};
+}
+
 inline void store_matrices(void* row, const uint32_t (&m)[4]) {
   host::check_shared(row);
   const auto& rows = host::exchange<uint32_t[32][4]>(host::Meeting::kMatrices, [&](auto& all, int lane) {

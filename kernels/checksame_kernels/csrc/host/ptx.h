@@ -113,5 +113,8 @@ __attribute__((noinline)) void mma(float (&c)[4], const uint32_t (&a)[4], uint32
 }
 
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+inline float fast_tanh(float x) { return tanhf(x); }
+inline float fast_sin(float x) { return sinf(x); }
+inline float fast_cos(float x) { return cosf(x); }
 
 inline uint32_t count_arrival(uint32_t* counter, uint32_t last) { return atomicInc(counter, last); }

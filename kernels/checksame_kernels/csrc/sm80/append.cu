@@ -3,8 +3,7 @@
 
 // Four values over `scale`, as e4m3. A true division, to round as a framework's would.
 DEVICE uint32_t quantise(uint32_t low, uint32_t high, float scale) {
-  const auto narrow = [&](uint16_t bits) { return float_to_e4m3(to_float<Element>(bits) / scale); };
-  return narrow(low) | narrow(low >> 16) << 8 | narrow(high) << 16 | narrow(high >> 16) << 24;
+  return narrow_to_e4m3(low, high, [&](float x) { return x / scale; });
 }
 
 DEVICE void copy_token(const AppendParams& p, const Rows& rows, const Pool& pool, int dim, float scale) {

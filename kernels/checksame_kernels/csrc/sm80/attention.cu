@@ -1,46 +1,12 @@
 // Paged attention and MLA, prefill and decode, on mma.sync. A block runs one work item for one KV head.
 #include "common/partials.cuh"
 #include "sm80/loads.cuh"
-
-using Scores = Accumulator<kWarpKeys>;
-using Output = Accumulator<kWarpChannels>;
-
-DEVICE void multiply_keys(Scores& scores, Tile<kRows, kQkDim>& q, Operands& operands, const WarpPlace& warp) {
-  const int lane = threadIdx.x % 32;
-  scores.clear();
-#pragma unroll
-  for (int chunk = 0; chunk < kQkDim / 8; chunk += 2) {
-    uint32_t a[4], b[4];
-    load_matrices(a, q.chunk(warp.row + lane % 16, chunk + lane / 16));
-#pragma unroll
-    for (int block = 0; block < Scores::kBlocks; block += 2) {
-      load_matrices(b, operands.k.chunk(warp.key + 8 * block + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
-      mma<Element>(scores.values[block], a, b[0], b[1]);
-      mma<Element>(scores.values[block + 1], a, b[2], b[3]);
-    }
-  }
-}
-
-DEVICE void multiply_values(Output& output, const Scores& weights, Operands& operands, const WarpPlace& warp) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int step = 0; step < kWarpKeys / 16; ++step) {
-    uint32_t a[4], b[4];
-    weights.to_operand(step, a);
-#pragma unroll
-    for (int block = 0; block < Output::kBlocks; block += 2) {
-      const int key = warp.key + 16 * step + lane % 16;
-      load_matrices_transposed(b, operands.values().chunk(key, warp.channel / 8 + block + lane / 16));
-      mma<Element>(output.values[block], a, b[0], b[1]);
-      mma<Element>(output.values[block + 1], a, b[2], b[3]);
-    }
-  }
-}
+#include "sm80/products.cuh"
 
 // The mask comes last: a soft cap would turn -inf into a finite logit.
 DEVICE void to_logits(const AttentionParams& p, Scores& scores, int first_key, const KeySpan (&spans)[2]) {
   scores.each([&](float& x, int, int) { x = __fmul_rn(x, p.score_scale); });
-  if (p.cap != 0.f) scores.each([&](float& x, int, int) { x = p.cap * tanhf(x); });
+  if (p.cap != 0.f) scores.each([&](float& x, int, int) { x = p.cap * fast_tanh(x); });
   if (first_key < spans[1].first || first_key + kWarpKeys - 1 > spans[0].last) mask_scores(scores, first_key, spans);
 }
 
@@ -58,21 +24,22 @@ DEVICE void attend(const AttentionParams& p, const Work& work, SharedMemory& sha
   };
   if (steps > 0) load_queries(p, work, shared.loop.q);
   for (int step = 0; step < kStages - 1; ++step) prefetch(step);
+  if constexpr (kFusedRope) shared.loop.rope.prepare(p.rotation);
 
   for (int step = 0; step < steps; ++step) {
     wait_copies<kStages - 2>();
     __syncthreads();  // this step's keys have landed, and the last step's stage is free
     prefetch(step + kStages - 1);
-    Operands& operands = ready_operands(p, work, shared, step);
+    auto& operands = ready_operands(p, work, shared.loop, step);
     if (warp.row >= work.rows) continue;
 
     Scores scores;
     float decay[2];
-    multiply_keys(scores, shared.loop.q, operands, warp);
+    multiply_keys(scores, shared.loop.q, operands.k, warp);
     to_logits(p, scores, work.key_begin + step * kKeys + warp.key, spans);
     softmax.absorb(scores, 1.f, decay);
     output.scale_rows(decay);
-    multiply_values(output, scores, operands, warp);
+    multiply_values(output, scores, operands.values(), warp);
   }
 }
 
@@ -85,11 +52,7 @@ DEVICE void share_results(const Work& work, SharedMemory& shared, const Output& 
     if (warp.row + lane_row(half) >= work.rows) continue;
     float* row = shared.finish.rows[warp.part][warp.row + lane_row(half)];
     if (warp.channel + lane_column() == 0) *reinterpret_cast<float2*>(row + kVDim) = {softmax.peak[half], sum};
-#pragma unroll
-    for (int block = 0; block < Output::kBlocks; ++block) {
-      const float* pair = &output.values[block][2 * half];
-      *reinterpret_cast<float2*>(row + warp.channel + 8 * block + lane_column()) = {pair[0], pair[1]};
-    }
+    store_channels(row + warp.channel, output, half);
   }
 }
 

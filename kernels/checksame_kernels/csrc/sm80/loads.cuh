@@ -1,6 +1,5 @@
 // Brings queries, keys and values into shared memory, and readies them for the tensor cores.
 #pragma once
-#include "common/rotation.cuh"
 #include "common/work.cuh"
 #include "sm80/tiles.cuh"
 
@@ -89,29 +88,20 @@ DEVICE void widen(Fp8Tile<kKeys, Width>& narrow, Tile<kKeys, Width>& wide) {
   static_assert(kKeys * Width / 8 % kThreads == 0);
   uint2 bytes[kChunks];  // all read first, since the compiler cannot tell that the stores leave them alone
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) bytes[i] = reinterpret_cast<const uint2*>(narrow.elements)[threadIdx.x + i * kThreads];
+  for (int i = 0; i < kChunks; ++i) {
+    const int row = (threadIdx.x + i * kThreads) / (Width / 8), chunk = (threadIdx.x + i * kThreads) % (Width / 8);
+    bytes[i] = reinterpret_cast<const uint2*>(narrow.chunk(row, chunk / 2))[chunk % 2];
+  }
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
-    const int chunk = threadIdx.x + i * kThreads;
-    *reinterpret_cast<uint4*>(wide.chunk(chunk / (Width / 8), chunk % (Width / 8))) = {
-        widen_e4m3_pair(bytes[i].x), widen_e4m3_pair(bytes[i].x >> 16),
-        widen_e4m3_pair(bytes[i].y), widen_e4m3_pair(bytes[i].y >> 16)};
+    const int row = (threadIdx.x + i * kThreads) / (Width / 8), chunk = (threadIdx.x + i * kThreads) % (Width / 8);
+    *reinterpret_cast<uint4*>(wide.chunk(row, chunk)) = widen_e4m3(bytes[i]);
   }
 }
 
-template <class TileType, class PositionOfRow>
-DEVICE void rotate_rows(const Rotation& rotation, TileType& tile, int rows, PositionOfRow position_of) {
-  for (int index = threadIdx.x % 32; index < rotation.pairs; index += 32) {
-    const RotaryPair pair(rotation, index);
-    for (int row = threadIdx.x / 32; row < rows; row += kWarps) {
-      Angle(pair, position_of(row)).rotate(tile.at(row, pair.first), tile.at(row, pair.second));
-    }
-  }
-}
-
-template <bool Fp8>
-DEVICE Operands& widened(StageRing<Fp8>& ring, int stage) {
-  if constexpr (Fp8) {
+template <bool Fp8, bool InRegisters>
+DEVICE auto& widened(StageRing<Fp8, InRegisters>& ring, int stage) {
+  if constexpr (Fp8 && !InRegisters) {
     widen(ring.stages[stage].k, ring.widened.k);
     widen(ring.stages[stage].v, ring.widened.values());
     __syncthreads();
@@ -122,13 +112,12 @@ DEVICE Operands& widened(StageRing<Fp8>& ring, int stage) {
 }
 
 // Call from all threads, once the step's copies have landed.
-DEVICE Operands& ready_operands(const AttentionParams& p, const Work& work, SharedMemory& shared, int step) {
-  Operands& operands = widened(shared.loop.ring, step % kStages);
+template <class Loop>
+DEVICE auto& ready_operands(const AttentionParams& p, const Work& work, Loop& loop, int step) {
+  auto& operands = widened(loop.ring, step % kStages);
   if constexpr (kFusedRope) {
-    if (step == 0) {
-      rotate_rows(p.rotation, shared.loop.q, work.rows, [&](int row) { return RowPlace(p, work, row).position; });
-    }
-    rotate_rows(p.rotation, operands.k, kKeys, [&](int row) { return work.key_begin + step * kKeys + row; });
+    if (step == 0) loop.rope.rotate_queries(p, work, loop.q);
+    loop.rope.template rotate_keys<4>(p, work, operands.k, work.key_begin + step * kKeys);
     __syncthreads();
   }
   return operands;

@@ -1,22 +1,45 @@
-// Merges attention outputs over disjoint sets of keys, by their base-e LSE. A block takes one row.
+// Merges attention outputs over disjoint sets of keys, by their base-e LSE.
+// A thread takes WIDTH channels of one row, and has BATCH parts of them in flight.
+#include "common/packed.cuh"
 #include "common/softmax.cuh"
 
-extern "C" __global__ void merge(const __grid_constant__ MergeParams p) {
-  const auto row_of = [&](int part) { return int64_t{part} * p.rows + blockIdx.x; };
-  float peak = minus_infinity(), sum = 0.f;
-  for (int part = 0; part < p.parts; ++part) peak = fmaxf(peak, p.lses[row_of(part)]);
-  const float base = exponent_base(peak);
-  for (int part = 0; part < p.parts; ++part) sum += expf(p.lses[row_of(part)] - base);
-  if (threadIdx.x == 0) p.lse[blockIdx.x] = base + logf(sum);
+using Piece = Packed<WIDTH>;
 
-  const auto* outs = reinterpret_cast<const Element::Bits*>(p.outs);
-  for (int channel = threadIdx.x; channel < p.dim; channel += THREADS) {
-    float total = 0.f;
-    for (int part = 0; part < p.parts; ++part) {
-      const float lse = p.lses[row_of(part)];
-      // A part without keys may hold anything.
-      if (lse != minus_infinity()) total += expf(lse - base) / sum * to_float<Element>(outs[row_of(part) * p.dim + channel]);
+extern "C" __global__ void __launch_bounds__(THREADS) merge(const __grid_constant__ MergeParams p) {
+  const int row_pieces = max(p.dim / WIDTH, 1);  // a row without channels still has an LSE
+  const int64_t index = int64_t{blockIdx.x} * THREADS + threadIdx.x, row = index / row_pieces;
+  if (row >= p.rows) return;
+  const Piece* outs = reinterpret_cast<const Piece*>(p.outs) + index;
+
+  float peak = minus_infinity(), sum = 0.f, mean[WIDTH] = {};
+  for (int begin = 0; begin < p.parts; begin += BATCH) {
+    float lses[BATCH], weights[BATCH];
+    Piece pieces[BATCH] = {};
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int64_t rows_before = int64_t{begin + i} * p.rows;
+      lses[i] = begin + i < p.parts ? p.lses[rows_before + row] : minus_infinity();
+      if (begin + i < p.parts && p.dim) pieces[i] = outs[rows_before * row_pieces];
     }
-    reinterpret_cast<Element::Bits*>(p.out)[row_of(0) * p.dim + channel] = from_float<Element>(total);
+    const float old_peak = peak;
+#pragma unroll
+    for (const float lse : lses) peak = fmaxf(peak, lse);
+    const float base = exponent_base(peak), kept = sum * expf(old_peak - base);
+    sum = kept;
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) sum += weights[i] = expf(lses[i] - base);
+    const float share = sum == 0.f ? 0.f : 1.f / sum;
+#pragma unroll
+    for (float& x : mean) x *= kept * share;
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      if (lses[i] == minus_infinity()) continue;  // a part without keys may hold anything
+#pragma unroll
+      for (int channel = 0; channel < WIDTH; ++channel) mean[channel] += weights[i] * share * pieces[i][channel];
+    }
   }
+  if (index == row * row_pieces) p.lse[row] = peak + logf(sum);
+  Piece merged;
+  merged.round_from(mean);
+  if (p.dim) reinterpret_cast<Piece*>(p.out)[index] = merged;
 }

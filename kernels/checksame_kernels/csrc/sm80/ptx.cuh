@@ -96,10 +96,17 @@ DEVICE float to_float(typename T::Bits bits) {
 }
 
 #if __CUDA_ARCH__ >= 890
-DEVICE uint32_t e4m3_pair_to_halves(uint16_t bytes) {
-  uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
+DEVICE uint2 e4m3_to_halves(uint32_t bytes) {
+  uint2 halves;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(halves.x), "=r"(halves.y) : "r"(bytes));
   return halves;
+}
+
+DEVICE uint16_t floats_to_e4m3_pair(float low, float high) {
+  uint16_t bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  return bytes;
 }
 #endif
 
@@ -107,6 +114,15 @@ DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// The relative error is at most 2^-11.
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_sin(float x) { return __sinf(x); }
+DEVICE float fast_cos(float x) { return __cosf(x); }
 
 // Returns the old count, and wraps to zero after `last`. Releases earlier writes and acquires those of others.
 DEVICE uint32_t count_arrival(uint32_t* counter, uint32_t last) {

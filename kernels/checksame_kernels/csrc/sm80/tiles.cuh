@@ -1,5 +1,6 @@
 // The attention kernel's shape, fixed by the build (see variants.py), and its shared memory.
 #pragma once
+#include "common/fused_rope.cuh"
 #include "common/tile.cuh"
 
 constexpr int kQkDim = QK_DIM, kVDim = V_DIM;
@@ -13,6 +14,9 @@ constexpr int kRows = ROWS, kKeys = KEYS, kStages = STAGES;
 constexpr int kWarpKeys = kKeys / kKeyWarps, kWarpChannels = kVDim / kChannelWarps;
 static_assert(kThreads == THREADS && kWarpKeys % 16 == 0 && kStages >= 2);
 
+// Where several warps read a key, or it must be rotated, an fp8 cache is widened once, in shared memory.
+constexpr bool kWidensInRegisters = kFp8Cache && !kFusedRope && kRowWarps == 1;
+
 struct WarpPlace {
   int row, part, key, channel;  // `part` counts the warps along the keys
 
@@ -25,11 +29,14 @@ struct WarpPlace {
   }
 };
 
+// Swizzled like a Tile. Rows of 64 or 192 bytes start in either half of the banks by turns.
 template <int Height, int Width>
 struct alignas(128) Fp8Tile {
   uint8_t elements[Height * Width];
 
-  DEVICE_MEMBER uint8_t* chunk(int row, int index) { return elements + row * Width + index * 16; }
+  DEVICE_MEMBER uint8_t* chunk(int row, int index) {
+    return elements + row * Width + (index ^ (Width % 128 ? row >> 1 & 3 : row & 7)) * 16;
+  }
 };
 
 // One step's keys and values. In MLA the values are the keys' first channels.
@@ -48,13 +55,18 @@ struct KeysAndValues<TileType, true> {
 
 using Operands = KeysAndValues<Tile, kMla>;
 
-template <bool Fp8>
+template <bool Fp8, bool InRegisters>
 struct StageRing {
   Operands stages[kStages];
 };
 
 template <>
-struct StageRing<true> {
+struct StageRing<true, true> {
+  KeysAndValues<Fp8Tile, false> stages[kStages];
+};
+
+template <>
+struct StageRing<true, false> {
   KeysAndValues<Fp8Tile, false> stages[kStages];
   Operands widened;
 };
@@ -62,7 +74,8 @@ struct StageRing<true> {
 union SharedMemory {
   struct {
     Tile<kRows, kQkDim> q;
-    StageRing<kFp8Cache> ring;
+    StageRing<kFp8Cache, kWidensInRegisters> ring;
+    FusedRope<kFusedRope ? kQkDim : 2, kThreads> rope;
   } loop;
   struct {
     float rows[kKeyWarps][kRows][kVDim + 8];  // weighted values, then the peak and the sum

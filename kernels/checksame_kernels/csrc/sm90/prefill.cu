@@ -87,7 +87,7 @@ class Consumer {
     --steps_left;
     if constexpr (!kQueriesInRegisters) shared.q_released.arrive_warp(steps_left == 0);
 
-    if constexpr (kSoftCap) scores.each([&](float& x, int, int) { x = tanhf(x * p.score_scale); });
+    if constexpr (kSoftCap) scores.each([&](float& x, int, int) { x = fast_tanh(x * p.score_scale); });
     if (first_key < spans[1].first || first_key + kKeys - 1 > spans[0].last) mask_scores(scores, first_key, spans);
     softmax.absorb(scores, kSoftCap ? p.cap : p.score_scale, decay);
     first_key += kKeys;
@@ -110,7 +110,7 @@ class Consumer {
     const Work work = shared.tasks[(turn - 1) % kTaskSlots].work;
     float factors[2];
     store_totals<kVDim>(p, work, ended, first_row(), work.rows, factors);
-    store_values<kVDim>(p, work, output, factors, first_row(), work.rows, 0);
+    store_values<kVDim, true>(p, work, output, factors, first_row(), work.rows, 0);
   }
 
   // Leaves this step's softmax in `scores`, and all earlier steps in `output`.
@@ -178,10 +178,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill(const __grid_co
   prepare_block(h, shared);
   admit_next_kernel();
   if (warpgroup == 0) {
-    lower_registers<40>();
+    lower_registers<LOADER_REGISTERS>();
     run_loader(h, shared);
   } else {
-    raise_registers<232>();
+    raise_registers<(504 - LOADER_REGISTERS) / 2>();
     Consumer(h.attention, shared, warpgroup - 1).run();
   }
 }

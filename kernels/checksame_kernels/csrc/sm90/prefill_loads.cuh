@@ -1,38 +1,7 @@
-// Prefill's shared memory, and the warpgroup that draws the work and loads it.
+// The warpgroup that draws prefill's work and loads it.
 #pragma once
 #include "sm90/boxes.cuh"
-#include "sm90/wgmma.cuh"
-
-constexpr int kQkDim = QK_DIM, kVDim = V_DIM, kRows = 128, kKeys = KEYS, kStages = STAGES;
-constexpr bool kBulkCopies = BULK_COPIES;  // else a copy_async for each chunk, which serves any page size
-constexpr int kConsumerWarps = 8, kLoaderBarrier = 1;
-constexpr int kTaskSlots = 4;  // an item is stored only after the next has begun, while a third is being loaded
-
-struct Task {
-  Work work;
-  int first_key, steps;  // no steps: no more work. An item without keys gets one step of zeros.
-};
-
-template <int Dim>
-struct KeyRing {
-  Panels<kKeys, Dim> stages[kStages];
-};
-
-struct RingBarriers {
-  Barrier landed[kStages], released[kStages];
-};
-
-struct SharedMemory {
-  Panels<kRows, kQkDim> q;
-  KeyRing<kQkDim> k;
-  KeyRing<kVDim> v;
-  Task tasks[kTaskSlots];
-  Barrier q_landed, q_released;  // q_landed also announces the task
-  RingBarriers k_barriers, v_barriers;
-};
-static_assert(sizeof(SharedMemory) <= SHARED_BYTES);
-
-using Ring = RingPlace<kStages>;
+#include "sm90/prefill_conversions.cuh"
 
 // Eight neighbouring threads copy one panel's row at a time.
 template <int Height, int Width>
@@ -96,9 +65,11 @@ class ChunkCopier {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int64_t address = __shfl_sync(~0u, own, turn, 8);
-      copy_row(stage, threadIdx.x / 8 + 16 * turn, reinterpret_cast<const char*>(address), address != 0);
+      const char* source = reinterpret_cast<const char*>(address);
+      if constexpr (kFp8Cache) copy_fp8_row(stage, threadIdx.x / 8 + 16 * turn, source, address != 0);
+      else copy_row(stage, threadIdx.x / 8 + 16 * turn, source, address != 0);
     }
-    landed.arrive_after_copies();
+    kConverts ? commit_copies() : landed.arrive_after_copies();
   }
 };
 
@@ -125,7 +96,7 @@ DEVICE void load_queries(const AttentionParams& p, SharedMemory& shared, const T
       copy_row(shared.q, row, RowPlace(p, task.work, live ? row : 0).in(p.q), live);
     }
   }
-  shared.q_landed.arrive_after_copies();
+  kFusedRope && task.steps ? commit_copies() : shared.q_landed.arrive_after_copies();
   shared.q_landed.arrive_if(threadIdx.x == 0);  // releases the task, which this thread wrote
 }
 
@@ -135,6 +106,7 @@ DEVICE void run_loader(const HopperParams& h, SharedMemory& shared) {
   const int tickets = ticket_count(p);
   int ticket = blockIdx.x;
   Ring ring;
+  if constexpr (kFusedRope) shared.rope.prepare(p.rotation);
   for (int turn = 0;; ++turn) {
     Task& task = shared.tasks[turn % kTaskSlots];
     if (threadIdx.x == 0) task = task_for(h, ticket, tickets);
@@ -151,9 +123,16 @@ DEVICE void run_loader(const HopperParams& h, SharedMemory& shared) {
       shared.k_barriers.released[ring.stage].wait(ring.parity ^ 1);
       copier.copy(h, h.k, p.k, shared.k.stages[ring.stage], shared.k_barriers.landed[ring.stage]);
       const KeyCopier next(h, task.work, task.first_key + (step + 1) * kKeys);
+      if (kFusedRope && step == 0) convert_queries<1>(p, shared, task);
+      if (kConverts && step > 0) convert_keys<2>(p, shared, task, step - 1, ring.previous());
       shared.v_barriers.released[ring.stage].wait(ring.parity ^ 1);
       copier.copy(h, h.v, p.v, shared.v.stages[ring.stage], shared.v_barriers.landed[ring.stage]);
+      if (kConverts && step > 0) convert_values<2>(shared, ring.previous());
       copier = next;
+    }
+    if constexpr (kConverts) {
+      convert_keys<1>(p, shared, task, task.steps - 1, ring.previous());
+      convert_values<0>(shared, ring.previous());
     }
   }
   commit_copies();

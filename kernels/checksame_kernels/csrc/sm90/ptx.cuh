@@ -13,6 +13,8 @@ struct RingPlace {
   DEVICE_MEMBER void advance() {
     if (++stage == Stages) stage = 0, parity ^= 1;
   }
+
+  DEVICE_MEMBER int previous() const { return (stage ? stage : Stages) - 1; }
 };
 
 constexpr int kRowAxis = 1 << 30;
@@ -122,6 +124,11 @@ DEVICE void copy_query_box(void* shared, const TensorMap& map, int channel, int 
 DEVICE void store_if(bool condition, void* global, uint4 x) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
                :: "r"(int{condition}), "l"(global), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}
+
+DEVICE void store_if(bool condition, void* global, uint32_t low, uint32_t high) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }"
+               :: "r"(int{condition}), "l"(global), "r"(low), "r"(high) : "memory");
 }
 
 // The inverse of load_matrices.

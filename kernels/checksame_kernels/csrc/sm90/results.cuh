@@ -12,9 +12,9 @@ DEVICE void trade(uint32_t& low, uint32_t& high, int lane, int bit) {
 }
 
 // A row's four lanes trade until each has 8 adjacent channels, so that stores are 16 bytes wide.
-template <int Channels>
-DEVICE void store_rounded(const Accumulator<Channels>& output, const float (&factors)[2], char* const (&rows)[2],
-                          const bool (&live)[2]) {
+template <bool Fp8, int Channels>
+DEVICE void store_rounded(const AttentionParams& p, const Accumulator<Channels>& output, const float (&factors)[2],
+                          char* const (&rows)[2], const bool (&live)[2]) {
   const int lane = thread_index();
 #pragma unroll
   for (int block = 0; block < Channels / 8; block += 4) {
@@ -28,7 +28,9 @@ DEVICE void store_rounded(const Accumulator<Channels>& output, const float (&fac
       }
       trade(pairs[0], pairs[1], lane, 1), trade(pairs[2], pairs[3], lane, 1);
       trade(pairs[0], pairs[2], lane, 2), trade(pairs[1], pairs[3], lane, 2);
-      store_if(live[half], rows[half] + lane % 4 * 16 + block * 16, {pairs[0], pairs[1], pairs[2], pairs[3]});
+      char* target = rows[half] + (lane % 4 + block) * (Fp8 ? 8 : 16);
+      if constexpr (Fp8) store_if(live[half], target, fp8_output(p, pairs[0], pairs[1]), fp8_output(p, pairs[2], pairs[3]));
+      else store_if(live[half], target, {pairs[0], pairs[1], pairs[2], pairs[3]});
     }
   }
 }
@@ -73,7 +75,7 @@ DEVICE void store_totals(const AttentionParams& p, const Work& work, const Onlin
 }
 
 // Stores the channels from `channel` on.
-template <int Dim, int Channels>
+template <int Dim, bool MayBeFp8 = false, int Channels>
 DEVICE void store_values(const AttentionParams& p, const Work& work, const Accumulator<Channels>& output,
                          const float (&factors)[2], int first_row, int end_row, int channel) {
   if (uniform(first_row >= end_row)) return;
@@ -82,8 +84,11 @@ DEVICE void store_values(const AttentionParams& p, const Work& work, const Accum
   if (uniform(work.splits) > 1) {
     float* partial = PartialRows<Dim>(p, work).at(work.split, rows[0]) + channel;
     store_unrounded(output, {partial, partial + 8 * PartialRows<Dim>::kRowFloats}, live);
+  } else if (MayBeFp8 && p.fp8_out) {
+    const auto start = [&](int row) { return RowPlace(p, work, row).in(p.out) + channel; };
+    store_rounded<true>(p, output, factors, {start(rows[0]), start(rows[1])}, live);
   } else {
     const auto start = [&](int row) { return RowPlace(p, work, row).in(p.out) + 2 * channel; };
-    store_rounded(output, factors, {start(rows[0]), start(rows[1])}, live);
+    store_rounded<false>(p, output, factors, {start(rows[0]), start(rows[1])}, live);
   }
 }

@@ -7,10 +7,11 @@
 // A matrix as panels of 64 channels. A Tile that wide has the hardware's 128-byte swizzle.
 template <int Height, int Width>
 struct alignas(1024) Panels {
-  static constexpr int kCount = Width / 64, kPanelBytes = Height * 128;
+  static constexpr int kHeight = Height, kCount = Width / 64, kPanelBytes = Height * 128;
   Tile<Height, 64> panels[kCount];
 
   DEVICE_MEMBER uint16_t* chunk(int row, int index) { return panels[index / 8].chunk(row, index % 8); }
+  DEVICE_MEMBER uint16_t& at(int row, unsigned channel) { return chunk(row, channel / 8)[channel % 8]; }
 };
 
 // Describes Panels to the tensor cores, as an operand that is summed along its channels or along its rows.
