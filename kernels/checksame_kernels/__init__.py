@@ -1,6 +1,7 @@
 """Paged attention and MLA in CUDA C++. On the device "cpu" the same source runs emulated."""
 
 from checksame_kernels.append import append_kv, append_mla
+from checksame_kernels.capacity import Capacity
 from checksame_kernels.chips import unavailable_reason
 from checksame_kernels.errors import BuildError, CapacityError, LaunchError, PageTableError, PlanError
 from checksame_kernels.launch import EmulatedGraph
@@ -12,7 +13,6 @@ from checksame_kernels.pools import PointerPages
 from checksame_kernels.rope import Rope, apply_rope
 from checksame_kernels.settings import HEAD_DIMS
 from checksame_kernels.validation import validate
-from checksame_kernels.wrapper import Capacity
 
 __all__ = [
     "HEAD_DIMS",

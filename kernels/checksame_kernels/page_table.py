@@ -29,13 +29,14 @@ class PageTable:
     @classmethod
     def from_block_table(
         cls,
-        block_table: Tensor,
+        block_table: Tensor | Sequence[Sequence[int]],
         kv_lens: Tensor | Sequence[int],
         qo_lens: Tensor | Sequence[int],
         page_size: int,
     ) -> "PageTable":
         """From `[requests, max_pages]`, whose entries past a request's pages may hold anything."""
         check_count("page_size", page_size)
+        block_table = as_tensor("block_table", block_table)
         if block_table.ndim != 2 or block_table.dtype not in (torch.int32, torch.int64):
             raise PageTableError(
                 f"block_table is {block_table.dtype} of shape {list(block_table.shape)}; "
@@ -81,6 +82,10 @@ class PageTable:
         for index in indices:
             if not 0 <= index < len(pages):
                 raise PageTableError(f"kv_indices names page {index}, but {len(pages)} pages were given")
+        forms = {index: _form(pages[index]) for index in [0, *indices] if indices}
+        for index, form in forms.items():
+            if form != forms[0]:
+                raise PageTableError(f"page {index} is {form}, but page 0 is {forms[0]}: all must be alike")
         return self._with_entries([pages[index].data_ptr() for index in indices], torch.int64)
 
     def from_pointers(self, pages: Sequence[Tensor]) -> "PageTable":
@@ -92,10 +97,24 @@ class PageTable:
             raise PageTableError(f"kv_indices holds {error.args[0]:#x}, where no given page begins") from None
 
     def _owned(self) -> Tensor:
-        return self.kv_indices[: int(self.kv_indptr[-1])]
+        if (end := int(self.kv_indptr[-1])) > len(self.kv_indices):
+            raise PageTableError(f"kv_indptr ends at {end}, past {len(self.kv_indices)} kv_indices")
+        return self.kv_indices[:end]
 
     def _with_entries(self, entries: list[int], dtype: torch.dtype) -> "PageTable":
         return replace(self, kv_indices=torch.tensor(entries, dtype=dtype, device=self.kv_indices.device))
+
+
+def as_tensor(name: str, values: object) -> Tensor:
+    try:
+        return torch.as_tensor(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PageTableError(f"{name} is no tensor, and cannot be made one: {error}") from None
+
+
+def _form(page: Tensor) -> str:
+    strides = [step for step, size in zip(page.stride(), page.shape, strict=True) if size > 1]
+    return f"{page.dtype} {list(page.shape)} with strides {strides} on {page.device}"
 
 
 def _offsets(counts: Tensor) -> Tensor:
@@ -103,7 +122,7 @@ def _offsets(counts: Tensor) -> Tensor:
 
 
 def _lengths(name: str, values: Tensor | Sequence[int], block_table: Tensor) -> Tensor:
-    lengths = torch.as_tensor(values, device=block_table.device)
+    lengths = as_tensor(name, values).to(block_table.device)
     if lengths.is_floating_point() and lengths.numel():
         raise PageTableError(
             f"{name} is {lengths.dtype}; lengths must be integers (fp16 turns 2049 into 2048)"

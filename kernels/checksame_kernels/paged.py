@@ -15,7 +15,7 @@ from checksame_kernels.arguments import (
 )
 from checksame_kernels.page_table import PageTable
 from checksame_kernels.pools import CacheShape, PointerPages, kv_pools
-from checksame_kernels.rope import Rope
+from checksame_kernels.rope import Rope, check_rope
 from checksame_kernels.settings import HEAD_DIMS, Operands, Settings
 from checksame_kernels.validation import MAX_KEYS
 from checksame_kernels.wrapper import Wrapper
@@ -141,10 +141,7 @@ def _settings(
     check_count("window_left", window_left, least=-1)
     if logits_soft_cap:
         check_finite("logits_soft_cap", logits_soft_cap, positive=True)
-    if rope is not None:
-        if not isinstance(rope, Rope):
-            raise ValueError(f"rope is {rope!r}; expected a Rope or None")
-        rope.rotation(qk_dim)
+    check_rope(rope, qk_dim)
 
     return Settings(
         Operands(dtype, qk_dim, v_dim, fp8_cache=kv_dtype == FP8, fused_rope=rope is not None),

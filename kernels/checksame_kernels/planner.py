@@ -16,7 +16,8 @@ from checksame_kernels.validation import HostTable
 from checksame_kernels.variants import Variant
 
 HEADER_WORDS, ITEM_WORDS = 4, 12
-MAX_SPLITS, INVARIANT_SPLITS = 128, 16
+MAX_SPLITS = 128
+INVARIANT_KEYS, INVARIANT_SPLITS, INVARIANT_QUERIES = 2048, 16, 4
 MAX_WAVES = 6  # the cost model stops splitting at this many items for each worker
 
 _JOB = struct.Struct("3P14i2q10d")  # Job's pointers, 32-bit fields, two limits and Costs, in its order
@@ -88,10 +89,13 @@ def address_of(array: NDArray[np.int32]) -> int:
     return addressof(_NO_BYTES.from_buffer(array.data))
 
 
+def most_tiles(requests: int, tokens: int, settings: Settings, variant: Variant) -> int:
+    return (tokens if variant.one_query else requests) + tokens * settings.group // variant.rows
+
+
 def likely_words(requests: int, tokens: int, settings: Settings, variant: Variant) -> int:
     """Room for the items and counters of any plan whose splits the cost model chooses."""
-    tiles = (tokens if variant.one_query else requests) + tokens * settings.group // variant.rows
-    spread = MAX_WAVES * variant.workers
+    tiles, spread = most_tiles(requests, tokens, settings, variant), MAX_WAVES * variant.workers
     return 2 * HEADER_WORDS + ITEM_WORDS * max(tiles, spread) + spread
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from checksame_kernels.arguments import check_choice, check_tensor, outer_strides
+from checksame_kernels.arguments import check_choice, check_count, check_tensor, outer_strides
 from checksame_kernels.params import Pool
 from checksame_kernels.validation import HostTable
 
@@ -97,7 +97,8 @@ def _pool(name: str, cache: Tensor, layout: str) -> Pool:
 def _pointer_pools(cache: PointerPages, table: HostTable, shape: CacheShape) -> Pools:
     axes = {"layers": None, "K and V": 2, "kv_heads": shape.kv_heads, "page_size": table.page_size}
     check_tensor("a pointer page", cache.page, {**axes, "dim": shape.k_dim}, shape.dtypes, shape.device)
-    if not 0 <= cache.layer < len(cache.page):
+    check_count("layer", cache.layer, least=0)
+    if cache.layer >= len(cache.page):
         raise ValueError(f"layer is {cache.layer}, but a page holds {len(cache.page)} layers")
     layer, half, head, slot = outer_strides("a pointer page", cache.page)
     k, v = (Pool(cache.layer * layer + offset, 1, slot, head) for offset in (0, half))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -29,11 +30,18 @@ class Rope:
         check_finite("the RoPE base", self.base, positive=True)
         check_finite("the RoPE scale", self.scale, positive=True)
         dim = head_dim if self.dim is None else self.dim
-        if dim % 2 or not 0 < dim <= head_dim:
-            raise ValueError(f"the RoPE dim is {dim}; expected an even number from 2 to {head_dim}")
+        if not isinstance(dim, Integral) or dim % 2 or not 0 < dim <= head_dim:
+            raise ValueError(f"the RoPE dim is {dim!r}; expected an even integer from 2 to {head_dim}")
         return Rotation(
             1 / (math.tau * self.scale), 2 * math.log2(self.base) / dim, dim // 2, self.interleaved
         )
+
+
+def check_rope(rope: Rope | None, head_dim: int) -> None:
+    if not isinstance(rope, Rope | None):
+        raise ValueError(f"rope is {rope!r}; expected a Rope or None")
+    if rope:
+        rope.rotation(head_dim)
 
 
 def rope_kernel(dtype: torch.dtype) -> Specialisation:
@@ -46,6 +54,7 @@ def apply_rope(q: Tensor, k: Tensor, positions: Tensor, rope: Rope | None = None
     tokens, q_heads, dim = q.shape
     check_tensor("k", k, {"tokens": tokens, "kv_heads": None, "dim": dim}, [q.dtype], q.device)
     check_tensor("positions", positions, {"tokens": tokens}, [torch.int32], q.device)
+    check_rope(rope, dim)
     check_writable("q", q)
     check_writable("k", k)
     positions = positions.contiguous()

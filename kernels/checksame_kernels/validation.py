@@ -65,17 +65,39 @@ class HostTable:
             )
         return np.stack([pages, slots], axis=1)
 
+    def refuse_overwrites(self, window_left: int) -> None:
+        """Of a key in use. Requests may share a prefix that one of them is appending: its positions agree."""
+        size, queries = self.page_size, np.diff(self.qo_indptr)
+        request = np.repeat(np.arange(len(queries)), np.diff(self.kv_indptr))  # for each entry of `pages`
+        origin = (np.arange(len(request)) - self.kv_indptr[request]) * size
+        end, first_new = self.kv_lens[request] - origin, (self.kv_lens - queries)[request] - origin  # slots
+        first_used = first_new - window_left if window_left >= 0 else np.zeros_like(end)
+        written = np.flatnonzero(first_new < np.minimum(end, size))
+
+        order = np.argsort(self.pages, kind="stable")
+        spans = (np.searchsorted(self.pages[order], self.pages[written], side) for side in ("left", "right"))
+        for entry, low, high in zip(written, *spans, strict=True):
+            for other in order[low:high] if high - low > 1 else ():
+                slot = max(first_new[entry], first_used[other], 0)
+                if origin[other] != origin[entry] and slot < min(end[entry], end[other], size):
+                    raise PageTableError(
+                        f"request {request[entry]} (position {origin[entry] + slot}) appends to slot {slot} "
+                        f"of page {self.pages[entry]}, which holds position {origin[other] + slot} of "
+                        f"request {request[other]}: was its page never allocated?"
+                    )
+
 
 def validate(
     table: PageTable,
     pool_pages: int | None = None,
     appending: bool = False,
     kv_lens: Tensor | Sequence[int] | None = None,
+    window_left: int = -1,
 ) -> None:
     """Raises PageTableError for the first fault.
 
     `appending` also checks the slots that the rows of q would be appended to, and `kv_lens` that lengths
-    kept elsewhere agree with the table.
+    kept elsewhere agree with the table. An append may overwrite keys that lie left of `window_left`.
     """
     host = to_host(table)
     if pool_pages is not None:
@@ -83,7 +105,9 @@ def validate(
     if kv_lens is not None:
         _check_lengths(host, torch.as_tensor(kv_lens))
     if appending:
+        check_count("window_left", window_left, least=-1)
         host.appended_slots()
+        host.refuse_overwrites(window_left)
 
 
 def to_host(table: PageTable) -> HostTable:

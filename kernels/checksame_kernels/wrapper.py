@@ -14,6 +14,7 @@ from checksame_kernels.arguments import (
     outer_strides,
     rows_of,
 )
+from checksame_kernels.capacity import WORKSPACE_BYTES, Capacity, room_for
 from checksame_kernels.chips import chip_of, resolve
 from checksame_kernels.errors import CapacityError, PlanError
 from checksame_kernels.launch import Kernel, is_capturing
@@ -25,24 +26,6 @@ from checksame_kernels.scanning import scanned
 from checksame_kernels.settings import Settings
 from checksame_kernels.validation import HostTable, to_host
 from checksame_kernels.variants import Run, Variant
-
-WORKSPACE_BYTES = 64 << 20  # the most that the cost model spends on splits
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """The largest batch that a wrapper will plan. `pages` counts entries of `kv_indices`."""
-
-    requests: int
-    tokens: int
-    pages: int
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            check_count(f"the capacity for {name}", value, least=0)
-
-
-_NO_CAPACITY = Capacity(0, 0, 0)
 
 
 class Plan(NamedTuple):
@@ -73,6 +56,8 @@ class Wrapper:
         workspace: Tensor | None = None,
     ) -> None:
         """`capacity` sizes the buffers ahead, for graphs. `workspace` is uint8, and may hold anything."""
+        if not isinstance(capacity, Capacity | None):
+            raise ValueError(f"capacity is {capacity!r}; expected a Capacity or None")
         self.device = resolve(device)
         self.capacity = capacity
         self._chip = chip_of(self.device)
@@ -115,7 +100,7 @@ class Wrapper:
         room = self._room()
         schedule = planner.best_schedule(table, settings, variants, splits, room)
         kernels = schedule.variant.load(self.device)
-        self._reserve(schedule, settings)
+        self._reserve(schedule, settings, splits)
         # From pageable memory the driver stages the words before it returns, so they may then be freed.
         self._words[: len(schedule.words)].copy_(torch.from_numpy(schedule.words), non_blocking=True)
         self._plan = Plan(table, settings, schedule, kernels)
@@ -125,8 +110,7 @@ class Wrapper:
             return Room(self._words.numel(), self._captured.workspace_bytes)
         return Room(2**31 - 1, WORKSPACE_BYTES if self._owns_workspace else self._workspace.numel())
 
-    def _reserve(self, schedule: Schedule, settings: Settings) -> None:
-        variant = schedule.variant
+    def _reserve(self, schedule: Schedule, settings: Settings, splits: int | None) -> None:
         words, workspace_bytes = len(schedule.words), schedule.workspace_bytes
         if self._captured and words > self._words.numel():
             raise CapacityError(
@@ -140,17 +124,13 @@ class Wrapper:
         if self._captured:
             return
 
-        capacity = self.capacity or _NO_CAPACITY
-        spare_words = planner.likely_words(capacity.requests, capacity.tokens, settings, variant)
-        if settings.batch_invariant:
-            spare_words *= planner.INVARIANT_SPLITS
-        words = max(words, spare_words + 2 * capacity.pages)
+        if self.capacity:
+            spare = room_for(self.capacity, settings, schedule.variant, splits)
+            words, workspace_bytes = max(words, spare.words), max(workspace_bytes, spare.workspace_bytes)
+        else:
+            words = max(words, planner.likely_words(0, 0, settings, schedule.variant))
         if words > self._words.numel():
             self._words = self._empty(words * 3 // 2, torch.int32)
-        if self.capacity:
-            partial_rows = planner.MAX_WAVES * variant.workers * variant.rows
-            spare_bytes = min(WORKSPACE_BYTES, partial_rows * planner.partial_row_bytes(settings))
-            workspace_bytes = max(workspace_bytes, spare_bytes)
         if workspace_bytes > self._workspace.numel() and self._owns_workspace:
             self._workspace = self._empty(workspace_bytes, torch.uint8)
 

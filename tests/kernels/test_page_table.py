@@ -68,6 +68,28 @@ def test_validate_names_the_request_and_the_fault(changes, options, message):
         ck.validate(replace(TABLE, **changes), **options)
 
 
+def test_an_append_must_not_land_on_a_key_in_use():
+    def validate(blocks, kv_lens, qo_lens, **options):
+        ck.validate(ck.PageTable.from_block_table(blocks, kv_lens, qo_lens, 16), appending=True, **options)
+
+    with pytest.raises(ck.PageTableError, match=r"request 1 \(position 16\).* position 0 of request 0"):
+        validate([[0, 1], [2, 0]], [21, 17], [1, 1])
+    with pytest.raises(ck.PageTableError, match="slot 0 of page 4, which holds position 0 of request 0"):
+        validate([[4, 4]], [17], [1], window_left=16)
+    validate([[4, 4]], [17], [1], window_left=15)  # a ring
+    validate([[0, 1], [0, 2]], [20, 18], [20, 2])  # a prefix that this step appends
+
+
+def test_conversions_refuse_what_they_cannot_spell():
+    with pytest.raises(ck.PageTableError, match=r"page 5 is .* strides \[1, 8\] .* must be alike"):
+        TABLE.to_pointers([torch.empty(8, 8)] * 5 + [torch.empty(8, 8).T])
+    with pytest.raises(ck.PageTableError, match="ends at 3, past 1 kv_indices"):
+        replace(TABLE, kv_indices=ints(1)).block_table()
+    with pytest.raises(ck.PageTableError, match="block_table is no tensor"):
+        ck.PageTable.from_block_table([[1, 2], [3]], [1, 1], [1, 1], 4)
+    assert ck.PageTable.from_block_table(np.array([[3, 2]]), [5], [1], 4).kv_indices.tolist() == [3, 2]
+
+
 @pytest.mark.parametrize(
     ("lengths", "message"),
     [(torch.tensor([2049.0]).half(), "must be integers"), ([9], "take 3 pages"), ([-1], "kv_lens -1")],

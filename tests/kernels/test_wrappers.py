@@ -62,6 +62,25 @@ def test_a_graph_serves_later_plans(device, family, table_of, kind, captured):
             assert (out[tokens:] == out.new_tensor(777)).all()
 
 
+@pytest.mark.parametrize("kind", ["paged", "mla"])
+@pytest.mark.parametrize("mode", [{}, {"splits": 4}, {"splits": 128}, {"batch_invariant": True}], ids=str)
+def test_a_captured_wrapper_plans_every_batch_within_its_capacity(family, kind, mode, device):
+    model = Model(kind, device, family, capacity=ck.Capacity(requests=200, tokens=256, pages=200 * 129))
+    model.q = model.q.new_zeros(256, 32, model.q.shape[2])
+    heads = {"heads" if kind == "mla" else "q_heads": 32}
+
+    def plan(*requests):
+        queries, keys = zip(*requests, strict=True)
+        blocks = torch.zeros(len(requests), -(-max(keys) // 16), dtype=torch.int32)
+        model.plan(ck.PageTable.from_block_table(blocks, keys, queries, 16), **heads, **mode)
+        return model.wrapper._plan.schedule.workspace_bytes
+
+    plan((1, 30))
+    model.capture(tokens=256)
+    batches = ([(1, 2049)] * 200, [(4, 33_000)] * 12, [(4, 6145)] * 64, [(128, 9000)] * 2, [(1, 400_000)])
+    assert max(plan(*requests) for requests in batches) > 0
+
+
 def test_a_captured_wrapper_refuses_what_its_graph_cannot_do(device, table_of):
     model = Model("paged", device)
     model.plan(table_of((2, 30)))
@@ -137,6 +156,7 @@ def test_a_given_workspace_may_be_dirty_or_small(device, table_of, kind):
         ({"rope": True}, "rope is True"),
         ({"splits": 0}, "splits is 0"),
         ({"rope": ck.Rope(dim=130)}, "RoPE dim is 130"),
+        ({"rope": ck.Rope(dim=128 * 0.5)}, "RoPE dim is 64.0; expected an even integer"),
         ({"kernel": "sm90", "sm_scale": -1.0}, "sm90 kernels need a positive sm_scale"),
     ],
 )

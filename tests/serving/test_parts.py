@@ -64,6 +64,7 @@ def test_q_k_and_v_are_views_of_the_biased_projection():
 @pytest.mark.parametrize("group", [*range(1, 11), 16])
 def test_only_decode_with_a_small_group_goes_to_the_decode_kernel(group):
     assert route([1, 1], group)[0] == ("flashinfer-decode" if group <= 5 else "flashinfer-fa2")
+    assert route(torch.tensor([1, 1]), group) == route([1, 1], group)
     assert route([1, 2], group) == ["flashinfer-fa2", "checksame"]
 
 

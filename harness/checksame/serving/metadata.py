@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from checksame.page_tables import Capacity, CapacityError, PageTable, PageTableError, validate
+from checksame_kernels.page_table import as_tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,20 +37,23 @@ class MetadataBuffers:
 
     def fill(
         self,
-        block_table: Tensor,
+        block_table: Tensor | Sequence[Sequence[int]],
         cached_lens: Tensor | Sequence[int],
         new_lens: Tensor | Sequence[int],
         page_size: int,
+        window_left: int = -1,
     ) -> Metadata:
         """New tokens follow the cached ones: a prompt after its prefix, or one token in decode.
 
         The arrays reach the device in one copy. A step that is refused leaves the last one in place.
+        With `window_left`, pages that the window has left may be in use again.
         """
-        cached, new = (torch.as_tensor(lens, device="cpu") for lens in (cached_lens, new_lens))
+        cached, new = as_tensor("cached_lens", cached_lens).cpu(), as_tensor("new_lens", new_lens).cpu()
         if cached.shape != new.shape:
             raise PageTableError(f"cached_lens has shape {list(cached.shape)}, new_lens {list(new.shape)}")
-        table = PageTable.from_block_table(block_table.cpu(), cached + new, new, page_size)
-        validate(table, appending=True)
+        blocks = as_tensor("block_table", block_table).cpu()
+        table = PageTable.from_block_table(blocks, cached + new, new, page_size)
+        validate(table, appending=True, window_left=window_left)
         needs = {"requests": len(new), "tokens": int(table.qo_indptr[-1]), "pages": len(table.kv_indices)}
         for name, need in needs.items():
             if need > (limit := getattr(self.capacity, name)):

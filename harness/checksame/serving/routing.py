@@ -1,19 +1,23 @@
 """Which kernel serves a step."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import SupportsInt
 
 MOST_DECODE_GROUP = 5  # a larger one fills enough of the prefill kernel's tile
 MOST_FLASHMLA_QUERIES = 32
 
 
-def route(qo_lens: Sequence[int], group: int, mla: bool = False, off: Collection[str] = ()) -> list[str]:
+def route(
+    qo_lens: Iterable[SupportsInt], group: int, mla: bool = False, off: Collection[str] = ()
+) -> list[str]:
     """Backends by name, the preferred first; one that cannot serve the step leaves it to the next.
 
     A name in `off` stands for a backend, or for all of its variants.
     """
-    decode = set(qo_lens) == {1}
+    lengths = set(map(int, qo_lens))
+    decode = lengths == {1}
     if mla:
-        uniform = len(set(qo_lens)) == 1 and qo_lens[0] <= MOST_FLASHMLA_QUERIES
+        uniform = len(lengths) == 1 and max(lengths) <= MOST_FLASHMLA_QUERIES
         wanted = {"flashmla": uniform, "flashinfer-fa2": True, "triton": decode}
     else:
         narrow = decode and group <= MOST_DECODE_GROUP

@@ -88,13 +88,18 @@ class OwnKernels:
             try:
                 static.plan(later)
             except ck.CapacityError as error:
-                raise Unsupported(str(error)) from error
+                if len(later.kv_indices) > capacity.pages:
+                    raise Unsupported(str(error)) from error
+                raise
 
         plan(batch)
         return Graph(with_static_queries(batch, capacity.tokens), plan, static.run)
 
     def step_rope(self, batch: Batch) -> None:
         ck.apply_rope(batch.q, batch.k_new, batch.positions, ck.Rope(**asdict(step_rope_of(batch))))
+
+    def merge_parts(self, batch: Batch, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+        return ck.merge(outs, lses)
 
     def append(self, batch: Batch) -> None:
         if batch.case.kind == "mla":
