@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from checksame.checks import Runner
 from checksame.cli.main import app
 
 KERNELS = Path(__file__).parents[1] / "checks" / "cpu_kernels.py"
@@ -42,8 +43,8 @@ def test_every_named_case_passes_a_right_kernel(run):
     result, report = run("check", "-b", FLASH)
     assert result.exit_code == 0
     others = [case["name"] for case in report["cases"] if case["results"][0]["outcome"] != "pass"]
-    # A head dim that this kernel does not declare.
-    assert others == ["peer-faults/dim-192-prefill", "serving-step/dim-192"]
+    # Freed pages, and a head dim, that this kernel does not declare.
+    assert others == ["models/window-freed-pages", "peer-faults/dim-192-prefill", "serving-step/dim-192"]
     assert "mla/twins (reduced)" in result.output
 
 
@@ -99,6 +100,20 @@ def test_ctrl_c_keeps_the_findings_so_far(tmp_path):
     assert (campaign.returncode, "Traceback" in errors) == (1, False)
     assert "ended early: interrupted" in output
     assert list(tmp_path.glob("failures/*.toml"))
+
+
+def test_an_interrupted_check_reports_the_cases_so_far_and_does_not_pass(run, monkeypatch):
+    whole = Runner.run
+
+    def interrupted(runner, case, *arguments, **options):
+        if case.name == "pages/size-7":
+            raise KeyboardInterrupt
+        return whole(runner, case, *arguments, **options)
+
+    monkeypatch.setattr(Runner, "run", interrupted)
+    result, report = run("check", "pages/size-1", "pages/size-7", "-b", "torch", "--in-process")
+    assert (result.exit_code, report["error"]) == (2, "interrupted after 1 of 2 cases")
+    assert [case["name"] for case in report["cases"]] == ["pages/size-1"]
 
 
 def test_a_finding_that_cannot_be_saved_is_printed(run):

@@ -1,14 +1,17 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from checksame.cli.main import app
 from checksame.goldens.inputs import input_digest
+from checksame.goldens.record import store
 from checksame.goldens.store import read_file, write_file
 from checksame.problem import Case, Request, Tokens
 
@@ -103,6 +106,35 @@ def test_a_wrong_output_is_not_recorded():
     assert list(FILE.parent.iterdir()) == [FILE]
 
 
+def test_goldens_that_were_asked_for_and_do_not_apply_are_an_error():
+    Path("other.toml").write_text(CASE)
+    result, _ = run("check", "other.toml", "-b", "torch", "--golden", "golden")
+    assert (result.exit_code, "has no golden of other; it holds mine" in result.output) == (2, True)
+    result, _ = run("check", "mine.toml", "other.toml", "-b", "torch", "--golden", "golden")
+    assert (result.exit_code, "no recording of: other" in result.output) == (0, True)
+
+
+def test_two_cases_of_one_name_are_refused():
+    Path("sub").mkdir()
+    Path("sub/mine.toml").write_text(CASE + "seed = 1")
+    result = record("mine.toml", "sub/mine.toml", "--replace")
+    assert (result.exit_code, "both have a case named mine" in result.output) == (2, True)
+
+
+def test_recordings_that_are_stored_at_once_are_all_kept():
+    (recording,) = read_file(FILE)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: store(FILE.parent, replace(recording, name=f"case-{n}")), range(24)))
+    assert len(read_file(FILE)) == 25
+
+
+def test_a_file_without_a_checksum_is_read():
+    with safe_open(FILE, "pt") as file:
+        metadata = {key: file.metadata()[key] for key in ("format", "index")}
+    save_file({name: tensor.clone() for name, tensor in load_file(FILE).items()}, FILE, metadata)
+    assert [each["outcome"] for each in check()[1]["recorded"]] == ["pass"]
+
+
 def test_an_interrupted_write_leaves_the_old_file(monkeypatch):
     def half(path, data):
         with path.open("wb") as file:
@@ -120,6 +152,7 @@ def test_an_interrupted_write_leaves_the_old_file(monkeypatch):
     [
         (lambda: save_file({}, FILE, {"format": "2"}), "has format 2; this checksame reads format 1"),
         (lambda: FILE.write_bytes(FILE.read_bytes()[:-9]), "is no golden file, or a damaged one"),
+        (lambda: FILE.write_bytes(FILE.read_bytes()[:-2] + b"xy"), "do not match its checksum"),
         (lambda: save_file({"x": torch.ones(1)}, FILE), "is no golden file"),
         (lambda: write_file(FILE, [replace(r, rows=r.rows + 999) for r in read_file(FILE)]), "does not fit"),
         (lambda: FILE.parent.rename("elsewhere"), "there is no folder of goldens"),

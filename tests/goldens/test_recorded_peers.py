@@ -9,11 +9,10 @@ from checksame.checks import Runner
 from checksame.goldens import BUILT_IN_GOLDENS, read_folder
 from checksame.goldens.record import with_reduced_variants
 from checksame.goldens.witness import Goldens
-from checksame.problem.named import select
+from checksame.problem.named import named_cases, select
 
 GOLDENS = Goldens(BUILT_IN_GOLDENS)
 ON_A_CPU = [selected for selected in select([], torch.device("cpu")) if GOLDENS.of(selected)]
-pytestmark = pytest.mark.skipif(not read_folder(BUILT_IN_GOLDENS), reason="golden/ holds no recording")
 
 
 def test_every_golden_has_the_inputs_of_a_named_case():
@@ -27,6 +26,7 @@ def test_the_goldens_are_small_and_come_from_each_peer_on_a_gpu():
     recordings = read_folder(BUILT_IN_GOLDENS)
     assert sum(path.stat().st_size for path in BUILT_IN_GOLDENS.glob("*.safetensors")) <= 5_000_000
     assert {each.backend for each in recordings} >= {"flashinfer-fa2", "flash-attn", "flashmla"}
+    assert {each.name.split("/")[0] for each in recordings} == {c.name.split("/")[0] for c in named_cases()}
     assert all(each.device.startswith("NVIDIA") for each in recordings)
 
 

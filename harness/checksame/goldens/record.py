@@ -11,8 +11,9 @@ import torch
 from checksame.backends.kernel import Output
 from checksame.checks import CaseResult, Runner
 from checksame.checks.trial import Problem
+from checksame.errors import ChecksameError
 from checksame.goldens.inputs import input_digest, matching, require_same_inputs, sampled_rows
-from checksame.goldens.store import Recording, path_of, read_file, write_file
+from checksame.goldens.store import Recording, locked, path_of, read_file, write_file
 from checksame.problem.case_file import to_table
 from checksame.problem.named import Selected
 from checksame.problem.size import reduced
@@ -81,9 +82,25 @@ def _sample(problem: Problem, outputs: Mapping[str, Output]) -> _Sample:
     return _Sample(input_digest(problem.case, problem.tokens), rows, kept)
 
 
+def refuse_namesakes(chosen: Sequence[Selected]) -> None:
+    """A golden is found by its case's name."""
+    first_of: dict[tuple[str, bool], Selected] = {}
+    for selected in chosen:
+        first = first_of.setdefault((selected.case.name, selected.reduced), selected)
+        if first.case != selected.case:
+            raise ChecksameError(
+                f"{first.source} and {selected.source} both have a case named {selected.case.name}, "
+                "and a golden is found by that name: give one another name"
+            )
+
+
+def held_in(folder: Path, backends: Sequence[str]) -> list[Recording]:
+    return [each for name in backends if (path := path_of(folder, name)).exists() for each in read_file(path)]
+
+
 def refuse_stale(folder: Path, backends: Sequence[str], chosen: Sequence[Selected]) -> None:
     """Raises if recording would replace a golden of other inputs."""
-    held = [each for name in backends if (path := path_of(folder, name)).exists() for each in read_file(path)]
+    held = held_in(folder, backends)
     for selected in chosen:
         require_same_inputs(matching(held, selected), selected.case)
 
@@ -91,6 +108,7 @@ def refuse_stale(folder: Path, backends: Sequence[str], chosen: Sequence[Selecte
 def store(folder: Path, recording: Recording) -> Path:
     """The backend's file keeps its recordings of other cases."""
     path = path_of(folder, recording.backend)
-    held = read_file(path) if path.exists() else []
-    write_file(path, [*(each for each in held if each.key != recording.key), recording])
+    with locked(folder):
+        held = held_in(folder, [recording.backend])
+        write_file(path, [*(each for each in held if each.key != recording.key), recording])
     return path

@@ -1,9 +1,12 @@
 """Golden files: safetensors, one for each backend, with an index of its recordings as metadata."""
 
+import fcntl
+import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from importlib.resources import files
 from pathlib import Path
@@ -68,11 +71,20 @@ def read_file(path: Path) -> list[Recording]:
             if version > FORMAT:
                 raise ChecksameError(f"{path} has format {version}; this checksame reads format {FORMAT}")
             tensors = {name: file.get_tensor(name).clone() for name in names}  # not a view of the file
+        if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):
+            raise ValueError("its values do not match its checksum")
         return [_recording(path, facts, key, tensors) for key, facts in json.loads(metadata["index"]).items()]
     except OSError as error:
         raise ChecksameError(f"cannot read {path}: {error.strerror or error}") from error
     except (SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise ChecksameError(f"{path} is no golden file, or a damaged one: {error}") from error
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:32]
 
 
 def _recording(path: Path, facts: dict[str, Any], key: str, tensors: dict[str, Tensor]) -> Recording:
@@ -83,6 +95,22 @@ def _recording(path: Path, facts: dict[str, Any], key: str, tensors: dict[str, T
     if facts["precision"] not in ("fp32", "low") or facts["lse_base"] not in ("e", "2"):
         raise ValueError(f"{key} has an unknown precision or LSE base")
     return Recording(**facts, rows=rows, out=out, lse=lse, file=path)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Lets one process at a time read and rewrite the folder's files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise ChecksameError(f"cannot write to {folder}: {error.strerror}") from error
+    try:
+        with suppress(OSError):  # NFS cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def write_file(path: Path, recordings: Iterable[Recording]) -> None:
@@ -96,7 +124,7 @@ def write_file(path: Path, recordings: Iterable[Recording]) -> None:
             if (tensor := parts.pop(name)) is not None:
                 tensors[f"{recording.key}:{name}"] = tensor.clone(memory_format=torch.contiguous_format)
         index[recording.key] = parts
-    data = save(tensors, {"format": str(FORMAT), "index": json.dumps(index)})
+    data = save(tensors, {"format": str(FORMAT), "index": json.dumps(index), "checksum": _checksum(tensors)})
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

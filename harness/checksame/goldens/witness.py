@@ -13,9 +13,13 @@ from checksame.backends.kernel import Output
 from checksame.checks import Finding, Measure, Result
 from checksame.checks.compare import Comparison
 from checksame.checks.trial import Problem
+from checksame.errors import ChecksameError
 from checksame.goldens.inputs import matching, require_same_inputs
 from checksame.goldens.store import Recording, read_file, read_folder
+from checksame.problem.describe import briefly
 from checksame.problem.named import Selected
+
+RECORDED = " (recorded)"
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Testimony:
 
 
 def label(recording: Recording) -> str:
-    return f"{recording.backend} (recorded)"
+    return recording.backend + RECORDED
 
 
 class Goldens:
@@ -43,7 +47,7 @@ class Goldens:
 
     def __init__(self, folder: Path, named_only: bool = False) -> None:
         """`named_only` keeps a user's file apart from the named case that it was copied from."""
-        self._named_only = named_only
+        self._folder, self._named_only = folder, named_only
         self._recordings = read_folder(folder)
 
     def of(self, selected: Selected) -> list[Recording]:
@@ -53,6 +57,14 @@ class Goldens:
     def admit(self, selected: Selected) -> None:
         """Raises ChecksameError if a recording of the case has other inputs."""
         require_same_inputs(self.of(selected), selected.case)
+
+    def require_any(self, chosen: Sequence[Selected]) -> None:
+        if not any(map(self.of, chosen)):
+            held = list(dict.fromkeys(each.key for each in self._recordings))
+            raise ChecksameError(
+                f"{self._folder} has no golden of {briefly([each.key for each in chosen])}; "
+                f"it holds {briefly(held) or 'none'}"
+            )
 
     def witness(self, selected: Selected) -> "partial[Testimony] | None":
         """For `Runner.run`. It names files, since no tensor goes to a worker."""

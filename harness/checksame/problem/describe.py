@@ -56,3 +56,7 @@ def _lengths(case: Case) -> str:
         return f"{'+'.join(map(str, case.qo_lens))} queries, {'+'.join(map(str, case.kv_lens))} keys"
     spans = [f"{min(n)}-{max(n)}" if min(n) < max(n) else str(n[0]) for n in (case.qo_lens, case.kv_lens)]
     return f"{len(case.requests)} requests of {spans[0]} queries and {spans[1]} keys"
+
+
+def briefly(names: list[str]) -> str:
+    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")

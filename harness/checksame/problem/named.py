@@ -22,6 +22,10 @@ class Selected:
     source: str  # the argument of `checksame check` that runs it again
     reduced: bool = False
 
+    @property
+    def key(self) -> str:
+        return self.case.name + " (reduced)" * self.reduced
+
 
 def named_cases() -> list[Case]:
     return [case for path in sorted(CASES.glob("*.toml")) for case in read_cases(path)]

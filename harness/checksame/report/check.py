@@ -7,7 +7,7 @@ from typing import Any
 
 from checksame.checks import CaseResult, Result, Runner
 from checksame.problem.case_file import to_table
-from checksame.problem.describe import count
+from checksame.problem.describe import briefly, count
 from checksame.problem.named import Selected
 from checksame.report.files import Verdict
 from checksame.report.findings import again, aligned, finding_json, finding_lines, grouped, label, runner_json
@@ -20,6 +20,7 @@ class CheckReport:
     runner: Runner
     rows: Sequence[tuple[Selected, CaseResult]]
     recorded: Recorded | None = None
+    left_out: int = 0  # cases that an interrupt kept from running
 
     @property
     def _results(self) -> list[Result]:
@@ -30,14 +31,21 @@ class CheckReport:
         outcomes = {result.outcome for result in self._results}
         if self.recorded and self.recorded.findings:
             return "fail"
-        return "fail" if "fail" in outcomes else "pass" if "pass" in outcomes else "error"
+        return (
+            "fail" if "fail" in outcomes else "pass" if "pass" in outcomes and not self.left_out else "error"
+        )
 
     @property
     def error(self) -> str:
         if self.verdict != "error":
             return ""
+        if self.left_out:
+            return self._interruption()
         reasons = [f"{r.backend}: {r.reason or 'only known faults'}" for r in self._results]
         return f"nothing was compared ({'; '.join(list(dict.fromkeys(reasons))[:3]) or 'no backend can run'})"
+
+    def _interruption(self) -> str:
+        return f"interrupted after {len(self.rows)} of {count(len(self.rows) + self.left_out, 'case')}"
 
     def lines(self, verbose: bool = False) -> list[str]:
         sections = [
@@ -54,9 +62,8 @@ class CheckReport:
     def _table(self) -> list[str]:
         rows = [["case", *map(label, self.runner.backends)]]
         for selected, ran in self.rows:
-            name = ran.case.name + " (reduced)" * selected.reduced
             results = (ran.results.get(backend.name) for backend in self.runner.backends)
-            rows.append([name, *(_cell(result) if result else "" for result in results)])
+            rows.append([selected.key, *(_cell(result) if result else "" for result in results)])
         title = f"Largest error as a share of its bound (output/LSE), on {self.runner.device_name}"
         return [title, *aligned(rows)]
 
@@ -95,7 +102,7 @@ class CheckReport:
             said += [(who, graph) for who, check, _ in measures if check == "graph"]
             for line in grouped("step", said):
                 cases.setdefault(line, []).append(ran.case.name)
-        return [printable(f"{line} [{_briefly(names)}]") for line, names in cases.items()]
+        return [printable(f"{line} [{briefly(names)}]") for line, names in cases.items()]
 
     def _notes(self, verbose: bool) -> list[str]:
         results = self._results
@@ -105,6 +112,8 @@ class CheckReport:
         )
         skipped = ((r.backend, f"{check} ({why})") for r in results for check, why in r.skipped.items())
         notes += grouped("not checked", skipped)
+        if self.recorded and (missing := self.recorded.missing):
+            notes.append(printable(f"no recording of: {briefly(missing)}"))
         declined = [(r.backend, r.reason) for r in results if r.outcome == "unsupported"]
         if declined and (verbose or len(self.rows) == 1):
             notes += grouped("unsupported", declined)
@@ -128,7 +137,11 @@ class CheckReport:
 
     def _total(self) -> str:
         counts = Counter(result.outcome for result in self._results)
-        parts = ", ".join(f"{number} {outcome}" for outcome, number in counts.most_common())
+        parts = ", ".join(f"{number} {outcome}" for outcome, number in counts.most_common()) or "no result"
+        if self.recorded and self.recorded.findings:
+            parts += f"; the reference departs from {count(len(self.recorded.findings), 'recording')}"
+        if self.left_out:
+            parts += f"; {self._interruption()}"
         size = f"{count(len(self.rows), 'case')} on {count(len(self.runner.backends), 'backend')}"
         return printable(f"{self.verdict.upper()}: {size}: {parts}")
 
@@ -152,10 +165,6 @@ class CheckReport:
                 for selected, ran in self.rows
             ],
         }
-
-
-def _briefly(names: list[str]) -> str:
-    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
 
 
 def _cell(result: Result) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from checksame.checks import CaseResult, Finding, Result
-from checksame.goldens.witness import Difference, Goldens, Testimony
+from checksame.goldens.witness import RECORDED, Difference, Goldens, Testimony
 from checksame.problem.named import Selected
 from checksame.report.findings import aligned, grouped
 
@@ -23,14 +23,22 @@ class Recorded:
     def findings(self) -> list[Finding]:
         return [r.finding for _, heard in self._heard for r in heard.results.values() if r.finding]
 
+    @property
+    def missing(self) -> list[str]:
+        """Empty where no case has a recording, as for a user's own files."""
+        return [selected.key for selected, _ in self.rows if self._heard and not self.goldens.of(selected)]
+
     def table(self, cell: Callable[[Result], str]) -> list[str]:
         names = sorted({name for _, heard in self._heard for name in heard.results})
         if not names:
             return []
-        rows = [["case", *names]]
+        rows = [
+            ["case", *(name.removesuffix(RECORDED) for name in names)],
+            ["", *[RECORDED.strip()] * len(names)],
+        ]
         for selected, heard in self._heard:
             cells = (cell(heard.results[name]) if name in heard.results else "-" for name in names)
-            rows.append([selected.case.name + " (reduced)" * selected.reduced, *cells])
+            rows.append([selected.key, *cells])
         recordings = (each for selected, _ in self._heard for each in self.goldens.of(selected))
         sources = ((r.backend, f"{r.versions.get('backend', '')} on {r.device}") for r in recordings)
         title = "Recordings of peers, not run here: sampled rows against the same reference"

@@ -1,5 +1,6 @@
 """`checksame check`"""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -76,11 +77,14 @@ def check(
             return
         on_cpu = choose_device(device).type == "cpu"
         goldens = _goldens(golden, bool(golden) or (on_cpu and not backend) if recorded is None else recorded)
+        if goldens and (golden or recorded):
+            goldens.require_any(chosen)
         also = [] if backend else list(dict.fromkeys(name for each in chosen for name in each.case.also_on))
         rows = []
         with (
             start_runner(backend, device, strict, known, no_known, timeout, in_process, also) as runner,
             progress_line() as show,
+            suppress(KeyboardInterrupt),
         ):
             for selected in chosen:
                 runner.admit(selected.case)
@@ -92,7 +96,9 @@ def check(
                 only = [each.name for each in runner.backends if each.name not in idle]
                 witness = goldens.witness(selected) if goldens else None
                 rows.append((selected, runner.run(selected.case, only, differences=True, witness=witness)))
-        report = CheckReport(runner, rows, Recorded(goldens, rows) if goldens else None)
+        report = CheckReport(
+            runner, rows, Recorded(goldens, rows) if goldens else None, len(chosen) - len(rows)
+        )
         found = [result.finding for _, ran in rows for result in ran.results.values() if result.finding]
         junit = (junit_path, check_entries(report))
         finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found, junit)

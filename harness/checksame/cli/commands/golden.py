@@ -45,13 +45,14 @@ def record(
         from checksame.report.text import printable
 
         chosen = recorder.with_reduced_variants(select(cases or [], choose_device(device)))
+        recorder.refuse_namesakes(chosen)
         runner = start_runner(backend or list(PEERS), device, False, None, False, timeout, in_process)
         rows, paths = [], set()
         with runner, progress_line() as show:
             for selected in chosen:
                 runner.admit(selected.case)
-            if not replace:
-                recorder.refuse_stale(folder, [each.name for each in runner.backends], chosen)
+            # Even with --replace the files are read first, so that a damaged one stops the run early.
+            recorder.refuse_stale(folder, [each.name for each in runner.backends], [] if replace else chosen)
             for number, selected in enumerate(chosen, start=1):
                 show(f"case {number} of {len(chosen)}: {selected.case.name}")
                 ran, recordings = recorder.record(runner, selected)
