@@ -51,7 +51,7 @@ def test_one_fault_does_not_hide_the_next():
             right = kernel("Flash").hidden(self, batch, rows, keys)
             return super().hidden(batch, rows, keys) if batch.page_size == 1 else right
 
-    summary = fuzz([TwoFaults], examples=60)
+    summary = fuzz([TwoFaults], examples=100)
     assert sorted(finding.cause for finding in summary.findings) == ["missing-keys", "scale"]
 
 

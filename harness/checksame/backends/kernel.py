@@ -16,7 +16,7 @@ from checksame.errors import ChecksameError
 from checksame.problem import Batch
 from checksame.problem.memory import is_out_of_memory, no_copy_of_the_pool
 
-_STEPS = ("plan", "run", "append", "capture", "step_metadata", "step_rope")
+_STEPS = ("plan", "run", "append", "capture", "step_metadata", "step_rope", "merge_parts")
 _GUARD_ROWS = 4
 
 
@@ -79,6 +79,9 @@ class Backend:
         if not self.has(step):
             raise Unsupported(f"has no {step}")
         return self._call(step, batch)
+
+    def merge_parts(self, batch: Batch, outs: Tensor, lses: Tensor) -> Output:
+        return _output(self._call("merge_parts", batch, outs, lses), batch)
 
     def run(self, batch: Batch) -> Output:
         if "out" not in self._keywords["run"]:

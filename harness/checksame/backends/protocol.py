@@ -10,6 +10,7 @@ A kernel is a function `f(batch)`, or a class:
         def run(self, batch): ...         # out, or (out, lse); may accept out= and workspace=
         def append(self, batch): ...      # optional; stores k_new and v_new in the cache; needs no plan
         def capture(self, batch, capacity): ...  # optional; returns replay(batch), which answers like run
+        def merge_parts(self, batch, outs, lses): ...  # optional; its results over disjoint keys, stacked
 
 `capture` sizes static buffers by `capacity`, plans the batch and captures a graph. Its `replay` plans again,
 refills the buffers and replays, without capturing again. Later batches have other lengths and another size,

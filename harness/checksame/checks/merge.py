@@ -4,13 +4,18 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from checksame.backends import Unsupported
 from checksame.checks.compare import Comparison, judge_at
 from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.checks.variants import judge_again, run_variant
 from checksame.problem import Request
-from checksame.reference import Precision, merge
+from checksame.reference import Precision, merge, rounding_of
+from checksame.reference.bounds import lse_floor
+
+_FLUSHED = 2 * 2.0**-126  # fp32 may flush each part's product to zero
 
 
 def check(trial: Trial) -> Measure:
@@ -37,7 +42,31 @@ def check(trial: Trial) -> Measure:
         trial.variant = run.problem.case
         if judge_again(trial, run, "in that part").wrong:
             break
-    return measure
+    if measure.wrong or not trial.backend.has("merge_parts"):
+        return measure
+    try:
+        fault = _own_merge(runs[-1], torch.stack([result.out for result in results]), lses, nats)
+    except Unsupported as refusal:
+        return replace(measure, notes=(f"merge_parts: {refusal}",))
+    return Measure(f"in the {what}, merge_parts {fault}") if fault else measure
+
+
+def _own_merge(part: Trial, outs: Tensor, lses: Tensor, nats: float) -> str | None:
+    """Judged on the parts as they are: a rounding of the result, and fp32 weights."""
+    got = part.backend.merge_parts(part.batch, outs.clone(), lses.float())
+    out, lse = merge(outs.double(), lses * nats)
+    rounding = rounding_of(part.problem.case, part.problem.tokens, part.contract.precision)
+    slip = lse_floor(lse, rounding)
+    spread = merge(outs.double().abs(), lses * nats)[0]
+    bound = rounding.u * out.abs() + 4 * slip[..., None] * spread + 2 * rounding.tiny
+    comparisons = {"output": Comparison(got.out.double(), out, bound + _FLUSHED)}
+    if got.lse is not None:
+        comparisons["LSE"] = Comparison(got.lse.double() * nats, lse, 2 * slip)
+    for name, comparison in comparisons.items():
+        share, error = comparison.largest()
+        if share > 1:
+            return f"gives an {name} that is off by {error:.3g}, {share:.3g} times the bound"
+    return None
 
 
 def _part(whole: Problem, first: int, end: int) -> Problem:
@@ -49,7 +78,7 @@ def _part(whole: Problem, first: int, end: int) -> Problem:
     return Problem(part, whole.device, replace(tokens, k=tokens.k[first:end], v=tokens.v[first:end]))
 
 
-def _held(merged: torch.Tensor, parts: list[Problem], precision: Precision) -> Comparison:
+def _held(merged: Tensor, parts: list[Problem], precision: Precision) -> Comparison:
     """Each part may be off by its bound, and its weight by both LSEs' bounds."""
     truths = [part.truth(precision) for part in parts]
     want, lse = merge(torch.stack([t.out for t in truths]), torch.stack([t.lse for t in truths]))

@@ -1,4 +1,4 @@
-"""One plan serves every layer: a second run, on other queries, is right too."""
+"""One plan serves every layer: a second run, on other queries, keys and values, is right too."""
 
 from dataclasses import replace
 
@@ -8,22 +8,24 @@ from checksame.checks.trial import Trial
 
 
 def check(trial: Trial) -> Measure:
-    problem = trial.problem.with_other_queries
+    problem = trial.problem.of_another_layer
 
     def judge_run() -> Measure:
         return judge_output(problem, trial.contract, trial.backend.run(trial.batch).out)
 
-    trial.batch.set_queries(problem.tokens.q)
+    trial.batch.refill(problem.tokens)
     try:
         measure = judge_run()
         if not measure.wrong:
             return measure
-        # The other queries may only have brought out a fault that the first ones hid.
+        # The other values may only have brought out a fault that the first ones hid.
         trial.backend.plan(trial.batch)
         if judge_run().wrong:
             verdict = "it is wrong on a fresh plan too, so reusing the plan is not the cause"
         else:
             verdict = "it is right on a fresh plan"
-        return replace(measure, fault=f"with other queries, {measure.fault}\n{verdict}")
+        return replace(
+            measure, fault=f"with other queries and another layer's cache, {measure.fault}\n{verdict}"
+        )
     finally:
-        trial.batch.set_queries(trial.problem.tokens.q)
+        trial.batch.refill(trial.problem.tokens)

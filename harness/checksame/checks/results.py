@@ -15,7 +15,7 @@ class BackendInfo:
     name: str
     version: str
     contract: Contract
-    abilities: frozenset[str] = frozenset()  # of "plan", "append", "capture", "out" and "workspace"
+    abilities: frozenset[str] = frozenset()  # its optional methods, and "out" and "workspace"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from checksame.backends.kernel import Backend, Output
 from checksame.backends.registry import choose_device, resolve
 from checksame.checks.attempt import attempt
+from checksame.checks.flows import FLOW_CHECKS
 from checksame.checks.known import KnownFault, load_faults
 from checksame.checks.results import BackendInfo, CaseResult, Finding, Result
 from checksame.checks.table import checks_of
@@ -23,6 +24,7 @@ from checksame.problem.size import memory_free, memory_needed, require_room
 _T = TypeVar("_T")
 # Sees a case's tensors where they live, and gives something plain.
 Witness = Callable[[Problem, dict[str, Output]], Any]
+_OPTIONAL_STEPS = ("plan", "append", "capture", "step_metadata", "step_rope")
 _MOST_CACHED_BYTES = 4 << 30  # that the GPU's allocator may keep between cases
 
 
@@ -196,15 +198,15 @@ def _cached_bytes(device: torch.device) -> int:
 
 
 def _info(backend: Backend) -> BackendInfo:
-    abilities = [step for step in ("plan", "append", "capture") if backend.has(step)]
+    abilities = [step for step in _OPTIONAL_STEPS if backend.has(step)]
     abilities += [keyword for keyword in ("out", "workspace") if backend.accepts(keyword)]
     return BackendInfo(backend.name, backend.version, backend.contract, frozenset(abilities))
 
 
 def _explained(finding: Finding, backend: Backend, trial: Trial | None) -> Finding:
-    """Only a wrong output or LSE has an explanation beyond its check's message."""
+    """Only a wrong output or LSE of one plain call has an explanation beyond its check's message."""
     explanation = None
-    if finding.kind in ("output", "lse"):
+    if finding.kind in ("output", "lse") and finding.check not in FLOW_CHECKS:
         first_run = trial and trial.problem.case == finding.case and not finding.symptom
         output = trial.output if trial and first_run else None
         explanation = explain(replace(finding.subject, checks=()), backend, output)

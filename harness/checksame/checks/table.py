@@ -51,6 +51,7 @@ CHECKS: dict[str, Callable[[Trial], Measure]] = {
 }
 ALWAYS = ("output", "lse", "guards", "inputs")
 OPTIONAL = tuple(name for name in CHECKS if name not in (*ALWAYS, *FLOW_CHECKS))
+FUZZED = (*OPTIONAL, "serving")  # not "capacity", which goes past what a graph was told to serve
 
 
 def checks_of(case: Case) -> list[str]:

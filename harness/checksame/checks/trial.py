@@ -46,6 +46,10 @@ class Problem:
     def with_other_queries(self) -> "Problem":
         return Problem(self.case, self.device, self.tokens.with_other_queries(self.case))
 
+    @cached_property
+    def of_another_layer(self) -> "Problem":
+        return Problem(self.case, self.device, self.tokens.of_another_layer(self.case))
+
 
 class Trial:
     """The backend has planned and run `batch`, or `call` has, and gave `output`."""

@@ -1,5 +1,7 @@
 """In a batch of identical requests on different pages, each has the same result."""
 
+from dataclasses import replace
+
 from checksame.checks.bits import changed_bits, rows_of
 from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
@@ -25,10 +27,13 @@ def check(trial: Trial) -> Measure:
         own = rows_of(trial.output, sum(case.qo_lens[:place]), rows)
         if change := changed_bits(twins, rows_of(twins.output, 0, rows), own):
             return Measure(f"with request {place} beside its twin, {change}")
-    if "twins" not in trial.contract.same_bits:
-        return measure
+    promised = "twins" in trial.contract.same_bits
     for twin in range(1, len(twins.problem.case.requests)):
         first, other = rows_of(twins.output, 0, rows), rows_of(twins.output, twin * rows, rows)
         if change := changed_bits(twins, first, other):
-            return Measure(f"from the first twin to twin {twin}, {change}")
-    return measure
+            if promised:
+                return Measure(f"from the first twin to twin {twin}, {change}")
+            return replace(measure, notes=("the bits differ, which its contract allows",))
+    return (
+        measure if promised else replace(measure, notes=("the same bits, though it does not promise them",))
+    )

@@ -23,13 +23,15 @@ _FOR_ANY_KERNEL = (
     *("plan-reuse", "twins", "alone", "chunks", "merge", "sums", "sums"),
 )
 _LONG_SUM = 1000  # keys; a shorter sum seldom drifts past its bound
-_COSTLY = ("plan-reuse", "twins", "alone", "chunks", "merge")
+_COSTLY = ("plan-reuse", "twins", "alone", "chunks", "merge", "serving")
 
 
 def rotation(abilities: Collection[str] = ("append", "workspace"), gpu: bool = False) -> tuple[str, ...]:
     """The checks that take turns, as often as each is listed. `abilities` are a BackendInfo's."""
     own = [name for name in ("append", "workspace") if name in abilities]
-    return (*_FOR_ANY_KERNEL, *own, *own, *["stream"] * gpu)
+    own += ["serving"] * any(name in abilities for name in ("step_metadata", "step_rope"))
+    once = {"stream": gpu, "serving": "append" in abilities}
+    return (*_FOR_ANY_KERNEL, *own, *own, *(name for name, applies in once.items() if applies))
 
 
 def admits_cases(contract: Contract) -> bool:
@@ -117,7 +119,8 @@ def _completed(between: Between, space: Space, requests: tuple[Request, ...], fi
     if flops(case) > limits.flops / 8:  # each of those would cost as much again, or more
         useful = [name for name in useful if name not in _COSTLY] or useful
     case = replace(case, checks=(pick(between, useful),)) if useful else case
-    return settings.with_high_pages(between, case, limits)
+    case = settings.with_high_pages(between, case, limits)
+    return settings.with_serving(between, case) if "serving" in case.checks else case
 
 
 def draw_settings(
@@ -181,6 +184,8 @@ def _has_work(check: str, case: Case) -> bool:
             return len(case.requests) > 1
         case "chunks":
             return "prefill" in case.features
+        case "serving":
+            return all(r.queries <= r.keys for r in case.requests)
         case "census":
             return case.values != "tally"
     return True

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
-from checksame.problem import Case, Request, Step
+from checksame.problem import Case, Request, Rope, Step
 
 Edit = dict[str, Any]
 
 _PLAIN = {item.name: item.default for item in fields(Case)} | {"unused": "zeros"}
 # Fields that go back to their plain values together.
 _RESETS = (
+    "serving",
     *("checks", "first_page", "splits", "window_left", "logits_soft_cap", "sinks", "rope", "sm_scale"),
     *("k_scale", "v_scale", "fp8_cache k_scale v_scale", "fp8_out out_scale", "pointers pools"),
     *("layers layer", "layout", "pools", "page_order", "page_gap", "page_padding", "q_layout", "unused"),
@@ -29,6 +30,10 @@ def _below(number: int, least: int) -> Iterator[int]:
 def plainer(case: Case) -> Iterator[Edit]:
     for names in _RESETS:
         yield {name: _PLAIN[name] for name in names.split()}
+    if serving := case.serving:
+        simpler = (replace(serving, rope=None), replace(serving, rope=Rope() if serving.rope else None))
+        fewer = (replace(serving, decode_steps=steps) for steps in _below(serving.decode_steps, 0))
+        yield from ({"serving": each} for each in (replace(serving, bias=False), *simpler, *fewer))
     if case.unused == "inf":
         yield {"unused": "nan"}
     if not case.steps and len({r.id for r in case.requests}) > 1:

@@ -22,6 +22,7 @@ def traits(case: Case) -> frozenset[str]:
         "other page size": case.page_size not in (1, 16),
         "long": max(case.kv_lens) > 64,
         "steps": bool(case.steps),
+        "serving": bool(case.serving),
         "high pages": case.first_page > 8,
         "extreme scores": case.values in ("shifted", "level"),
     }

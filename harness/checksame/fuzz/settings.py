@@ -9,7 +9,7 @@ from checksame.backends import Contract
 from checksame.fuzz.choosing import Between, pick, rarely
 from checksame.fuzz.lengths import draw_length
 from checksame.fuzz.limits import Limits
-from checksame.problem import Case, Request, Rope
+from checksame.problem import Case, Request, Rope, Serving
 from checksame.problem.cache import page_elements
 from checksame.problem.case import INT32_MAX, MLA_LATENT_DIM, MLA_ROPE_DIM, OPTIONS
 
@@ -20,6 +20,7 @@ _GROUPS = (1, 1, 1, 2, 2, 2, 4, 4, 8, 8, 3, 3, 5, 6, 7, 7, 9, 10, 12, 16, 24, 32
 _KV_HEADS = (1, 1, 1, 2, 2, 2, 3, 4, 5, 8, 16, 32)
 _MLA_HEADS = (16, 16, 1, 2, 4, 8, 32, 64, 128, 3, 20, 40, 65, 96)
 _SCALES = (1.0, 0.5, 0.5, 0.3, 0.3, 0.037, 2.5, 2.5)
+_SATURATING = 0.005  # a scale under which new keys pass the range of fp8
 _VALUES = (
     *("normal", "normal", "normal", "normal", "sharp", "sharp", "flat", "flat", "offset", "offset"),
     *("outliers", "shifted", "level", "level", "needle", "needle", "census", "tally", "tally"),
@@ -99,6 +100,31 @@ def _window(between: Between, longest: Request, page_size: int) -> int:
     return draw_length(between, keys // (2 if way == "width" else 8) + 1, page_size) - pick(between, (1, 0))
 
 
+def _rope(between: Between, dim: int) -> Rope:
+    return Rope(
+        base=pick(between, [1e4, 5e5, 1e6]),
+        scale=pick(between, [1.0, 4.0, 2.5]),
+        dim=pick(between, [None, None, None, dim // 4 * 2 or None]) if dim % 2 == 0 else dim - 1,
+        interleaved=rarely(between, 4),
+    )
+
+
+def with_serving(between: Between, case: Case) -> Case:
+    """The case as a server's first step."""
+    paged = case.kind == "paged"
+    rotates = paged and not case.rope and case.qk_dim > 1 and between(0, 3) > 0
+    serving = Serving(
+        decode_steps=pick(between, [1, 2, 3]),
+        bias=paged and rarely(between, 3),
+        rope=_rope(between, case.qk_dim) if rotates else None,
+    )
+    if case.fp8_cache and rarely(between, 2):
+        case = (
+            replace(case, k_scale=_SATURATING) if rarely(between, 2) else replace(case, v_scale=_SATURATING)
+        )
+    return replace(case, serving=serving)
+
+
 def option_pairs(contract: Contract) -> list[tuple[str, ...]]:
     offered = [name for name in OPTIONS if getattr(contract, name) and "paged" in kinds(contract)]
     return list(combinations(offered, 2))
@@ -113,12 +139,7 @@ def draw_options(
     if "soft_cap" in chosen:
         fields["logits_soft_cap"] = pick(between, [30.0, 50.0, 5.0, 5.0, 1.0, 2.0])
     if "rope" in chosen:
-        fields["rope"] = Rope(
-            base=pick(between, [1e4, 5e5, 1e6]),
-            scale=pick(between, [1.0, 4.0, 2.5]),
-            dim=pick(between, [None, None, None, dim // 4 * 2 or None]) if dim % 2 == 0 else dim - 1,
-            interleaved=rarely(between, 4),
-        )
+        fields["rope"] = _rope(between, dim)
     if "fp8_cache" in chosen:
         fields |= {"fp8_cache": True, "k_scale": pick(between, _SCALES), "v_scale": pick(between, _SCALES)}
     if "fp8_out" in chosen:

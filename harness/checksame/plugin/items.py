@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from checksame.checks import Finding, Runner
-from checksame.checks.table import OPTIONAL
+from checksame.checks.table import FUZZED
 from checksame.errors import ChecksameError, UnavailableError
 from checksame.fuzz import Budget, Campaign, Limits, Scope
 from checksame.fuzz.cases import admits_cases, rotation
@@ -25,7 +25,11 @@ from checksame.report.text import printable
 if TYPE_CHECKING:
     from checksame.plugin.suite import BackendTests
 
-PROPERTIES = ("output", *OPTIONAL, "steps")
+PROPERTIES = ("output", *FUZZED, "steps")
+_LACKS = {
+    "stream": "needs a GPU",
+    "serving": "the backend has no append, step_rope or step_metadata",
+}
 
 
 def scope_of(choices: Choices) -> Scope:
@@ -138,10 +142,8 @@ class FuzzTest(_Test):
     def _campaign(self, runner: Runner) -> Campaign:
         choices, (info,) = self._choices, runner.backends
         scope, budget = scope_of(choices), choices.budget
-        if self._subject in OPTIONAL and self._subject not in rotation(
-            info.abilities, choices.device != "cpu"
-        ):
-            self._skip("needs a GPU" if self._subject == "stream" else f"the backend has no {self._subject}")
+        if self._subject in FUZZED and self._subject not in rotation(info.abilities, choices.device != "cpu"):
+            self._skip(_LACKS.get(self._subject, f"the backend has no {self._subject}"))
         if not admits_cases(scope.narrow(info.contract)):
             self._skip("unsupported: the backend serves no case within the limits of [tool.checksame]")
         limits = Limits.on(runner.device.type, runner.free_bytes)
@@ -156,5 +158,5 @@ class FuzzTest(_Test):
         if not tally.outcomes["pass"]:
             reason = next((why for why, _ in tally.declined.most_common(1)), "no example ran")
             self._skip(f"unsupported: {reason}")
-        if self._subject in OPTIONAL and not tally.applied[self._subject]:
+        if self._subject in FUZZED and not tally.applied[self._subject]:
             self._skip(f"not checked: {tally.skipped.get(self._subject, 'it applied to no example')}")

@@ -128,6 +128,14 @@ class Batch:
             self.q_nope.copy_(q[..., :MLA_LATENT_DIM])
             self.q_pe.copy_(q[..., MLA_LATENT_DIM:])
 
+    def refill(self, tokens: Tokens) -> None:
+        """Other queries, keys and values, in the same memory."""
+        self._tokens = tokens
+        self.set_queries(tokens.q)
+        self.store(np.setdiff1d(np.arange(self.case.total_keys), freed_keys(self.case)))
+        for allocation, run in zip(self._allocations, self._runs_of_pages(), strict=False):
+            allocation.copy_(run)
+
     @property
     def out_shape(self) -> tuple[int, int, int]:
         return (self.case.total_queries, self.q_heads, self.v_dim)

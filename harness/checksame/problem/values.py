@@ -77,8 +77,12 @@ class Tokens:
         return cls(_queries(case, device, "q"), k, v, _sinks(case, device), random_v(case))
 
     def with_other_queries(self, case: Case) -> "Tokens":
-        """As the next layer would have."""
         return replace(self, q=_queries(case, self.q.device, "other q"))
+
+    def of_another_layer(self, case: Case) -> "Tokens":
+        """Other queries, and all negated: the scores keep their pattern, though no key or value stays."""
+        k, v = ((bits(x) ^ 0x80).view(FP8) if x.dtype == FP8 else -x for x in (self.k, self.v))
+        return replace(self, q=-self.with_other_queries(case).q, k=k, v=v)
 
 
 def _key_places(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

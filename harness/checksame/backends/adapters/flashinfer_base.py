@@ -88,6 +88,11 @@ class FlashinferBase:
                 batch.q, batch.k_new, batch.positions, dim, rope.interleaved, rope.scale, rope.base
             )
 
+    def merge_parts(self, batch: Batch, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+        with refusals():
+            out, lse = self._flashinfer.merge_states(*(x.transpose(0, 1).contiguous() for x in (outs, lses)))
+        return out, lse
+
     def append(self, batch: Batch) -> None:
         places = (batch.batch_indices, batch.positions)
         table = (batch.kv_indices, batch.kv_indptr, batch.kv_last_page_len)

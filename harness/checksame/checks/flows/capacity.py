@@ -14,7 +14,8 @@ from checksame.problem.tensors import bits
 
 
 def check(trial: Trial) -> Measure:
-    problem, contract, grown = trial.problem, trial.contract, trial.problem.batch()
+    problem = trial.problem.rearranged(freed_pages=False)  # the shorter requests read those pages
+    contract, grown = trial.contract, problem.batch()
     early_problem, early = _early(problem, grown)
     pages, more = len(early.kv_indices), len(grown.kv_indices)
     if pages == more:
@@ -28,8 +29,10 @@ def check(trial: Trial) -> Measure:
     else:
         note = f"the graph survives growing {growth}"
         if measure.wrong:
+            trial.symptom = "output"
             return replace(measure, fault=f"the graph did not refuse to grow {growth}, and {measure.fault}")
     measure = judge_output(early_problem, contract, replay(early).out)
+    trial.symptom = "output" if measure.wrong else ""
     return replace(
         measure, fault=measure.fault and f"back within its capacity, {measure.fault}", notes=(note,)
     )

@@ -35,6 +35,7 @@ def check(trial: Trial) -> Measure:
             if measure.fault:
                 measure = replace(measure, fault=f"stage {stage}, in {step}: {measure.fault}")
                 if not measure.lower_precision:
+                    trial.symptom = pipeline.symptom
                     return replace(measure, notes=tuple(pipeline.notes))
             measures.append(measure)
     worst = max(measures, key=lambda measure: (measure.lower_precision, measure.share or 0))
@@ -51,13 +52,13 @@ def _outcome(run: Callable[[], Measure | str | None], where: str) -> Measure:
     return outcome if isinstance(outcome, Measure) else Measure(outcome)
 
 
-def _judged(trial: Trial) -> Measure:
-    """The output's measure, unless something else is at fault."""
+def _judged(trial: Trial) -> tuple[str, Measure]:
+    """The output's measure, unless something else is at fault; with the name of its check."""
     measures = []
-    for judge in (output.check, lse.check, guards.check):
+    for name, judge in (("output", output.check), ("lse", lse.check), ("guards", guards.check)):
         with suppress(NotApplicable):
-            measures.append(judge(trial))
-    return next((each for each in measures if each.wrong), measures[0])
+            measures.append((name, judge(trial)))
+    return next((each for each in measures if each[1].wrong), measures[0])
 
 
 class _Pipeline:
@@ -70,6 +71,7 @@ class _Pipeline:
         capacity = Capacity(len(case.requests), max(case.total_queries, len(case.requests)), pages)
         self._buffers = MetadataBuffers(capacity, backend.device)
         self.notes: dict[str, None] = {}
+        self.symptom = ""  # the check that attention failed, by which a listed fault is recognised
 
     def stages(self, number: int) -> Iterator[tuple[str, Callable[[], Measure | str | None]]]:
         backend, sequences = self._backend, self._sequences
@@ -94,8 +96,11 @@ class _Pipeline:
         tokens = self._sequences.tokens(batch.case, batch.q.clone())
         altered = self.serving.bias or self.serving.rope  # a pattern's equal scores are then no longer equal
         case = replace(batch.case, values="normal") if altered else batch.case
+        self.symptom = "run"
         try:
-            return _judged(Trial(Problem(case, batch.device, tokens), self._backend, batch))
+            name, measure = _judged(Trial(Problem(case, batch.device, tokens), self._backend, batch))
+            self.symptom = name if measure.wrong else ""
+            return measure
         finally:
             if route := getattr(self._backend.kernel, "route", ""):
                 self.notes[f"{'prefill' if batch.max_qo_len > 1 else 'decode'} by {route}"] = None

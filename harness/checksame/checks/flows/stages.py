@@ -13,7 +13,7 @@ from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
 from checksame.explain.words import spans
 from checksame.problem import Rope
 from checksame.problem.describe import count
-from checksame.problem.tensors import bits, narrow_to
+from checksame.problem.tensors import FP8_MAX, bits, narrow_to
 from checksame.reference import rotate
 from checksame.reference.rope import channel_angles, pair_norms
 from checksame.serving import Metadata, MetadataBuffers, split_qkv
@@ -86,6 +86,8 @@ def append(batch: StepBatch, ask: Ask, sequences: Sequences) -> str | None:
     stored = [bits(x)[new].view(x.dtype) for x in batch.unpaged()]
     for name, got, (source, scale) in zip("KV", stored, sources, strict=True):
         want = source.float() / scale
+        if batch.case.fp8_cache:
+            want = want.clamp(-FP8_MAX, FP8_MAX)
         wrong = _miscast(got, want, source.dtype) if batch.case.fp8_cache else bits(got) != bits(source)
         if fault := _first_wrong(f"{name} in the cache", batch, wrong, got, want):
             return fault
