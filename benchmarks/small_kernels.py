@@ -41,7 +41,9 @@ def main() -> None:
         "RoPE, 8192 tokens, interleaved": partial(rope, 8192, interleaved=True),
         "merge of 2, 64 tokens": partial(merge, 64, 2),
         "merge of 2, 8192 tokens": partial(merge, 8192, 2),
+        "merge of 8, 1024 tokens": partial(merge, 1024, 8),
         "merge of 32, 16 tokens": partial(merge, 16, 32),
+        "merge of 32, 256 tokens": partial(merge, 256, 32),
     }
     print(f"{'us':32}{'checksame':>10}{'flashinfer':>12}")
     for name, make in jobs.items():

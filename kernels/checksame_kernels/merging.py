@@ -12,15 +12,19 @@ from checksame_kernels.launch import load
 from checksame_kernels.params import MergeParams
 
 _THREADS = 128
-_FEW_PARTS, _MANY_PARTS = 4, 16  # loads in flight for each thread; more would leave room for fewer threads
+BATCHES = (2, 8, 16)  # parts that a thread has in flight
+_BYTES_IN_FLIGHT = 128  # more would leave registers for fewer threads
 
 
-def merge_kernel(dtype: torch.dtype, in_chunks: bool = True, many_parts: bool = False) -> Specialisation:
-    defines = (
-        ("ELEMENT", ELEMENT_NAMES[dtype]),
-        ("WIDTH", CHUNK_BYTES // dtype.itemsize if in_chunks else 1),
-        ("BATCH", _MANY_PARTS if many_parts else _FEW_PARTS),
-    )
+def _shape(dtype: torch.dtype, parts: int, alignment: int) -> tuple[int, int]:
+    """The parts and the channels that a thread takes at once."""
+    batch = next((size for size in BATCHES if size >= parts), BATCHES[-1])
+    return batch, math.gcd(alignment, CHUNK_BYTES, _BYTES_IN_FLIGHT // batch) // dtype.itemsize
+
+
+def merge_kernel(dtype: torch.dtype, parts: int = 2, alignment: int = CHUNK_BYTES) -> Specialisation:
+    batch, width = _shape(dtype, parts, alignment)
+    defines = (("ELEMENT", ELEMENT_NAMES[dtype]), ("WIDTH", width), ("BATCH", batch))
     return Specialisation("sm80/merge.cu", _THREADS, defines=defines)
 
 
@@ -38,9 +42,7 @@ def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = outs.new_empty(tokens, heads, dim), lses.new_empty(tokens, heads)
     if rows := tokens * heads:
         params = MergeParams(*(tensor.data_ptr() for tensor in (outs, lses, out, lse)), parts, rows, dim)
-        row_bytes = dim * outs.element_size()
-        in_chunks = math.gcd(row_bytes, outs.data_ptr()) % CHUNK_BYTES == 0
-        threads = rows * max(row_bytes // CHUNK_BYTES if in_chunks else dim, 1)
-        kernel = merge_kernel(outs.dtype, in_chunks, parts > _FEW_PARTS)
+        shape = (outs.dtype, parts, math.gcd(dim * outs.element_size(), outs.data_ptr()))
+        kernel, threads = merge_kernel(*shape), rows * max(dim // _shape(*shape)[1], 1)
         load(kernel, resolve(outs.device)).launch(-(-threads // _THREADS), params)
     return out, lse

@@ -11,11 +11,11 @@ from functools import partial
 import torch
 
 from checksame_kernels.append import append_kernel
-from checksame_kernels.arguments import HALF_DTYPES
+from checksame_kernels.arguments import FP8, HALF_DTYPES
 from checksame_kernels.build import HOST, Specialisation, build_kernel, build_planner
 from checksame_kernels.chips import EMULATED, Chip
 from checksame_kernels.errors import BuildError
-from checksame_kernels.merging import merge_kernel
+from checksame_kernels.merging import BATCHES, merge_kernel
 from checksame_kernels.mla import mla_operands
 from checksame_kernels.rope import rope_kernel
 from checksame_kernels.routing import every_variant
@@ -41,10 +41,13 @@ def operands_of(extent: str) -> list[Operands]:
 
 
 def _plans(operands: Operands, extent: str) -> list[Settings]:
-    """Hopper has builds for a soft cap, and for pages that are too small for bulk copies."""
+    """Hopper has builds for a soft cap, an fp8 output, and pages that are too small for bulk copies."""
     plain = Settings(operands, 1, 1, 16, False, True, 1.0, operands.dtype, False, "auto")
-    caps = (0.0, 1.0) if extent == "all" else (0.0,)
-    return [replace(plain, page_size=size, logits_soft_cap=cap) for size in (1, 16) for cap in caps]
+    caps, outs = ((0.0, 1.0), (operands.dtype, FP8)) if extent == "all" else ((0.0,), (operands.dtype,))
+    return [
+        replace(plain, page_size=size, logits_soft_cap=cap, out_dtype=out)
+        for size, cap, out in itertools.product((1, 16), caps, outs)
+    ]
 
 
 def kernels_for(chip: Chip, extent: str) -> list[Specialisation]:
@@ -56,7 +59,7 @@ def kernels_for(chip: Chip, extent: str) -> list[Specialisation]:
     ]
     attention = list(dict.fromkeys(kernel for variant in variants for kernel in variant.specialisations()))
     dtypes = HALF_DTYPES[:1] if extent == "sample" else HALF_DTYPES
-    small = (append_kernel, rope_kernel, merge_kernel, partial(merge_kernel, many_parts=True))
+    small = (append_kernel, rope_kernel, *(partial(merge_kernel, parts=parts) for parts in BATCHES))
     return attention + [make(dtype) for make in small for dtype in dtypes]
 
 
@@ -82,7 +85,7 @@ def main() -> None:
         "--extent",
         choices=("sample", "plain", "all"),
         default="sample",
-        help="plain: every dtype and head dim; all: with fp8 caches, fused RoPE and soft caps too",
+        help="plain: every dtype and head dim; all: with fp8, fused RoPE and soft caps too",
     )
     options = parser.parse_args()
     jobs = [(chip, kernel) for chip in options.arch for kernel in kernels_for(chip, options.extent)]

@@ -12,6 +12,7 @@ NARROW_ROWS, WIDE_ROWS = 16, 64
 
 # Bytes and floating-point operations in a nanosecond: of a block alone, and of a full multiprocessor.
 _BLOCK_RATES, _MULTIPROCESSOR_RATES = (65.0, 1600.0), (52.0, 3500.0)
+_ROTATION_BYTES = 4  # rotating a channel takes as long as so many
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
     threads = 2 * tile.rows * tile.key_warps * tile.channel_warps
     kernel = Specialisation("sm80/attention.cu", threads, tile.shared_bytes(operands), tuple(defines.items()))
 
-    step_bytes = tile.keys * _operand_bytes(operands, tile.rows)
+    step_bytes = tile.keys * operands.key_elements * 2  # fp8 counts as widened
+    step_bytes += tile.keys * operands.qk_dim * _ROTATION_BYTES * operands.fused_rope
     step_flops = 2 * tile.rows * tile.keys * (operands.qk_dim * tile.channel_warps + operands.v_dim)
     alone, shared = (
         step_bytes / byte_rate + step_flops / flop_rate

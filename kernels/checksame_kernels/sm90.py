@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from checksame_kernels import tensor_maps
-from checksame_kernels.arguments import ELEMENT_NAMES
+from checksame_kernels.arguments import ELEMENT_NAMES, FP8
 from checksame_kernels.build import HOST, Specialisation
 from checksame_kernels.chips import HOPPER, Chip
 from checksame_kernels.launch import Kernel
@@ -19,6 +19,7 @@ _MIN_BOX_KEYS = 8  # a bulk copy must cover whole periods of the swizzle
 _MLA_ROWS, _MLA_KEYS, _PREFILL_ROWS = 64, 64, 128
 _MERGE_SLICES = 16
 _WGMMA_RATE = 6000.0  # floating-point operations for each multiprocessor and nanosecond, with the softmax
+_WIDENING, _ROTATING = 0.3, 0.7  # what the loader's conversions add to a step's time
 _L2_RATE = 2500.0  # bytes a nanosecond
 
 
@@ -113,10 +114,10 @@ def _prefill(settings: Settings, chip: Chip) -> Variant:
         BULK_COPIES=int(box_keys > 0),
         SOFT_CAP=int(settings.logits_soft_cap > 0),
         FP8_CACHE=int(operands.fp8_cache),
+        FP8_OUT=int(settings.out_dtype == FP8),
         FUSED_ROPE=int(operands.fused_rope),
-        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128),
-        LOADER_REGISTERS=56 if converts else 40,
-        ROPE_BATCH=2,
+        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128 and not operands.fused_rope),
+        LOADER_REGISTERS=72 if operands.fused_rope else 56 if operands.fp8_cache else 40,
     )
     return HopperVariant(
         kernel=kernel,
@@ -147,9 +148,10 @@ def _merge_kernel(operands: Operands) -> Specialisation:
 
 def _costs(operands: Operands, chip: Chip, rows: int, keys: int) -> Costs:
     mla = operands.mla  # whose blocks cannot start one item while they finish another
+    converting = _WIDENING * operands.fp8_cache + _ROTATING * operands.fused_rope
     return Costs(
-        launch=1000.0 if mla else 4000.0,
-        step=2 * rows * keys * (operands.qk_dim + operands.v_dim) / _WGMMA_RATE,
+        launch=1000.0 if mla else 4000.0 + 12000.0 * converting,
+        step=(1 + converting) * 2 * rows * keys * (operands.qk_dim + operands.v_dim) / _WGMMA_RATE,
         step_shared=0.0,
         step_memory=keys * operands.key_bytes / (MEMORY_RATE * chip.multiprocessors),
         item=4700.0 if mla else 2000.0,

@@ -51,6 +51,7 @@ CASES = [
     case("fp8-cache-dim-192", (1, 300), (2, 70), head_dim=192, fp8_cache=True, dtype="fp16"),
     case("fp8-prefill", *PREFILL, (3, 600), fp8_cache=True, fp8_out=True, out_scale=300.0, window_left=500),
     case("rope", *PREFILL, (3, 600), rope=Rope(), page_size=5),
+    case("fp8-and-rope-dim-256", *PREFILL, head_dim=256, fp8_cache=True, rope=Rope(), window_left=50),
     case("rope-interleaved", *DECODE, rope=Rope(base=5e5, scale=4, dim=72, interleaved=True), splits=2),
     case("rope-odd-pairs", *DECODE, rope=Rope(dim=42)),
     case("rope-in-two-stages", *PREFILL, head_dim=192, v_head_dim=128, fp8_cache=True, rope=Rope()),

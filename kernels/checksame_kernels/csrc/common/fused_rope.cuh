@@ -80,9 +80,9 @@ class FusedRope {
     rotate<false, 2>(p.rotation, q, work.rows, [&](int row) { return RowPlace(p, work, row).position; });
   }
 
-  template <int Batch, class TileType>
+  template <class TileType>
   DEVICE_MEMBER void rotate_keys(const AttentionParams& p, const Work& work, TileType& k, int first_key) const {
     const int keys = min(work.key_end - first_key, TileType::kHeight);
-    rotate<true, Batch>(p.rotation, k, keys, [&](uint32_t row) { return first_key + row; });
+    rotate<true, 4>(p.rotation, k, keys, [&](uint32_t row) { return first_key + row; });
   }
 };

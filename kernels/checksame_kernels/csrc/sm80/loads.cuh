@@ -117,7 +117,7 @@ DEVICE auto& ready_operands(const AttentionParams& p, const Work& work, Loop& lo
   auto& operands = widened(loop.ring, step % kStages);
   if constexpr (kFusedRope) {
     if (step == 0) loop.rope.rotate_queries(p, work, loop.q);
-    loop.rope.template rotate_keys<4>(p, work, operands.k, work.key_begin + step * kKeys);
+    loop.rope.rotate_keys(p, work, operands.k, work.key_begin + step * kKeys);
     __syncthreads();
   }
   return operands;

@@ -7,7 +7,8 @@ using Piece = Packed<WIDTH>;
 
 extern "C" __global__ void __launch_bounds__(THREADS) merge(const __grid_constant__ MergeParams p) {
   const int row_pieces = max(p.dim / WIDTH, 1);  // a row without channels still has an LSE
-  const int64_t index = int64_t{blockIdx.x} * THREADS + threadIdx.x, row = index / row_pieces;
+  const int64_t index = int64_t{blockIdx.x} * THREADS + threadIdx.x;
+  const int64_t row = index < 1 << 30 ? static_cast<int>(index) / row_pieces : index / row_pieces;  // 32 bits are quicker
   if (row >= p.rows) return;
   const Piece* outs = reinterpret_cast<const Piece*>(p.outs) + index;
 
@@ -24,10 +25,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge(const __grid_constan
     const float old_peak = peak;
 #pragma unroll
     for (const float lse : lses) peak = fmaxf(peak, lse);
-    const float base = exponent_base(peak), kept = sum * expf(old_peak - base);
+    const float base = exponent_base(peak), kept = sum * fast_exp2((old_peak - base) * kLog2E);
     sum = kept;
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) sum += weights[i] = expf(lses[i] - base);
+    for (int i = 0; i < BATCH; ++i) sum += weights[i] = fast_exp2((lses[i] - base) * kLog2E);
     const float share = sum == 0.f ? 0.f : 1.f / sum;
 #pragma unroll
     for (float& x : mean) x *= kept * share;

@@ -5,7 +5,7 @@
 #include "sm90/prefill_loads.cuh"
 #include "sm90/results.cuh"
 
-constexpr bool kSoftCap = SOFT_CAP;
+constexpr bool kSoftCap = SOFT_CAP, kFp8Out = FP8_OUT;
 constexpr bool kQueriesInRegisters = QUERIES_IN_REGISTERS;  // which frees their buffer for the next item's at once
 constexpr int kTurnBarrier = 2;                             // and the next: one for each consumer
 
@@ -110,7 +110,7 @@ class Consumer {
     const Work work = shared.tasks[(turn - 1) % kTaskSlots].work;
     float factors[2];
     store_totals<kVDim>(p, work, ended, first_row(), work.rows, factors);
-    store_values<kVDim, true>(p, work, output, factors, first_row(), work.rows, 0);
+    store_values<kVDim, kFp8Out>(p, work, output, factors, first_row(), work.rows, 0);
   }
 
   // Leaves this step's softmax in `scores`, and all earlier steps in `output`.

@@ -1,51 +1,36 @@
 // The loading warpgroup widens an fp8 cache and applies RoPE, in place, so that the consumers see plain tiles.
 //
-// It converts a step after it has started the next one's copies. Each tile is one group of copies, and `Later`
-// counts the groups that were committed after it.
+// It converts a step after it has started the next one's copies. Each tile is one group of copy_async calls, and
+// `Later` counts the groups that were committed after it.
 #pragma once
 #include "sm90/prefill_tiles.cuh"
 
-// Sixteen fp8 channels land in one of the two chunks that they will fill, and the thread that copied them widens
-// them. Which of the two alternates with the panel, so that a row's eight threads use all banks.
-DEVICE unsigned fp8_landing(unsigned piece) { return 2 * piece + piece / 4 % 2; }
-
+// A row of fp8 lands in the first half of its row: spread out, each 16 bytes would be a request of their own to L2.
+// The eight threads that copied it read it all before they write.
 template <int Dim>
-DEVICE void copy_fp8_row(Panels<kKeys, Dim>& target, int row, const char* source, bool live) {
+DEVICE void widen_rows(Panels<kKeys, Dim>& stage) {
+  constexpr int kPanels = Dim / 64, kBatch = kPanels > 2 ? 2 : 4, kStride = 16 * 64;  // elements to a thread's next row
+  const unsigned thread = thread_index(), row = thread / 8, chunk = thread % 8;
+  __syncwarp();
+  uint16_t *narrow[kPanels], *wide[kPanels];
 #pragma unroll
-  for (int begin = 0; begin < Dim / 16; begin += 8) {
-    const int piece = begin + threadIdx.x % 8;
-    if (Dim % 128 == 0 || piece < Dim / 16) copy_async(target.chunk(row, fp8_landing(piece)), source + 16 * piece, live);
+  for (int i = 0; i < kPanels; ++i) {
+    const unsigned panel = kPanels % 2 ? i : i ^ row % 2;  // so that two rows use all banks
+    narrow[i] = &stage.at(row, 32 * panel + 4 * chunk), wide[i] = stage.chunk(row, 8 * panel + chunk);
   }
-}
-
-template <int Dim>
-DEVICE void widen_own_rows(Panels<kKeys, Dim>& stage) {
-  constexpr int kBatch = 4, kStride = 16 * 64;  // in elements, from one of the thread's rows to the next
-  const unsigned thread = thread_index();
-#pragma unroll 1
-  for (unsigned piece = thread % 8; piece < Dim / 16; piece += 8) {
-    const unsigned landing = fp8_landing(piece), half = landing % 2;
-    uint16_t *own = stage.chunk(thread / 8, landing), *other = stage.chunk(thread / 8, landing ^ 1);
-#pragma unroll 1
-    for (int row = 0; row < kKeys; row += 16 * kBatch, own += kBatch * kStride, other += kBatch * kStride) {
-      uint2 bytes[kBatch][2];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint2* landed = reinterpret_cast<const uint2*>(own + i * kStride);
-        bytes[i][0] = landed[half], bytes[i][1] = landed[1 - half];
-      }
+  for (int first = 0; first < kKeys / 16; first += kBatch) {
+    uint2 bytes[kBatch * kPanels];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        *reinterpret_cast<uint4*>(own + i * kStride) = widen_e4m3(bytes[i][0]);
-        *reinterpret_cast<uint4*>(other + i * kStride) = widen_e4m3(bytes[i][1]);
-      }
+    for (int i = 0; i < kBatch * kPanels; ++i) {
+      bytes[i] = *reinterpret_cast<const uint2*>(narrow[i % kPanels] + (first + i / kPanels) * kStride);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kBatch * kPanels; ++i) {
+      *reinterpret_cast<uint4*>(wide[i % kPanels] + (first + i / kPanels) * kStride) = widen_e4m3(bytes[i]);
     }
   }
-}
-
-DEVICE void hand_over(Barrier& landed) {
-  fence_async_proxy();
-  landed.arrive_if(true);
 }
 
 template <int Later>
@@ -53,23 +38,23 @@ DEVICE void convert_queries(const AttentionParams& p, SharedMemory& shared, cons
   wait_copies<Later>();
   sync_named(kLoaderBarrier, kWarpgroup);
   shared.rope.rotate_queries(p, Work(task.work), shared.q);  // a copy, which stores to the tile cannot change
-  hand_over(shared.q_landed);
+  shared.q_landed.arrive_if(true);
 }
 
 template <int Later>
 DEVICE void convert_keys(const AttentionParams& p, SharedMemory& shared, const Task& task, int step, int stage) {
   wait_copies<Later>();
-  if constexpr (kFp8Cache) widen_own_rows(shared.k.stages[stage]);
+  if constexpr (kFp8Cache) widen_rows(shared.k.stages[stage]);
   if constexpr (kFusedRope) {
     sync_named(kLoaderBarrier, kWarpgroup);
-    shared.rope.rotate_keys<ROPE_BATCH>(p, task.work, shared.k.stages[stage], task.first_key + step * kKeys);
+    shared.rope.rotate_keys(p, task.work, shared.k.stages[stage], task.first_key + step * kKeys);
   }
-  hand_over(shared.k_barriers.landed[stage]);
+  shared.k_barriers.landed[stage].arrive_if(true);
 }
 
 template <int Later>
 DEVICE void convert_values(SharedMemory& shared, int stage) {
   wait_copies<Later>();
-  if constexpr (kFp8Cache) widen_own_rows(shared.v.stages[stage]);
-  hand_over(shared.v_barriers.landed[stage]);
+  if constexpr (kFp8Cache) widen_rows(shared.v.stages[stage]);
+  shared.v_barriers.landed[stage].arrive_if(true);
 }

@@ -4,11 +4,13 @@
 #include "sm90/prefill_conversions.cuh"
 
 // Eight neighbouring threads copy one panel's row at a time.
-template <int Height, int Width>
+template <int ElementBytes, int Height, int Width>
 DEVICE void copy_row(Panels<Height, Width>& target, int row, const char* source, bool live) {
+  constexpr int kBytes = ElementBytes * Width;
   const int chunk = threadIdx.x % 8;
 #pragma unroll
-  for (int panel = 0; panel < Width / 64; ++panel) {
+  for (int panel = 0; 128 * panel < kBytes; ++panel) {
+    if (kBytes % 128 != 0 && 128 * panel + 16 * chunk >= kBytes) continue;
     copy_async(target.panels[panel].chunk(row, chunk), source + 128 * panel + 16 * chunk, live);
   }
 }
@@ -65,9 +67,7 @@ class ChunkCopier {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int64_t address = __shfl_sync(~0u, own, turn, 8);
-      const char* source = reinterpret_cast<const char*>(address);
-      if constexpr (kFp8Cache) copy_fp8_row(stage, threadIdx.x / 8 + 16 * turn, source, address != 0);
-      else copy_row(stage, threadIdx.x / 8 + 16 * turn, source, address != 0);
+      copy_row<kFp8Cache ? 1 : 2>(stage, threadIdx.x / 8 + 16 * turn, reinterpret_cast<const char*>(address), address != 0);
     }
     kConverts ? commit_copies() : landed.arrive_after_copies();
   }
@@ -93,7 +93,7 @@ DEVICE void load_queries(const AttentionParams& p, SharedMemory& shared, const T
 #pragma unroll 2
     for (int row = threadIdx.x / 8; row < kRows; row += kWarpgroup / 8) {
       const bool live = row < task.work.rows;
-      copy_row(shared.q, row, RowPlace(p, task.work, live ? row : 0).in(p.q), live);
+      copy_row<2>(shared.q, row, RowPlace(p, task.work, live ? row : 0).in(p.q), live);
     }
   }
   kFusedRope && task.steps ? commit_copies() : shared.q_landed.arrive_after_copies();

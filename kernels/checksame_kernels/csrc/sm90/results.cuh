@@ -75,7 +75,7 @@ DEVICE void store_totals(const AttentionParams& p, const Work& work, const Onlin
 }
 
 // Stores the channels from `channel` on.
-template <int Dim, bool MayBeFp8 = false, int Channels>
+template <int Dim, bool Fp8 = false, int Channels>
 DEVICE void store_values(const AttentionParams& p, const Work& work, const Accumulator<Channels>& output,
                          const float (&factors)[2], int first_row, int end_row, int channel) {
   if (uniform(first_row >= end_row)) return;
@@ -84,11 +84,8 @@ DEVICE void store_values(const AttentionParams& p, const Work& work, const Accum
   if (uniform(work.splits) > 1) {
     float* partial = PartialRows<Dim>(p, work).at(work.split, rows[0]) + channel;
     store_unrounded(output, {partial, partial + 8 * PartialRows<Dim>::kRowFloats}, live);
-  } else if (MayBeFp8 && p.fp8_out) {
-    const auto start = [&](int row) { return RowPlace(p, work, row).in(p.out) + channel; };
-    store_rounded<true>(p, output, factors, {start(rows[0]), start(rows[1])}, live);
   } else {
-    const auto start = [&](int row) { return RowPlace(p, work, row).in(p.out) + 2 * channel; };
-    store_rounded<false>(p, output, factors, {start(rows[0]), start(rows[1])}, live);
+    const auto start = [&](int row) { return RowPlace(p, work, row).in(p.out) + (Fp8 ? 1 : 2) * channel; };
+    store_rounded<Fp8>(p, output, factors, {start(rows[0]), start(rows[1])}, live);
   }
 }
