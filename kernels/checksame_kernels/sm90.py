@@ -116,7 +116,7 @@ def _prefill(settings: Settings, chip: Chip) -> Variant:
         FP8_CACHE=int(operands.fp8_cache),
         FP8_OUT=int(settings.out_dtype == FP8),
         FUSED_ROPE=int(operands.fused_rope),
-        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128 and not operands.fused_rope),
+        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128 and not converts),
         LOADER_REGISTERS=72 if operands.fused_rope else 56 if operands.fp8_cache else 40,
     )
     return HopperVariant(
