@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+import checksame_kernels as ck
 from checksame.backends.adapters.own_kernels import OwnKernels
 from checksame.errors import ChecksameError
 from checksame.problem import Batch, Case, Request
@@ -67,11 +68,14 @@ class Edited(OwnKernels):
         self._sources = _edited_sources(self.edits)
 
     def compile(self, device: torch.device) -> None:
-        """Both tiles and the append, so that no later call is mistaken for slow."""
+        """Both tiles and the small kernels, so that no later call is mistaken for slow."""
         for queries in (1, 64):
             batch = Batch(Case((Request(queries, 64),), q_heads=1, head_dim=64), device)
             self.plan(batch)
         self.append(batch)
+        with using_sources(self._sources):
+            ck.apply_rope(batch.q, batch.k_new, batch.positions)
+            ck.merge(batch.q[None], batch.q[None, ..., 0].float())
 
     def plan(self, batch: Batch) -> None:
         with using_sources(self._sources):
@@ -84,3 +88,11 @@ class Edited(OwnKernels):
     def append(self, batch: Batch) -> None:
         with using_sources(self._sources):
             super().append(batch)
+
+    def step_rope(self, batch: Batch) -> None:
+        with using_sources(self._sources):
+            super().step_rope(batch)
+
+    def merge_parts(self, batch: Batch, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+        with using_sources(self._sources):
+            return super().merge_parts(batch, outs, lses)

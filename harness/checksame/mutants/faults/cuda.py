@@ -118,3 +118,17 @@ class CudaAppendAssumesDenseRows(Edited):
     """The append takes the new tokens to be contiguous."""
 
     edits = (Edit("sm80/append.cu", "token * rows.token_stride", "token * p.heads * dim * 2"),)
+
+
+@mutant(Kind.STRIDE)
+class CudaRopeTakesKeysStrideFromQueries(Edited):
+    """RoPE in place steps from token to token of K as far as in Q."""
+
+    edits = (Edit("sm80/rope.cu", "blockIdx.x * rows.token_stride", "blockIdx.x * p.q.token_stride"),)
+
+
+@mutant(Kind.LSE)
+class CudaMergeWeighsInBase2(Edited):
+    """The public merge takes natural logarithms for those of base 2."""
+
+    edits = (Edit("sm80/merge.cu", "(lses[i] - base) * kLog2E", "lses[i] - base"),)

@@ -18,7 +18,9 @@ template <int Count>
 struct alignas(2 * Count) Packed<Count, true> {
   uint32_t pairs[Count / 2];
 
-  DEVICE_MEMBER float operator[](int i) const { return to_float<Element>(i % 2 ? pairs[i / 2] >> 16 : pairs[i / 2] & 0xffff); }
+  DEVICE_MEMBER float operator[](int i) const {
+    return to_float<Element>(i % 2 ? pairs[i / 2] >> 16 : pairs[i / 2] & 0xffff);
+  }
 
   DEVICE_MEMBER void round_from(const float* values) {
 #pragma unroll
