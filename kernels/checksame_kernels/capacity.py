@@ -9,6 +9,7 @@ from checksame_kernels.settings import Settings
 from checksame_kernels.variants import Variant
 
 WORKSPACE_BYTES = 64 << 20  # the most that the cost model spends on splits
+_MOST_GRAPH_BYTES = 1 << 30  # a graph that needs more must be given its workspace
 
 
 @dataclass(frozen=True)
@@ -25,22 +26,34 @@ class Capacity:
 
 
 def room_for(capacity: Capacity, settings: Settings, variant: Variant, splits: int | None) -> Room:
-    """The cost model makes do with the room that it finds. Forced and invariant splits need their worst."""
-    row_bytes = planner.partial_row_bytes(settings)
+    """What `plan` reserves. The cost model makes do with the workspace that it finds."""
     words = planner.likely_words(capacity.requests, capacity.tokens, settings, variant) + 2 * capacity.pages
-    workspace_bytes = min(WORKSPACE_BYTES, planner.MAX_WAVES * variant.workers * variant.rows * row_bytes)
-    if not (splits or settings.batch_invariant):
-        return Room(words, workspace_bytes)
+    tokens, parts = _fixed_splits(capacity, settings, variant, splits)
+    if parts > 1:
+        tiles = planner.most_tiles(capacity.requests, tokens, settings, variant)
+        words += tiles * (planner.ITEM_WORDS * parts + settings.kv_heads)
+    rows = planner.MAX_WAVES * variant.workers * variant.rows
+    return Room(words, min(WORKSPACE_BYTES, rows * planner.partial_row_bytes(settings)))
 
-    keys = capacity.pages * settings.page_size
+
+def graph_workspace_bytes(
+    capacity: Capacity, settings: Settings, variant: Variant, splits: int | None
+) -> int:
+    """Forced and invariant splits cannot make do, so a capture reserves for their worst batch."""
+    tokens, parts = _fixed_splits(capacity, settings, variant, splits)
+    split_tokens = tokens * parts if parts > 1 else 0
+    if not splits:  # a request has a part for each whole stretch of keys, and one more
+        stretches = capacity.pages * settings.page_size // planner.INVARIANT_KEYS
+        split_tokens = min(split_tokens, tokens + planner.INVARIANT_QUERIES * stretches)
+    return min(_MOST_GRAPH_BYTES, split_tokens * settings.q_heads * planner.partial_row_bytes(settings))
+
+
+def _fixed_splits(
+    capacity: Capacity, settings: Settings, variant: Variant, splits: int | None
+) -> tuple[int, int]:
+    """The most tokens that are split whatever it costs, and into how many parts at most."""
     if splits:
-        tokens, parts = capacity.tokens, min(splits, -(-keys // variant.keys))
-        split_tokens = tokens * parts * (parts > 1)
-    else:
-        tokens = min(capacity.tokens, planner.INVARIANT_QUERIES * capacity.requests)
-        parts = planner.INVARIANT_SPLITS
-        whole_parts = keys // planner.INVARIANT_KEYS  # and each request may begin one more
-        split_tokens = min(tokens * parts, tokens + planner.INVARIANT_QUERIES * whole_parts)
-    tiles = planner.most_tiles(capacity.requests, tokens, settings, variant)
-    words += tiles * (planner.ITEM_WORDS * parts + settings.kv_heads)
-    return Room(words, max(workspace_bytes, split_tokens * settings.q_heads * row_bytes))
+        return capacity.tokens, min(splits, -(-capacity.pages * settings.page_size // variant.keys))
+    if settings.batch_invariant:
+        return min(capacity.tokens, planner.INVARIANT_QUERIES * capacity.requests), planner.INVARIANT_SPLITS
+    return 0, 1

@@ -6,7 +6,6 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -59,8 +58,8 @@ def kernels_for(chip: Chip, extent: str) -> list[Specialisation]:
     ]
     attention = list(dict.fromkeys(kernel for variant in variants for kernel in variant.specialisations()))
     dtypes = HALF_DTYPES[:1] if extent == "sample" else HALF_DTYPES
-    small = (append_kernel, rope_kernel, *(partial(merge_kernel, parts=parts) for parts in BATCHES))
-    return attention + [make(dtype) for make in small for dtype in dtypes]
+    merges = [merge_kernel(dtype, parts) for dtype in dtypes for parts in BATCHES]
+    return attention + merges + [make(dtype) for make in (append_kernel, rope_kernel) for dtype in dtypes]
 
 
 def _chip(arch: str) -> Chip:

@@ -1,5 +1,6 @@
 """Copies a page table to the host and checks it. Each error names the request and the fault."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -65,8 +66,8 @@ class HostTable:
             )
         return np.stack([pages, slots], axis=1)
 
-    def refuse_overwrites(self, window_left: int) -> None:
-        """Of a key in use. Requests may share a prefix that one of them is appending: its positions agree."""
+    def overwrite(self, window_left: int) -> str | None:
+        """The first append onto a key in use. Not where positions agree: that is a prefix being shared."""
         size, queries = self.page_size, np.diff(self.qo_indptr)
         request = np.repeat(np.arange(len(queries)), np.diff(self.kv_indptr))  # for each entry of `pages`
         origin = (np.arange(len(request)) - self.kv_indptr[request]) * size
@@ -80,11 +81,12 @@ class HostTable:
             for other in order[low:high] if high - low > 1 else ():
                 slot = max(first_new[entry], first_used[other], 0)
                 if origin[other] != origin[entry] and slot < min(end[entry], end[other], size):
-                    raise PageTableError(
+                    return (
                         f"request {request[entry]} (position {origin[entry] + slot}) appends to slot {slot} "
                         f"of page {self.pages[entry]}, which holds position {origin[other] + slot} of "
                         f"request {request[other]}: was its page never allocated?"
                     )
+        return None
 
 
 def validate(
@@ -92,12 +94,13 @@ def validate(
     pool_pages: int | None = None,
     appending: bool = False,
     kv_lens: Tensor | Sequence[int] | None = None,
-    window_left: int = -1,
+    window_left: int | None = None,
 ) -> None:
     """Raises PageTableError for the first fault.
 
     `appending` also checks the slots that the rows of q would be appended to, and `kv_lens` that lengths
-    kept elsewhere agree with the table. An append may overwrite keys that lie left of `window_left`.
+    kept elsewhere agree with the table. An append onto another key is a fault unless that key lies left of
+    `window_left` (-1: there is no window); where that is not given, it gets a warning.
     """
     host = to_host(table)
     if pool_pages is not None:
@@ -105,9 +108,16 @@ def validate(
     if kv_lens is not None:
         _check_lengths(host, torch.as_tensor(kv_lens))
     if appending:
-        check_count("window_left", window_left, least=-1)
         host.appended_slots()
-        host.refuse_overwrites(window_left)
+        if window_left is not None:
+            check_count("window_left", window_left, least=-1)
+            if fault := host.overwrite(window_left):
+                raise PageTableError(fault)
+        elif fault := host.overwrite(-1):
+            advice = (
+                "Give window_left: -1 makes this an error, and a window allows it for keys that it has left"
+            )
+            warnings.warn(f"{fault} {advice}", stacklevel=2)
 
 
 def to_host(table: PageTable) -> HostTable:

@@ -1,6 +1,6 @@
 """What paged attention and MLA share: the plan's buffers, and what a captured graph asks of later plans."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from checksame_kernels.arguments import (
     outer_strides,
     rows_of,
 )
-from checksame_kernels.capacity import WORKSPACE_BYTES, Capacity, room_for
+from checksame_kernels.capacity import WORKSPACE_BYTES, Capacity, graph_workspace_bytes, room_for
 from checksame_kernels.chips import chip_of, resolve
 from checksame_kernels.errors import CapacityError, PlanError
 from checksame_kernels.launch import Kernel, is_capturing
@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     settings: Settings
     schedule: Schedule
     kernels: list[Kernel]
+    splits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Wrapper:
         self._reserve(schedule, settings, splits)
         # From pageable memory the driver stages the words before it returns, so they may then be freed.
         self._words[: len(schedule.words)].copy_(torch.from_numpy(schedule.words), non_blocking=True)
-        self._plan = Plan(table, settings, schedule, kernels)
+        self._plan = Plan(table, settings, schedule, kernels, splits)
 
     def _room(self) -> Room:
         if self._captured:
@@ -163,17 +164,26 @@ class Wrapper:
         params.out = rows_of("out", out, alignment=8 * out.element_size())
         params.lse = Rows(lse.data_ptr(), 4 * lse.stride(0), 4 * lse.stride(1))
         params.k, params.v = pools.k, pools.v
-        params.plan, params.partials = self._words.data_ptr(), self._workspace.data_ptr()
 
         tickets, has_splits = plan.schedule.items * settings.kv_heads, plan.schedule.workspace_bytes > 0
         if is_capturing(self.device):  # later plans may hold more work, and with a capacity may split it
             tickets, has_splits = max(tickets, variant.workers), has_splits or self.capacity is not None
+            self._widen_workspace(plan, tokens)
             self._note_capture(plan, tokens, pools.pages, self._workspace.numel() * has_splits)
+        params.plan, params.partials = self._words.data_ptr(), self._workspace.data_ptr()
         if tickets:
             variant.launch(
                 plan.kernels, Run(self.device, params, settings, tokens, pools.pages, tickets, has_splits)
             )
         return out, lse
+
+    def _widen_workspace(self, plan: Plan, tokens: int) -> None:
+        """At the first capture, which shows how many tokens its replays can have."""
+        if self.capacity and self._owns_workspace and not self._captured:
+            most = replace(self.capacity, tokens=min(tokens, self.capacity.tokens))
+            size = graph_workspace_bytes(most, plan.settings, plan.schedule.variant, plan.splits)
+            if size > self._workspace.numel():
+                self._workspace = self._empty(size, torch.uint8)
 
     def _note_capture(self, plan: Plan, *sizes: int) -> None:
         if earlier := self._captured:

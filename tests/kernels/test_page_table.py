@@ -73,11 +73,13 @@ def test_an_append_must_not_land_on_a_key_in_use():
         ck.validate(ck.PageTable.from_block_table(blocks, kv_lens, qo_lens, 16), appending=True, **options)
 
     with pytest.raises(ck.PageTableError, match=r"request 1 \(position 16\).* position 0 of request 0"):
+        validate([[0, 1], [2, 0]], [21, 17], [1, 1], window_left=-1)
+    with pytest.warns(UserWarning, match="never allocated.*window_left"):
         validate([[0, 1], [2, 0]], [21, 17], [1, 1])
     with pytest.raises(ck.PageTableError, match="slot 0 of page 4, which holds position 0 of request 0"):
         validate([[4, 4]], [17], [1], window_left=16)
     validate([[4, 4]], [17], [1], window_left=15)  # a ring
-    validate([[0, 1], [0, 2]], [20, 18], [20, 2])  # a prefix that this step appends
+    validate([[0, 1], [0, 2]], [20, 18], [20, 2], window_left=-1)  # a prefix that this step appends
 
 
 def test_conversions_refuse_what_they_cannot_spell():

@@ -63,7 +63,7 @@ def test_a_graph_serves_later_plans(device, family, table_of, kind, captured):
 
 
 @pytest.mark.parametrize("kind", ["paged", "mla"])
-@pytest.mark.parametrize("mode", [{}, {"splits": 4}, {"splits": 128}, {"batch_invariant": True}], ids=str)
+@pytest.mark.parametrize("mode", [{}, {"splits": 4}, {"splits": 48}, {"batch_invariant": True}], ids=str)
 def test_a_captured_wrapper_plans_every_batch_within_its_capacity(family, kind, mode, device):
     model = Model(kind, device, family, capacity=ck.Capacity(requests=200, tokens=256, pages=200 * 129))
     model.q = model.q.new_zeros(256, 32, model.q.shape[2])
@@ -76,9 +76,21 @@ def test_a_captured_wrapper_plans_every_batch_within_its_capacity(family, kind, 
         return model.wrapper._plan.schedule.workspace_bytes
 
     plan((1, 30))
+    assert model.wrapper._workspace.numel() <= 64 << 20
     model.capture(tokens=256)
     batches = ([(1, 2049)] * 200, [(4, 33_000)] * 12, [(4, 6145)] * 64, [(128, 9000)] * 2, [(1, 400_000)])
     assert max(plan(*requests) for requests in batches) > 0
+
+
+@pytest.mark.parametrize("kind", ["paged", "mla"])
+def test_a_replay_uses_the_workspace_that_its_capture_took(device, family, table_of, kind):
+    model = Model(kind, device, family, capacity=CAPACITY)
+    model.plan(table_of((1, 30)), splits=128)
+    model.wrapper._workspace = model.wrapper._workspace[:16]  # as on a chip whose own reserve is too small
+    graph, out, _ = model.capture()
+    model.plan(table_of((2, 1000)), splits=128)
+    graph.replay()
+    assert torch.equal(out[:2], model.run()[0][:2])
 
 
 def test_a_captured_wrapper_refuses_what_its_graph_cannot_do(device, table_of):

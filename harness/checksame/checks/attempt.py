@@ -15,7 +15,7 @@ from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.checks.twins import are_twins
 from checksame.problem import Case
 
-_STRICT = '16-bit scores would explain this; declare precision="low" if they are meant'
+_STRICT = '16-bit scores or products would explain this; declare precision="low" if they are meant'
 _ROUNDING_SIZED = 1.5  # times the bound: so small an excess counts only if fresh values show one too
 _FRESH_SEEDS = 4
 

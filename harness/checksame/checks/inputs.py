@@ -12,8 +12,11 @@ from checksame.problem.tensors import bits
 
 
 def check(trial: Trial) -> Measure:
-    now = trial.batch.inputs() if trial.problem.case.pointers else trial.inputs  # pages are gathered anew
-    pairs = {name: (bits(now[name]), bits(before)) for name, before in trial.inputs_before.items()}
+    current = trial.batch.inputs()
+    now = current if trial.problem.case.pointers else trial.inputs  # pages are gathered anew
+    pairs = {
+        name: (bits(now[name]), bits(was)) for name, was in trial.inputs_before.items() if name in current
+    }
     changes = [
         f"{count(int((after != before).sum()), 'element')} of {name}"
         for (name, (after, before)), differs in zip(pairs.items(), _differ(pairs.values()), strict=True)

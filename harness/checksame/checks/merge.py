@@ -45,28 +45,33 @@ def check(trial: Trial) -> Measure:
     if measure.wrong or not trial.backend.has("merge_parts"):
         return measure
     try:
-        fault = _own_merge(runs[-1], torch.stack([result.out for result in results]), lses, nats)
+        own = _own_merge(runs[-1], torch.stack([result.out for result in results]), lses, nats)
     except Unsupported as refusal:
         return replace(measure, notes=(f"merge_parts: {refusal}",))
-    return Measure(f"in the {what}, merge_parts {fault}") if fault else measure
+    return replace(own, fault=f"in the {what}, {own.fault}") if own.fault else measure
 
 
-def _own_merge(part: Trial, outs: Tensor, lses: Tensor, nats: float) -> str | None:
-    """Judged on the parts as they are: a rounding of the result, and fp32 weights."""
+def _own_merge(part: Trial, outs: Tensor, lses: Tensor, nats: float) -> Measure:
+    """Judged on the parts as they are: a rounding of the result, and the weights' precision."""
     got = part.backend.merge_parts(part.batch, outs.clone(), lses.float())
-    out, lse = merge(outs.double(), lses * nats)
-    rounding = rounding_of(part.problem.case, part.problem.tokens, part.contract.precision)
-    slip = lse_floor(lse, rounding)
-    spread = merge(outs.double().abs(), lses * nats)[0]
-    bound = rounding.u * out.abs() + 4 * slip[..., None] * spread + 2 * rounding.tiny
-    comparisons = {"output": Comparison(got.out.double(), out, bound + _FLUSHED)}
+    (out, lse), (spread, _) = (merge(x, lses * nats) for x in (outs.double(), outs.double().abs()))
+    case, precision = part.problem.case, part.contract.precision
+
+    def of_output(level: Precision) -> Comparison:
+        rounding = rounding_of(case, part.problem.tokens, level)
+        slip = lse_floor(lse, rounding)[..., None]
+        bound = rounding.u * out.abs() + 2 * slip * spread + 2 * rounding.tiny + _FLUSHED
+        return Comparison(got.out.double(), out, bound)
+
+    def of_lse(level: Precision) -> Comparison:
+        assert got.lse is not None
+        slip = lse_floor(lse, rounding_of(case, part.problem.tokens, level))
+        return Comparison(got.lse.double() * nats, lse, 2 * slip)
+
+    measures = [judge_at(case, precision, "output of merge_parts", of_output)]
     if got.lse is not None:
-        comparisons["LSE"] = Comparison(got.lse.double() * nats, lse, 2 * slip)
-    for name, comparison in comparisons.items():
-        share, error = comparison.largest()
-        if share > 1:
-            return f"gives an {name} that is off by {error:.3g}, {share:.3g} times the bound"
-    return None
+        measures.append(judge_at(case, precision, "LSE of merge_parts", of_lse))
+    return max(measures, key=lambda measure: (measure.wrong, measure.lower_precision))
 
 
 def _part(whole: Problem, first: int, end: int) -> Problem:

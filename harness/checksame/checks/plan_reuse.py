@@ -4,28 +4,38 @@ from dataclasses import replace
 
 from checksame.checks.output import judge_output
 from checksame.checks.results import Measure
-from checksame.checks.trial import Trial
+from checksame.checks.trial import Problem, Trial
 
 
 def check(trial: Trial) -> Measure:
-    problem = trial.problem.of_another_layer
-
-    def judge_run() -> Measure:
-        return judge_output(problem, trial.contract, trial.backend.run(trial.batch).out)
-
-    trial.batch.refill(problem.tokens)
+    first, layer = trial.problem, trial.problem.of_another_layer
     try:
-        measure = judge_run()
+        measure = _run_on(trial, layer)
         if not measure.wrong:
             return measure
         # The other values may only have brought out a fault that the first ones hid.
-        trial.backend.plan(trial.batch)
-        if judge_run().wrong:
-            verdict = "it is wrong on a fresh plan too, so reusing the plan is not the cause"
-        else:
-            verdict = "it is right on a fresh plan"
-        return replace(
-            measure, fault=f"with other queries and another layer's cache, {measure.fault}\n{verdict}"
-        )
+        if _run_on(trial, layer, planned_on=layer).wrong:
+            return _failed(measure, "it is wrong on a fresh plan too, so reusing the plan is not the cause")
+        if not _run_on(trial, layer, planned_on=first).wrong:
+            return _failed(measure, "it is right on a fresh plan")
+
+        # A plan that has never run is tied to its keys already: an adapter's choice, and no stale state.
+        _run_on(trial, first, planned_on=first)
+        measure = _run_on(trial, first.with_other_queries)
+        if measure.wrong:
+            return replace(measure, fault=f"with other queries, {measure.fault}\nit is right on a fresh plan")
+        return replace(measure, notes=("its plan keeps the keys and values, so it serves only one layer",))
     finally:
-        trial.batch.refill(trial.problem.tokens)
+        trial.batch.refill(first.tokens)
+
+
+def _run_on(trial: Trial, problem: Problem, planned_on: Problem | None = None) -> Measure:
+    if planned_on:
+        trial.batch.refill(planned_on.tokens)
+        trial.backend.plan(trial.batch)
+    trial.batch.refill(problem.tokens)
+    return judge_output(problem, trial.contract, trial.backend.run(trial.batch).out)
+
+
+def _failed(measure: Measure, verdict: str) -> Measure:
+    return replace(measure, fault=f"with other queries and another layer's cache, {measure.fault}\n{verdict}")

@@ -96,7 +96,9 @@ class Batch:
         found = found if len(pools) == 2 else {"the cache": pools[0]}
         found |= {"q": self.q} if self.case.kind == "paged" else {"q_nope": self.q_nope, "q_pe": self.q_pe}
         found["the page table"] = self._table
-        others = {"sinks": self.sinks, "the K and V beside q": self._beside_q}
+        # Reading k_new or v_new for the first time fills that memory, so it then counts as another input.
+        beside = "k_new and v_new" if "_new" in vars(self) else "the K and V beside q"
+        others = {"sinks": self.sinks, beside: self._beside_q}
         return found | {name: tensor for name, tensor in others.items() if tensor is not None}
 
     def _lay_out_queries(self, q: Tensor) -> None:
@@ -135,6 +137,9 @@ class Batch:
         self.store(np.setdiff1d(np.arange(self.case.total_keys), freed_keys(self.case)))
         for allocation, run in zip(self._allocations, self._runs_of_pages(), strict=False):
             allocation.copy_(run)
+        if "_new" in vars(self):
+            for held, fresh in zip(self._new, self._new_tokens(), strict=True):
+                held.copy_(fresh)
 
     @property
     def out_shape(self) -> tuple[int, int, int]:
@@ -200,14 +205,18 @@ class Batch:
             return torch.cat([first, second], dim=-1)[:, None], first[:, None]
         return first.contiguous(), second.contiguous()
 
-    @cached_property
-    def _new(self) -> tuple[Tensor, Tensor]:
+    def _new_tokens(self) -> tuple[Tensor, Tensor]:
         if self.host.positions.min() < 0:
             raise ValueError("a request with more queries than keys has nothing to append")
         index = to_device(self.host.new_keys(), self.device)
         k, v = (bits(x)[index].view(self.kv_dtype) for x in (self._tokens.k, self._tokens.v))
         if self.case.fp8_cache:
             k, v = (k.float() * self.k_scale).to(self.dtype), (v.float() * self.v_scale).to(self.dtype)
+        return k, v
+
+    @cached_property
+    def _new(self) -> tuple[Tensor, Tensor]:
+        k, v = self._new_tokens()
         if self._beside_q is None:
             return k, v
         fused_k, fused_v = self._beside_q.split([k[0].numel(), v[0].numel()], dim=1)

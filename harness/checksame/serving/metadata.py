@@ -41,12 +41,12 @@ class MetadataBuffers:
         cached_lens: Tensor | Sequence[int],
         new_lens: Tensor | Sequence[int],
         page_size: int,
-        window_left: int = -1,
+        window_left: int | None = None,
     ) -> Metadata:
         """New tokens follow the cached ones: a prompt after its prefix, or one token in decode.
 
         The arrays reach the device in one copy. A step that is refused leaves the last one in place.
-        With `window_left`, pages that the window has left may be in use again.
+        `window_left` is that of `validate`.
         """
         cached, new = as_tensor("cached_lens", cached_lens).cpu(), as_tensor("new_lens", new_lens).cpu()
         if cached.shape != new.shape:

@@ -39,7 +39,8 @@ def check(trial: Trial) -> Measure:
                     return replace(measure, notes=tuple(pipeline.notes))
             measures.append(measure)
     worst = max(measures, key=lambda measure: (measure.lower_precision, measure.share or 0))
-    return replace(worst, notes=tuple(pipeline.notes))
+    share = max(measure.share or 0 for measure in measures)
+    return replace(worst, share=share, notes=tuple(pipeline.notes))
 
 
 def _outcome(run: Callable[[], Measure | str | None], where: str) -> Measure:
@@ -77,6 +78,10 @@ class _Pipeline:
         backend, sequences = self._backend, self._sequences
         low = backend.contract.precision == "low"
         batch, projection = sequences.step(number)
+        if refusal := backend.contract.refusal(
+            batch.case
+        ):  # before any of the backend's stages sees the step
+            raise NotApplicable(f"at decode step {number}: {refusal}")
         yield "metadata", partial(stages.metadata, batch, backend, self._buffers)
         if self._case.kind == "paged":
             yield "qkv", partial(stages.projection, batch, projection, sequences, self.serving.bias)

@@ -10,6 +10,7 @@ from torch import Tensor
 from checksame.backends.kernel import Backend
 from checksame.checks.compare import Comparison
 from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
+from checksame.checks.results import Measure
 from checksame.explain.words import spans
 from checksame.problem import Rope
 from checksame.problem.describe import count
@@ -53,20 +54,27 @@ def projection(batch: StepBatch, plain: Projection, sequences: Sequences, biased
     return None
 
 
-def rope(batch: StepBatch, ask: Ask, setting: Rope, low: bool) -> str | None:
+def rope(batch: StepBatch, ask: Ask, setting: Rope, low: bool) -> Measure:
     positions = torch.from_numpy(batch.host.positions).to(batch.device)[:, None]
     turned = {"Q": batch.q, "K": batch.k_new}
     before, v = {name: x.double() for name, x in turned.items()}, batch.v_new.clone()
     if not ask("step_rope", batch):
         for x in turned.values():
             x.copy_(rotate(x, positions, setting))
-    for name, x in turned.items():
-        want = rotate(before[name], positions, setting)
-        bound = _rope_bound(before[name], want, positions, setting, x.dtype, low)
-        wrong = Comparison(x.double(), want, bound).errors() > bound
-        if fault := _first_wrong(name, batch, wrong, x, want):
-            return fault
-    return _first_wrong("V, which must stay as it is,", batch, bits(batch.v_new) != bits(v), batch.v_new, v)
+    wanted = {name: rotate(x, positions, setting) for name, x in before.items()}
+
+    def fault_at(low: bool) -> str | None:
+        for name, x in turned.items():
+            bound = _rope_bound(before[name], wanted[name], positions, setting, x.dtype, low)
+            wrong = Comparison(x.double(), wanted[name], bound).errors() > bound
+            if fault := _first_wrong(name, batch, wrong, x, wanted[name]):
+                return fault
+        return _first_wrong(
+            "V, which must stay as it is,", batch, bits(batch.v_new) != bits(v), batch.v_new, v
+        )
+
+    fault = fault_at(low)
+    return Measure(fault, lower_precision=bool(fault) and not fault_at(True))
 
 
 def _rope_bound(x: Tensor, want: Tensor, at: Tensor, setting: Rope, dtype: torch.dtype, low: bool) -> Tensor:
