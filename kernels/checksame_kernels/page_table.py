@@ -82,11 +82,11 @@ class PageTable:
         for index in indices:
             if not 0 <= index < len(pages):
                 raise PageTableError(f"kv_indices names page {index}, but {len(pages)} pages were given")
-        forms = {index: _form(pages[index]) for index in [0, *indices] if indices}
-        for index, form in forms.items():
-            if form != forms[0]:
-                raise PageTableError(f"page {index} is {form}, but page 0 is {forms[0]}: all must be alike")
-        return self._with_entries([pages[index].data_ptr() for index in indices], torch.int64)
+        used = [pages[index] for index in indices]
+        for page in {(each.shape, each.stride(), each.dtype, each.device): each for each in used}.values():
+            if (form := _form(page)) != _form(pages[0]):
+                raise PageTableError(f"a page is {form}, but page 0 is {_form(pages[0])}: all must be alike")
+        return self._with_entries([page.data_ptr() for page in used], torch.int64)
 
     def from_pointers(self, pages: Sequence[Tensor]) -> "PageTable":
         """The same table with each address's index in `pages`."""

@@ -83,7 +83,7 @@ def test_an_append_must_not_land_on_a_key_in_use():
 
 
 def test_conversions_refuse_what_they_cannot_spell():
-    with pytest.raises(ck.PageTableError, match=r"page 5 is .* strides \[1, 8\] .* must be alike"):
+    with pytest.raises(ck.PageTableError, match=r"a page is .* strides \[1, 8\] .* must be alike"):
         TABLE.to_pointers([torch.empty(8, 8)] * 5 + [torch.empty(8, 8).T])
     with pytest.raises(ck.PageTableError, match="ends at 3, past 1 kv_indices"):
         replace(TABLE, kv_indices=ints(1)).block_table()

@@ -29,9 +29,8 @@ _COSTLY = ("plan-reuse", "twins", "alone", "chunks", "merge", "serving")
 def rotation(abilities: Collection[str] = ("append", "workspace"), gpu: bool = False) -> tuple[str, ...]:
     """The checks that take turns, as often as each is listed. `abilities` are a BackendInfo's."""
     own = [name for name in ("append", "workspace") if name in abilities]
-    own += ["serving"] * any(name in abilities for name in ("step_metadata", "step_rope"))
-    once = {"stream": gpu, "serving": "append" in abilities}
-    return (*_FOR_ANY_KERNEL, *own, *own, *(name for name, applies in once.items() if applies))
+    serving = ["serving"] * any(name in abilities for name in ("append", "step_metadata", "step_rope"))
+    return (*_FOR_ANY_KERNEL, *own, *own, *["stream"] * gpu, *serving, *serving)
 
 
 def admits_cases(contract: Contract) -> bool:

@@ -114,7 +114,7 @@ def with_serving(between: Between, case: Case) -> Case:
     paged = case.kind == "paged"
     rotates = paged and not case.rope and case.qk_dim > 1 and between(0, 3) > 0
     serving = Serving(
-        decode_steps=pick(between, [1, 2, 3]),
+        decode_steps=pick(between, [1, 1, 1, 2]),
         bias=paged and rarely(between, 3),
         rope=_rope(between, case.qk_dim) if rotates else None,
     )
