@@ -168,6 +168,8 @@ def test_the_built_in_faults_cover_their_cases_and_not_plain_ones():
     wide = ("peer-faults/dim-192-prefill", "flashinfer-fa2", "0.7.8", "run")
     assert known(*wide, "Invalid configuration : NUM_MMA_Q=2 NUM_MMA_D_QK=12 NUM_MMA_D_VO=12 NUM_MMA_KV=4")
     assert not known(*wide, "run raised an illegal memory access")
+    launch = "merge_parts raised RuntimeError: MergeStates kernel launch failed: invalid argument"
+    assert known("peer-faults/merge-of-40-heads", "flashinfer-fa3", "0.7.8", "merge", launch)
     assert known("peer-faults/mla-nan-in-last-page", "flash-attn", "vllm 0.26.0, FA3")
     assert known("peer-faults/causal-window", "flash-attn", "vllm 0.26.0, FA3")
     sink = ("peer-faults/sink-far-above-scores", "flash-attn", "vllm 0.26.0, FA3", "lse")
