@@ -15,7 +15,7 @@ class BackendInfo:
     name: str
     version: str
     contract: Contract
-    abilities: frozenset[str] = frozenset()  # its optional methods, and "out" and "workspace"
+    abilities: frozenset[str] = frozenset()  # the methods and keywords that steer the fuzzer
 
 
 @dataclass(frozen=True)

@@ -84,9 +84,9 @@ def _sample(problem: Problem, outputs: Mapping[str, Output]) -> _Sample:
 
 def refuse_namesakes(chosen: Sequence[Selected]) -> None:
     """A golden is found by its case's name."""
-    first_of: dict[tuple[str, bool], Selected] = {}
+    first_of: dict[str, Selected] = {}
     for selected in chosen:
-        first = first_of.setdefault((selected.case.name, selected.reduced), selected)
+        first = first_of.setdefault(selected.key, selected)
         if first.case != selected.case:
             raise ChecksameError(
                 f"{first.source} and {selected.source} both have a case named {selected.case.name}, "

@@ -59,13 +59,16 @@ class Batch:
 
         self.cache = cache or Cache(case, host.pool_pages, self.kv_dtype, self.device)
         if cache is None:
-            absent = np.concatenate(
-                [freed_keys(case), np.empty(0, np.int64) if appended else host.new_keys()]
-            )
-            self.store(np.setdiff1d(np.arange(case.total_keys), absent) if len(absent) else None)
+            self._store_live(appended)
         self._allocations = [run.clone() for run in self._runs_of_pages()] if case.pointers else []
         self._pages = [page for run in self._allocations for page in run.unbind()]
         self._lay_out_queries(tokens.q)
+
+    def _store_live(self, appended: bool = True) -> None:
+        """All keys but those on freed pages, and the new ones only if they are `appended`."""
+        new = np.empty(0, np.int64) if appended else self.host.new_keys()
+        absent = np.concatenate([freed_keys(self.case), new])
+        self.store(np.setdiff1d(np.arange(self.case.total_keys), absent) if len(absent) else None)
 
     def _runs_of_pages(self) -> tuple[Tensor, ...]:
         """Single pages, unless there are very many."""
@@ -134,7 +137,7 @@ class Batch:
         """Other queries, keys and values, in the same memory."""
         self._tokens = tokens
         self.set_queries(tokens.q)
-        self.store(np.setdiff1d(np.arange(self.case.total_keys), freed_keys(self.case)))
+        self._store_live()
         for allocation, run in zip(self._allocations, self._runs_of_pages(), strict=False):
             allocation.copy_(run)
         if "_new" in vars(self):

@@ -29,11 +29,9 @@ class CheckReport:
     @property
     def verdict(self) -> Verdict:
         outcomes = {result.outcome for result in self._results}
-        if self.recorded and self.recorded.findings:
+        if "fail" in outcomes or (self.recorded and self.recorded.findings):
             return "fail"
-        return (
-            "fail" if "fail" in outcomes else "pass" if "pass" in outcomes and not self.left_out else "error"
-        )
+        return "pass" if "pass" in outcomes and not self.left_out else "error"
 
     @property
     def error(self) -> str:

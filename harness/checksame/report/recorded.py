@@ -26,7 +26,7 @@ class Recorded:
     @property
     def missing(self) -> list[str]:
         """Empty where no case has a recording, as for a user's own files."""
-        return [selected.key for selected, _ in self.rows if self._heard and not self.goldens.of(selected)]
+        return [each.key for each, _ in self.rows if not self.goldens.of(each)] if self._heard else []
 
     def table(self, cell: Callable[[Result], str]) -> list[str]:
         names = sorted({name for _, heard in self._heard for name in heard.results})

@@ -78,9 +78,8 @@ class _Pipeline:
         backend, sequences = self._backend, self._sequences
         low = backend.contract.precision == "low"
         batch, projection = sequences.step(number)
-        if refusal := backend.contract.refusal(
-            batch.case
-        ):  # before any of the backend's stages sees the step
+        # Asked before any of the backend's stages sees the step.
+        if refusal := backend.contract.refusal(batch.case):
             raise NotApplicable(f"at decode step {number}: {refusal}")
         yield "metadata", partial(stages.metadata, batch, backend, self._buffers)
         if self._case.kind == "paged":

@@ -96,7 +96,9 @@ def append(batch: StepBatch, ask: Ask, sequences: Sequences) -> str | None:
         want = source.float() / scale
         if batch.case.fp8_cache:
             want = want.clamp(-FP8_MAX, FP8_MAX)
-        wrong = _miscast(got, want, source.dtype) if batch.case.fp8_cache else bits(got) != bits(source)
+            wrong = _miscast(got, want, source.dtype)
+        else:
+            wrong = bits(got) != bits(source)
         if fault := _first_wrong(f"{name} in the cache", batch, wrong, got, want):
             return fault
     sequences.remember(batch, *stored)
