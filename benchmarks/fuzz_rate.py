@@ -8,9 +8,9 @@ The backend runs in worker processes, as under `checksame fuzz`. Only examples t
 import os
 import sys
 
-from checksame.checks import IsolatedRunner
-from checksame.checks.crew import default_jobs
 from checksame.fuzz import Budget, Campaign, Scope
+from checksame.running.isolation import IsolatedRunner
+from checksame.running.jobs import default_jobs
 
 
 def main(backend: str = "torch", seconds: str = "20", head_dim: str = "", jobs: str = "") -> None:

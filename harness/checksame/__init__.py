@@ -6,7 +6,10 @@ Public names load on first use, so that importing the package does not import to
 from importlib import import_module
 from typing import Any
 
+from checksame import compat
 from checksame.errors import ChecksameError
+
+compat.install()
 
 _HOMES = {
     "Batch": "checksame.problem",

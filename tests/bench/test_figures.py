@@ -3,7 +3,7 @@ import pytest
 from checksame.bench.grid import GRID, shapes_named, work_of
 from checksame.bench.results import Benchmark, Machine, Timing, Work
 from checksame.problem import Case, Request
-from checksame.report.bench_table import bench_fields, bench_text
+from checksame.report.bench.table import bench_fields, bench_text
 
 H100 = Machine("H100", gb_per_s=3099, tflop_per_s=802, launch_us=4.9)
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 
 from checksame.backends.loading import load_target
-from checksame.checks import Runner
 from checksame.problem import Case, Request, Rope
 from checksame.problem.case import Values
+from checksame.running.runner import Runner
 from checksame.strategies import Limits, cases
 
 KERNELS = Path(__file__).with_name("cpu_kernels.py")

@@ -6,8 +6,6 @@ import torch
 
 import checksame
 from checksame.backends.loading import load_target
-from checksame.checks import Runner
-from checksame.checks.known import KnownFault
 from checksame.checks.table import OPTIONAL
 from checksame.mutants.faults.numbers import AccumulatorIn16Bits
 from checksame.mutants.faults.state import SplitsFollowBatchSize
@@ -16,6 +14,8 @@ from checksame.problem.case_file import read_cases, to_toml
 from checksame.problem.server import serve
 from checksame.problem.size import memory_free, memory_needed
 from checksame.reference import expected
+from checksame.running.known import KnownFault
+from checksame.running.runner import Runner
 
 HERE = Path(__file__).parent
 CASE = Case((Request(3, 32), Request(2, 20)), q_heads=4, kv_heads=2, head_dim=64)

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from checksame.checks import IsolatedRunner, Runner
-from checksame.checks.crew import default_jobs, run_all
 from checksame.problem import Case, Request
+from checksame.running.isolation import IsolatedRunner
+from checksame.running.jobs import default_jobs, run_all
+from checksame.running.runner import Runner
 
 KERNELS = Path(__file__).with_name("faulty_kernels.py")
 CASES = [Case((Request(1, keys),), q_heads=2, kv_heads=1, head_dim=64) for keys in range(1, 31)]

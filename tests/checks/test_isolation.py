@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from checksame import ChecksameError
-from checksame.checks import IsolatedRunner
-from checksame.checks.known import KnownFault
 from checksame.fuzz import Budget, Campaign, Limits
 from checksame.problem import Case, Request
+from checksame.running.isolation import IsolatedRunner
+from checksame.running.known import KnownFault
 
 KERNELS = Path(__file__).with_name("faulty_kernels.py")
 FINE = Case((Request(3, 32),), q_heads=2, kv_heads=1, head_dim=64)
@@ -73,7 +73,7 @@ def test_the_fork_server_does_not_touch_cuda():
     code = (
         "import torch\n"
         "torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None\n"
-        "import checksame.checks.worker"
+        "import checksame.running.worker"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import checksame
-from checksame.checks import Runner
 from checksame.problem import Case, Request
+from checksame.running.runner import Runner
 
 CASE = Case(
     (Request(1, 32),), kind="mla", q_heads=64, dtype="bf16", page_size=32, sm_scale=1.0, values="shifted"

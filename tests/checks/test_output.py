@@ -1,8 +1,8 @@
 import torch
 
 import checksame
-from checksame.checks import Runner
 from checksame.problem import Case, Request
+from checksame.running.runner import Runner
 
 # One element is 2.7e-38: below fp32's normal range until v_scale is applied.
 BARELY_NORMAL = Case(

@@ -8,10 +8,11 @@ import torch
 
 import checksame
 from checksame.backends.loading import load_target
-from checksame.checks import Finding, Runner
-from checksame.checks.known import KnownFault, load_faults
+from checksame.checks import Finding
 from checksame.problem import Case, Request, Tokens
 from checksame.problem.named import named_cases
+from checksame.running.known import KnownFault, load_faults
+from checksame.running.runner import Runner
 
 KERNELS = Path(__file__).with_name("cpu_kernels.py")
 CASE = Case(

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from checksame.checks import Runner
 from checksame.cli.main import app
+from checksame.running.runner import Runner
 
 KERNELS = Path(__file__).parents[1] / "checks" / "cpu_kernels.py"
 FLASH = f"{KERNELS}:Flash"

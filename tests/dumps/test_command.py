@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import checksame
 from checksame.cli.main import app
 from checksame.dumps import NotSame
-from checksame.report.diff_terminal import ProgressLine
+from checksame.report.diff.terminal import ProgressLine
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from checksame.checks import Runner
 from checksame.problem.named import select
+from checksame.running.runner import Runner
 
 
 @pytest.fixture

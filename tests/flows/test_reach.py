@@ -8,10 +8,10 @@ import torch
 
 import checksame_kernels as ck
 from checksame.backends.adapters.own_kernels import OwnKernels
-from checksame.checks import Runner
-from checksame.checks.known import KnownFault
 from checksame.fuzz import Budget, Campaign, Limits, Scope
 from checksame.problem import Case, Request, Serving
+from checksame.running.known import KnownFault
+from checksame.running.runner import Runner
 
 
 def changed(batch, **attributes):

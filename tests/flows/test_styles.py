@@ -7,8 +7,8 @@ import torch
 
 import checksame_kernels as ck
 from checksame.backends.adapters.own_kernels import OwnKernels
-from checksame.checks import Runner
 from checksame.problem import Case, Request, Rope, Serving
+from checksame.running.runner import Runner
 
 CASE = Case((Request(3, 30), Request(2, 9)), q_heads=4, kv_heads=2, dtype="bf16")
 

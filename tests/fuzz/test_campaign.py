@@ -4,9 +4,9 @@ import pytest
 
 from checksame import ChecksameError
 from checksame.backends.loading import load_target
-from checksame.checks import Runner
-from checksame.checks.known import KnownFault
 from checksame.fuzz import Budget, Campaign, Limits, Scope
+from checksame.running.known import KnownFault
+from checksame.running.runner import Runner
 
 KERNELS = Path(__file__).parents[1] / "checks" / "cpu_kernels.py"
 SMALL = Limits(keys=300, queries=20, requests=6, page_size=32, elements=2**18, skipped_elements=2**18)

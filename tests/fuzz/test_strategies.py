@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
 from checksame.backends import Contract
-from checksame.checks import Runner
 from checksame.fuzz import Scope
 from checksame.fuzz.cases import draw_case, draw_extreme
 from checksame.fuzz.extremes import axes
@@ -18,6 +17,7 @@ from checksame.fuzz.stream import Source, stream
 from checksame.problem.case import FEATURES, OPTIONS, Values
 from checksame.problem.case_file import from_table, to_table
 from checksame.problem.size import flops, memory_needed
+from checksame.running.runner import Runner
 from checksame.strategies import Limits, Space, cases, server_machine
 
 EVERYTHING = Contract(head_dims=(64, (192, 128)), **dict.fromkeys(FEATURES, True))

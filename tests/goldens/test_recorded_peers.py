@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from checksame.checks import Runner
 from checksame.goldens import BUILT_IN_GOLDENS, read_folder
 from checksame.goldens.record import with_reduced_variants
 from checksame.goldens.witness import Goldens
 from checksame.problem.named import named_cases, select
+from checksame.running.runner import Runner
 
 GOLDENS = Goldens(BUILT_IN_GOLDENS)
 ON_A_CPU = [selected for selected in select([], torch.device("cpu")) if GOLDENS.of(selected)]

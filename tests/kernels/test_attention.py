@@ -9,9 +9,9 @@ from hypothesis import given, settings
 import checksame_kernels as ck
 from checksame import strategies
 from checksame.backends.adapters.own_kernels import OwnKernels
-from checksame.checks import Runner
 from checksame.fuzz.limits import Scope
 from checksame.problem import Batch, Case, Request, Rope
+from checksame.running.runner import Runner
 
 
 def case(name, *requests, **fields):

@@ -5,7 +5,6 @@ import torch
 from typer.testing import CliRunner
 
 import checksame_kernels as ck
-from checksame.checks import Runner
 from checksame.cli.main import app
 from checksame.mutants.catalogue import mutants
 from checksame.mutants.edited import Edited
@@ -14,6 +13,7 @@ from checksame.mutants.kinds import Mutant
 from checksame.mutants.model import Model
 from checksame.problem import Case, Request
 from checksame.report.mutants import MutantsReport
+from checksame.running.runner import Runner
 
 CPU = torch.device("cpu")
 

@@ -14,7 +14,7 @@ import checksame
 from checksame.cli.main import app
 from checksame.dumps.error_map import error_map
 from checksame.dumps.pairing import Pair
-from checksame.report.html_diff import write_diff_page
+from checksame.report.diff.page import write_diff_page
 
 HOSTILE = "<img src=x onerror=document.title='run'><!--<script>\x1b"
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from checksame.assertions.verdict import hold, results
 from checksame.backends import Contract
-from checksame.explain import Evidence, Paging
-from checksame.explain.scene import widen
+from checksame.judge.explain import Evidence, Paging
+from checksame.judge.explain.scene import widen
 from checksame.page_tables import PageTable, PageTableError, validate
 from checksame.problem import Case, Request, Rope, Tokens
 from checksame.problem.describe import count

@@ -13,9 +13,9 @@ from torch import Tensor
 from checksame.backends import Contract
 from checksame.checks.compare import Comparison, judge_at
 from checksame.dumps.replay.beneath import fault_beneath
-from checksame.explain import Evidence, explain_tensors
-from checksame.explain.scene import widen
-from checksame.explain.suspect import Suspect, output_shares, rounding_in, truth_of
+from checksame.judge.explain import Evidence, explain_tensors
+from checksame.judge.explain.scene import widen
+from checksame.judge.explain.suspect import Suspect, output_shares, rounding_in, truth_of
 from checksame.problem import Case
 from checksame.reference import Precision, Truth
 

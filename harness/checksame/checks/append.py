@@ -5,7 +5,7 @@ from torch import Tensor
 
 from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
-from checksame.explain.words import spans
+from checksame.judge.explain.words import spans
 from checksame.problem import Batch
 from checksame.problem.describe import count
 from checksame.problem.tensors import bits, ragged

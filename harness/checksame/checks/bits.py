@@ -4,7 +4,7 @@ import torch
 
 from checksame.backends.kernel import Output
 from checksame.checks.trial import Trial
-from checksame.explain.words import spans
+from checksame.judge.explain.words import spans
 from checksame.problem.describe import count
 from checksame.problem.tensors import to_device
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from checksame.checks.results import Measure
 from checksame.checks.trial import Problem
-from checksame.explain.words import spans
+from checksame.judge.explain.words import spans
 from checksame.problem import Case
 from checksame.problem.describe import count
 from checksame.problem.tensors import ragged

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from checksame.backends import Contract
-from checksame.explain import SeenKeys
+from checksame.judge.explain import SeenKeys
 from checksame.problem import Case
 
 Outcome = Literal["pass", "fail", "known", "unsupported", "unavailable"]

@@ -3,24 +3,19 @@
 from collections.abc import Callable
 
 from checksame.checks import (
-    alone,
     append,
-    census,
-    chunks,
     guards,
     inputs,
     lse,
-    merge,
     output,
     plan_reuse,
     poison,
     relocate,
     rerun,
     stream,
-    sums,
-    twins,
     workspace,
 )
+from checksame.checks.derived import alone, census, chunks, merge, sums, twins
 from checksame.checks.flows import FLOW_CHECKS
 from checksame.checks.results import Measure
 from checksame.checks.trial import Trial

@@ -14,7 +14,8 @@ from checksame.report.junit import Entry, write_junit
 from checksame.report.text import printable
 
 if TYPE_CHECKING:
-    from checksame.checks import Finding, Runner
+    from checksame.checks import Finding
+    from checksame.running.runner import Runner
 
 TIMEOUT = 20.0
 
@@ -60,8 +61,9 @@ def start_runner(
 ) -> "Runner":
     if not timeout > 0:
         raise ChecksameError(f"--timeout must be positive, not {timeout}")
-    from checksame.checks import IsolatedRunner, Runner
-    from checksame.checks.known import BUILT_IN_FAULTS, load_faults
+    from checksame.running.isolation import IsolatedRunner
+    from checksame.running.known import BUILT_IN_FAULTS, load_faults
+    from checksame.running.runner import Runner
 
     faults = load_faults([*(known or []), *([] if no_known else [BUILT_IN_FAULTS])])
     if in_process:
@@ -72,7 +74,7 @@ def start_runner(
 def warm_up(in_process: bool) -> None:
     """Call it before importing torch: the worker's own import then runs beside that one."""
     if not in_process:
-        from checksame import forking
+        from checksame.running import forking
 
         forking.warm_up()
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from checksame.checks import BackendInfo, CaseResult, Finding, Runner
-from checksame.checks.crew import run_all
+from checksame.checks import BackendInfo, CaseResult, Finding
 from checksame.errors import ChecksameError
 from checksame.fuzz.cases import Space, admits_cases, rotation
 from checksame.fuzz.grouping import Group
@@ -17,6 +16,8 @@ from checksame.fuzz.shrinking import Shrinker
 from checksame.fuzz.stream import Source, stream
 from checksame.fuzz.tally import Summary, Tally
 from checksame.problem import Case
+from checksame.running.jobs import run_all
+from checksame.running.runner import Runner
 
 _MOST_REPEATS = 2000  # in a row, before the cases count as used up
 _FIRST_REPEATS = 3  # of a group that are explained; later ones, only while that is a small part of the time

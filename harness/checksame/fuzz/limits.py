@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from checksame.backends import Contract
-from checksame.checks.crew import WORKER_BYTES
 from checksame.errors import ChecksameError
 from checksame.problem.case import FEATURES, OPTIONS
 from checksame.problem.spelling import suggestion
+from checksame.running.jobs import WORKER_BYTES
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from checksame.backends import Contract
-from checksame.checks import Finding, Runner
+from checksame.checks import Finding
 from checksame.fuzz import edits
 from checksame.problem import Case, CaseError
+from checksame.running.runner import Runner
 
 _RUNS = 5  # to tell a failure that comes and goes
 _ONE_RESULT = ("output", "lse")

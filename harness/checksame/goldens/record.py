@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from checksame.backends.kernel import Output
-from checksame.checks import CaseResult, Runner
+from checksame.checks import CaseResult
 from checksame.checks.trial import Problem
 from checksame.errors import ChecksameError
 from checksame.goldens.inputs import input_digest, matching, require_same_inputs, sampled_rows
@@ -17,6 +17,7 @@ from checksame.goldens.store import Recording, locked, path_of, read_file, write
 from checksame.problem.case_file import to_table
 from checksame.problem.named import Selected
 from checksame.problem.size import reduced
+from checksame.running.runner import Runner
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from checksame.checks import Finding, IsolatedRunner, Runner
-from checksame.checks.crew import default_jobs
+from checksame.checks import Finding
 from checksame.errors import ChecksameError
 from checksame.fuzz import Budget, Campaign
 from checksame.mutants.edited import Edited
 from checksame.mutants.kinds import Mutant
 from checksame.mutants.rivals import HANG_SECONDS
+from checksame.running.isolation import IsolatedRunner
+from checksame.running.jobs import default_jobs
+from checksame.running.runner import Runner
 from checksame_kernels import unavailable_reason
 
 

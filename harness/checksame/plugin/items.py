@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from checksame.checks import Finding, Runner
+from checksame.checks import Finding
 from checksame.checks.table import FUZZED
 from checksame.errors import ChecksameError, UnavailableError
 from checksame.fuzz import Budget, Campaign, Limits, Scope
@@ -19,8 +19,9 @@ from checksame.plugin.fixtures import require_gpu_unless_optional
 from checksame.plugin.summary import RECORD, Record
 from checksame.problem.named import Selected
 from checksame.report.findings import again, finding_json, finding_lines, label
-from checksame.report.fuzz import FuzzReport
+from checksame.report.fuzz.terminal import FuzzReport
 from checksame.report.text import printable
+from checksame.running.runner import Runner
 
 if TYPE_CHECKING:
     from checksame.plugin.suite import BackendTests

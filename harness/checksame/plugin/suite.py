@@ -7,14 +7,15 @@ from typing import Any
 import pytest
 
 from checksame.backends.registry import names_of, registered
-from checksame.checks import IsolatedRunner, Runner
-from checksame.checks.known import BUILT_IN_FAULTS, load_faults
 from checksame.errors import ChecksameError, UnavailableError
 from checksame.plugin.choices import CHOICES
 from checksame.plugin.fixtures import select_cases
 from checksame.plugin.items import PROPERTIES, CaseTest, FuzzTest, scope_of
 from checksame.problem.named import Selected
 from checksame.report.text import printable
+from checksame.running.isolation import IsolatedRunner
+from checksame.running.known import BUILT_IN_FAULTS, load_faults
+from checksame.running.runner import Runner
 
 
 class Suite(pytest.Collector):

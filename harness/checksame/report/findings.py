@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from checksame.checks import BackendInfo, Finding, Runner
+from checksame.checks import BackendInfo, Finding
 from checksame.problem.case_file import to_table
 from checksame.problem.describe import describe
 from checksame.report.text import printable
+from checksame.running.runner import Runner
 
 
 def label(backend: BackendInfo) -> str:

@@ -12,8 +12,8 @@ from checksame.report.text import printable
 
 if TYPE_CHECKING:
     from checksame.checks import Finding
-    from checksame.report.check import CheckReport
-    from checksame.report.fuzz import FuzzReport
+    from checksame.report.check.terminal import CheckReport
+    from checksame.report.fuzz.terminal import FuzzReport
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 

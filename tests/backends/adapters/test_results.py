@@ -10,10 +10,10 @@ from checksame.backends import Unsupported
 from checksame.backends.adapters import BUILT_IN
 from checksame.backends.loading import load_target
 from checksame.backends.registry import choose_device, load_all
-from checksame.checks import Runner
 from checksame.problem import Batch, Case, Request, Rope, Tokens
 from checksame.problem.tensors import bits
 from checksame.reference import expected
+from checksame.running.runner import Runner
 
 DECODE, PREFILL = [(1, 300), (1, 1)], [(17, 17), (3, 70)]
 MLA = {"kind": "mla", "q_heads": 16, "page_size": 64, "dtype": "bf16"}

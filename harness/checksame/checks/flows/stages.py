@@ -11,7 +11,7 @@ from checksame.backends.kernel import Backend
 from checksame.checks.compare import Comparison
 from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
 from checksame.checks.results import Measure
-from checksame.explain.words import spans
+from checksame.judge.explain.words import spans
 from checksame.problem import Rope
 from checksame.problem.describe import count
 from checksame.problem.tensors import FP8_MAX, bits, narrow_to

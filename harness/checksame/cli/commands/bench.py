@@ -13,11 +13,11 @@ from checksame.bench.study import FULL, NAME, SMALL, TILES, Study
 from checksame.bench.supervisor import run_benchmark
 from checksame.cli.exits import errors_reported, exit_with
 from checksame.errors import ChecksameError
-from checksame.report.bench_plot import check_plottable, write_plot
-from checksame.report.bench_saved import read_saved
-from checksame.report.bench_study import study_fields, study_text
-from checksame.report.bench_study_plot import write_study_plot
-from checksame.report.bench_table import bench_fields, bench_text
+from checksame.report.bench.plot import check_plottable, write_plot
+from checksame.report.bench.saved import read_saved
+from checksame.report.bench.study import study_fields, study_text
+from checksame.report.bench.study_plot import write_study_plot
+from checksame.report.bench.table import bench_fields, bench_text
 from checksame.report.files import write_json
 from checksame.report.text import printable
 

@@ -66,10 +66,10 @@ def check(
         from checksame.backends.registry import choose_device
         from checksame.problem.describe import describe
         from checksame.problem.named import select
-        from checksame.report.check import CheckReport
+        from checksame.report.check.recorded import Recorded
+        from checksame.report.check.terminal import CheckReport
         from checksame.report.findings import aligned
         from checksame.report.progress import progress_line
-        from checksame.report.recorded import Recorded
 
         chosen = select(cases or [], choose_device(device), full or list_only)
         if list_only:

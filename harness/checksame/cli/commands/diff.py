@@ -89,8 +89,8 @@ def diff(
     with errors_reported(json_path, {"first_divergence": None}), page_on_error(html):
         from checksame import dumps
         from checksame.dumps.describe import lines
-        from checksame.report.diff_json import diff_fields
-        from checksame.report.diff_terminal import ProgressLine, print_lines
+        from checksame.report.diff.diff_json import diff_fields
+        from checksame.report.diff.terminal import ProgressLine, print_lines
 
         with closing(ProgressLine()) as progress:
             report = dumps.diff(
@@ -133,7 +133,7 @@ def diff(
             if json_path is not None:
                 write_json(json_path, report.verdict, diff_fields(report))
             if html is not None:
-                from checksame.report.html_diff import write_diff_page
+                from checksame.report.diff.page import write_diff_page
 
                 write_diff_page(html, report)
     exit_with(report.verdict)

@@ -90,11 +90,11 @@ def fuzz(
         # Or Hypothesis leaves a folder wherever the command is run.
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches / "checksame" / "hypothesis"))
-        from checksame.checks.crew import default_jobs
         from checksame.fuzz import Budget, Campaign, Limits, Summary
         from checksame.fuzz.words import scope_from
-        from checksame.report.fuzz import FuzzReport
+        from checksame.report.fuzz.terminal import FuzzReport
         from checksame.report.progress import progress_line
+        from checksame.running.jobs import default_jobs
 
         scope = scope_from(dtype, head_dim, page_size, options or None, without, options_at_once)
         seconds = time or (math.inf if examples else _DEFAULT_SECONDS)

@@ -40,7 +40,7 @@ def record(
         from checksame.backends.registry import choose_device
         from checksame.goldens import record as recorder
         from checksame.problem.named import select
-        from checksame.report.check import CheckReport
+        from checksame.report.check.terminal import CheckReport
         from checksame.report.progress import progress_line
         from checksame.report.text import printable
 

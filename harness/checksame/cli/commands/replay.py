@@ -47,8 +47,8 @@ def replay(
         keep_out_of_dumps([json_path, save], [dump, *(kv_cache or [])])
     with errors_reported(json_path, {"first_wrong": None, "calls": []}):
         from checksame.dumps import replay as replaying
-        from checksame.report.diff_terminal import ProgressLine, print_lines
-        from checksame.report.replay_json import replay_fields
+        from checksame.report.diff.replay_json import replay_fields
+        from checksame.report.diff.terminal import ProgressLine, print_lines
 
         with closing(ProgressLine()) as progress:
             report = replaying.replay(

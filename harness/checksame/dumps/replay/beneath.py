@@ -6,10 +6,10 @@ But rounding is noise, which no hypothesis removes, while the right one removes 
 
 import torch
 
-from checksame.explain import Explanation
-from checksame.explain.scene import Hypothesis
-from checksame.explain.search import FAMILIES
-from checksame.explain.suspect import Suspect, shares
+from checksame.judge.explain import Explanation
+from checksame.judge.explain.scene import Hypothesis
+from checksame.judge.explain.search import FAMILIES
+from checksame.judge.explain.suspect import Suspect, shares
 
 _LEAST_FACTOR = 0.02  # rounding can pass for a scale that is off by less
 _LEFT = 0.2  # of the squared error, at most

@@ -10,7 +10,7 @@ import torch
 from checksame.dumps.attention import NotReplayable
 from checksame.dumps.entries import Key
 from checksame.dumps.replay.loading import Loaded
-from checksame.explain.suspect import rounding_in
+from checksame.judge.explain.suspect import rounding_in
 from checksame.problem import Case, CaseError, Request, Tokens
 from checksame.problem.recorded import save_case
 from checksame.problem.tensors import FP8

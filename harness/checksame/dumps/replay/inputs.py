@@ -6,8 +6,8 @@ import torch
 
 from checksame.dumps.judge import percent
 from checksame.dumps.replay.loading import Loaded
-from checksame.explain.scene import widen
-from checksame.explain.suspect import rounding_in
+from checksame.judge.explain.scene import widen
+from checksame.judge.explain.suspect import rounding_in
 
 _NAMES = {"scale": "sm_scale"}
 _LISTED = 8

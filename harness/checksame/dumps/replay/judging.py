@@ -10,12 +10,12 @@ from torch import Tensor
 from checksame.dumps.judgement import Judgement
 from checksame.dumps.replay.beneath import fault_beneath
 from checksame.dumps.replay.loading import Loaded
-from checksame.explain import Evidence, Explanation
-from checksame.explain.finding import paging_of
-from checksame.explain.lse import explain_lse
-from checksame.explain.search import search
-from checksame.explain.suspect import Suspect, output_shares, rounding_in, shares, truth_of
-from checksame.explain.words import named
+from checksame.judge.explain import Evidence, Explanation
+from checksame.judge.explain.finding import paging_of
+from checksame.judge.explain.lse import explain_lse
+from checksame.judge.explain.search import search
+from checksame.judge.explain.suspect import Suspect, output_shares, rounding_in, shares, truth_of
+from checksame.judge.explain.words import named
 from checksame.problem import Batch
 from checksame.problem.describe import count
 from checksame.reference import Precision, Truth

@@ -10,8 +10,8 @@ import torch
 from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, Pages, indexed
 from checksame.dumps.dtypes import FLOATS, RAW16, coarser, widened_from
 from checksame.dumps.tensors import Tensor
-from checksame.explain import Evidence, Paging
-from checksame.explain.scene import widen
+from checksame.judge.explain import Evidence, Paging
+from checksame.judge.explain.scene import widen
 from checksame.page_tables import PageTable, PageTableError, validate
 from checksame.problem import Rope, Tokens
 from checksame.problem.tensors import FP8, bits, offsets, ragged

@@ -1,0 +1,20 @@
+"""Where the modules and names of earlier releases are now."""
+
+# Old path: new path, or the path of a stand-in in this package.
+MODULES = {
+    "checksame.checks.crew": "checksame.running.jobs",
+    "checksame.checks.known": "checksame.running.known",
+    "checksame.explain": "checksame.judge.explain",
+    "checksame.explain.script": "checksame.judge.explain.script",
+    "checksame.report.bench_table": "checksame.report.bench.table",
+    "checksame.report.diff_terminal": "checksame.report.diff.terminal",
+    "checksame.report.html_diff": "checksame.report.diff.page",
+}
+
+# For a module that exists today, under today's path: each name that has left it, and its "module:name" now.
+NAMES: dict[str, dict[str, str]] = {
+    "checksame.checks": {
+        "IsolatedRunner": "checksame.running.isolation:IsolatedRunner",
+        "Runner": "checksame.running.runner:Runner",
+    },
+}

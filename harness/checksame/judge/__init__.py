@@ -1,0 +1,1 @@
+"""The one verdict on an output, and the explanation of a wrong one."""

@@ -1,0 +1,123 @@
+"""The key census. With q = 0 the keys that a row sees weigh the same, and a one-hot V shows which."""
+
+import time
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from checksame.backends.kernel import Backend
+from checksame.judge.explain.evidence import Explanation
+from checksame.judge.explain.masks import key_cause
+from checksame.judge.explain.scene import Hypothesis, Scene, widen
+from checksame.judge.explain.seen import rows_to_draw, seen_keys
+from checksame.judge.explain.suspect import Suspect
+from checksame.judge.explain.words import named, spans
+from checksame.problem import Batch, Case, Tokens
+from checksame.problem.tensors import bits, ragged
+from checksame.problem.values import CENSUS_MARK
+from checksame.reference.softmax import hidden_keys
+
+_MOST_WEIGHTS = 2**25
+_NO_SINK = -64.0  # weighs nothing beside a score of 0
+_SLACK = 0.1  # of one key's weight
+
+
+@dataclass(frozen=True)
+class Census:
+    """Of the suspect's request under its worst head: [rows, keys]."""
+
+    counts: Tensor  # how often a row read a key
+    expected: Tensor  # bool
+
+
+def take_census(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Census | None:
+    """None if it would not end in time, or if the weights are no whole multiples of one weight."""
+    if not 0 < suspect.queries * suspect.keys <= _MOST_WEIGHTS:
+        return None
+    weights = _sweep(replace(case, unused="zeros", fp8_out=False, out_scale=1.0), backend, suspect, deadline)
+    if weights is None or not weights.isfinite().all():
+        return None
+    unit = weights.masked_fill(weights <= 0, torch.inf).amin(1, keepdim=True)
+    counts = (weights / unit).round()
+    total = weights.sum(1) / (CENSUS_MARK * case.v_scale)
+    whole = ((weights / unit - counts).abs() <= _SLACK).all() and (
+        (total == 0) | ((total - 1).abs() < _SLACK)
+    ).all()
+    if not whole:
+        return None
+    keys = torch.arange(suspect.keys, device=weights.device)
+    positions = torch.arange(suspect.keys - suspect.queries, suspect.keys, device=weights.device)
+    return Census(counts, ~hidden_keys(positions[:, None], keys, suspect.evidence.options))
+
+
+def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Tensor | None:
+    """One run for each `v_dim` keys. Keys are marked by position, so that shared pages agree."""
+    tokens, parts = suspect.evidence.tokens, []
+    position = torch.from_numpy(ragged(case.kv_lens)[1]).to(tokens.q.device)
+    sinks = None if tokens.sinks is None else torch.full_like(tokens.sinks, _NO_SINK)
+    for first in range(0, suspect.keys, case.v_dim):
+        if time.monotonic() > deadline:
+            return None
+        marks = position[:, None, None] == torch.arange(first, first + case.v_dim, device=position.device)
+        v = (marks * CENSUS_MARK).expand(-1, case.kv_heads, -1).to(tokens.v.dtype).contiguous()
+        k = tokens.k
+        if case.kind == "mla":
+            k = torch.cat([bits(v), bits(k)[..., case.v_dim :]], dim=-1).view(k.dtype)
+        batch = Batch(case, tokens=Tokens(torch.zeros_like(tokens.q), k, v, sinks))
+        backend.plan(batch)
+        parts.append(widen(backend.run(batch).out[suspect.query_span, suspect.head]).float().clone())
+    return torch.cat(parts, dim=1)[:, : suspect.keys]
+
+
+def read_census(census: Census, suspect: Suspect) -> Explanation | None:
+    """None if every row saw its own keys."""
+    counts, expected = census.counts, census.expected
+    differs = (counts != expected).any(1)
+    if not suspect.evidence.judge_empty_rows:
+        differs &= expected.any(1)
+    rows = differs.nonzero().flatten().tolist()
+    if not rows:
+        return None
+    missing, extra = ((counts == 0) & expected)[differs], (counts > expected)[differs]
+    verb = "attend" if len(rows) > 1 else "attends"
+    lines = [f"{named('row', rows)} of request {suspect.request} {verb} to the wrong keys"]
+    first_with_keys = next((row for row in rows if expected[row].any()), rows[0])
+    lines += [_row(census, suspect, row) for row in sorted({rows[0], first_with_keys, rows[-1]})]
+    cause = key_cause(bool(missing.any()), bool(extra.any()))
+    drawn = rows_to_draw(rows, suspect.queries)
+    seen = seen_keys(suspect, drawn, counts[drawn], "census")
+    return Explanation(cause, "attends to the wrong keys", tuple(lines), seen)
+
+
+def accounts_for_output(census: Census, suspect: Suspect) -> bool:
+    """Whether the counted keys, under the case's own values, reproduce the wrong output."""
+    return suspect.reproduced_by(Hypothesis("", "", lambda scene: _as_counted(scene, census.counts)))
+
+
+def _keys(chosen: Tensor) -> list[int]:
+    return chosen.nonzero().flatten().tolist()
+
+
+def _row(census: Census, suspect: Suspect, row: int) -> str:
+    counts, expected = census.counts[row], census.expected[row]
+    text = f"row {row} saw {named('key', _keys(counts > 0), '..')}"
+    if repeated := _keys(counts > 1):
+        text += f" ({spans(repeated, '..')} more than once)"
+    due = _keys(expected)
+    text += f", expected {due[0]}..{due[-1]}" if due else ", expected none"
+    if paging := suspect.evidence.paging:
+        key = _keys(counts != expected)[0]
+        kind = "missing" if counts[key] == 0 else "extra"
+        text += f"; the first {kind} is key {key}, at {paging.place(suspect.request, key)}"
+    return text
+
+
+def _as_counted(scene: Scene, counts: Tensor) -> Scene:
+    """A key that some row read twice is there twice."""
+    counts = counts[scene.rows]
+    edited = replace(scene, hidden=counts == 0)
+    for times in range(2, min(int(counts.max()), 4) + 1):
+        again = (counts >= times).any(0)
+        edited = edited.with_more_keys(scene.k[again], scene.v[again], counts[:, again] < times)
+    return edited

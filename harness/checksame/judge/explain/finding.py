@@ -1,0 +1,140 @@
+"""Explains a backend's wrong result on a case, running it again where that tells more."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from checksame.backends import Unavailable, Unsupported
+from checksame.backends.kernel import Backend, KernelError, Output
+from checksame.judge.explain.census import accounts_for_output, read_census, take_census
+from checksame.judge.explain.controls import Controls
+from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
+from checksame.judge.explain.lse import explain_lse
+from checksame.judge.explain.masks import KEY_CAUSES
+from checksame.judge.explain.search import search, unexplained
+from checksame.judge.explain.suspect import Suspect, output_shares, rounding_in, truth_of
+from checksame.problem import Batch, Case, Tokens
+from checksame.reference import Options, rounding_of
+
+_Found = TypeVar("_Found")
+_SYMPTOMS = (UNEXPLAINED, "nan", "zeros", "empty-rows", "misplaced-output")
+_EVEN_WEIGHTS = ("normal", "flat", "offset", "census", "tally")
+
+
+@torch.no_grad()
+def explain(
+    case: Case,
+    backend: Backend,
+    output: Output | None = None,
+    tokens: Tokens | None = None,
+    seconds: float = 5.0,
+) -> Explanation | None:
+    """None if the output and the LSE are within their bounds. Replaces the backend's plan.
+
+    `seconds` limits the key census, whose cost grows with the square of the length.
+    """
+    tokens = tokens or Tokens.generate(case, backend.device)
+    output = output or _tried(lambda: _run(backend, Batch(case, tokens=tokens)))
+    if output is None:
+        return None
+    evidence = _evidence(case, backend, output, tokens)
+    truth = truth_of(evidence)
+    largest = output_shares(evidence, truth, evidence.out)
+    if not (largest > 1).any():
+        return explain_lse(evidence, truth)
+    suspect = Suspect(evidence, truth, largest)
+    found = search(suspect)
+    if found.cause == UNEXPLAINED:
+        suspect, found = _with_16_bit_scores(evidence) or (suspect, found)
+    controls = Controls(case, backend, suspect)
+    if shown := _tried(controls.high_pages):  # a wrapped address can look like any other fault
+        return shown
+    if found.cause not in (*_SYMPTOMS, *KEY_CAUSES):
+        saturated = found.cause == "scale" and case.values == "shifted"  # equal weights fit a scale near 0
+        return (_tried(controls.ordinary_values) if saturated else None) or found
+    return _by_experiment(controls, found, time.monotonic() + seconds)
+
+
+def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> Explanation:
+    """Looks for the cause of a symptom, or for the exact keys behind a hypothesis."""
+    suspect, symptom = controls.suspect, found.cause in _SYMPTOMS
+    if symptom and (shown := _tried(controls.unwritten) or _tried(controls.unused_slots)):
+        return shown
+    census = _tried(lambda: take_census(controls.case, controls.backend, suspect, deadline))
+    counted = read_census(census, suspect) if census else None
+    if census and counted:
+        if not symptom:
+            return replace(counted, summary=found.summary, lines=(*counted.lines, *found.lines))
+        if accounts_for_output(census, suspect):
+            return _with_line(counted, "a key census shows this, and those keys reproduce the wrong output")
+        found = _with_line(
+            counted, "a key census shows this, but those keys alone do not give the wrong output"
+        )
+    elif census:
+        if not symptom and controls.case.values not in _EVEN_WEIGHTS:
+            # Where a few keys hold all the weight, the loss of many others fits almost any small error.
+            found, symptom = unexplained(suspect), True
+        found = _with_line(found, "in a key census, with q = 0, every row saw the right keys")
+    if symptom and (shown := _tried(controls.circumstances) or _tried(controls.ordinary_values)):
+        if found.cause == UNEXPLAINED:
+            found = replace(found, lines=found.lines[1:])
+        return replace(shown, lines=(*shown.lines, *found.lines))
+    return found
+
+
+def _with_line(explanation: Explanation, line: str) -> Explanation:
+    return replace(explanation, lines=(*explanation.lines, line))
+
+
+def _with_16_bit_scores(evidence: Evidence) -> tuple[Suspect, Explanation] | None:
+    """A kernel may have a fault, and be less precise than it declares as well."""
+    evidence = replace(evidence, rounding=replace(rounding_in(evidence), precision="low"))
+    truth = truth_of(evidence)
+    largest = output_shares(evidence, truth, evidence.out)
+    if not (largest > 1).any():
+        return None
+    suspect = Suspect(evidence, truth, largest)
+    found = search(suspect)
+    if found.cause == UNEXPLAINED:
+        return None
+    return suspect, _with_line(found, "the bound is here the one for 16-bit scores")
+
+
+def _tried(experiment: Callable[[], _Found]) -> _Found | None:
+    """An experiment that the kernel declines, or fails in, shows nothing."""
+    try:
+        return experiment()
+    except (KernelError, Unsupported, Unavailable):
+        return None
+
+
+def _run(backend: Backend, batch: Batch) -> Output:
+    backend.plan(batch)
+    return backend.run(batch)
+
+
+def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> Evidence:
+    contract = backend.contract
+    rounding = rounding_of(case, tokens, contract.precision)
+    nats = math.log(2) if contract.lse_base == "2" else 1.0
+    return Evidence(
+        *(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding),
+        out=output.out.clone(),  # a kernel may give the same buffer again
+        lse=None if output.lse is None else output.lse.double() * nats,
+        paging=paging_of(Batch(case, tokens=tokens)),
+        out_scale=case.out_scale if case.fp8_out else None,
+        judge_empty_rows=contract.empty_out == 0,
+    )
+
+
+def paging_of(batch: Batch) -> Paging:
+    host, first = batch.host, batch.case.first_page
+    pages = [host.kv_indices[a:b].tolist() for a, b in zip(host.kv_indptr, host.kv_indptr[1:], strict=False)]
+    k, v = (half[first:] for half in batch.cache.halves_by_slot())
+    if batch.case.kind == "mla":
+        k, v = torch.cat([k, v], dim=-1)[:, :, None], k[:, :, None]
+    return Paging(batch.page_size, pages, k, v, first)

@@ -1,0 +1,47 @@
+"""What a wrong log-sum-exp is instead, where the output is right."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation
+from checksame.judge.explain.suspect import shares
+from checksame.reference import Truth, attend
+
+
+def explain_lse(evidence: Evidence, truth: Truth) -> Explanation | None:
+    """Rows that see no key are left out: what they hold is a matter of contract."""
+    if evidence.lse is None:
+        return None
+    wrong = shares(evidence.lse, truth.lse, truth.lse_bound) > 1
+    wrong[torch.from_numpy(truth.empty_rows).to(wrong.device)] = False
+    if not wrong.any():
+        return None
+    got, bound = evidence.lse[wrong].double(), truth.lse_bound[wrong]
+    error = (got - truth.lse[wrong]).norm()
+    for cause, summary, lse, stretch in _candidates(evidence, truth):
+        if (shares(got, lse[wrong], bound * stretch) <= 1).all() and (got - lse[wrong]).norm() < error / 4:
+            return Explanation(cause, summary, (f"reproduced within the bound by a kernel that {summary}",))
+    return Explanation(
+        UNEXPLAINED, UNEXPLAINED, ("unexplained: the output is right, and no hypothesis gives this LSE",)
+    )
+
+
+def _candidates(evidence: Evidence, truth: Truth) -> Iterator[tuple[str, str, Tensor, float]]:
+    """The last is how much the change stretches the bound."""
+    yield "lse-base", "gives the LSE in base 2, not base e", truth.lse / math.log(2), 1 / math.log(2)
+    yield (
+        "lse-base",
+        "gives ln 2 times the LSE, as if it were base e in place of base 2",
+        truth.lse * math.log(2),
+        1,
+    )
+    yield "lse", "gives the LSE as 0", torch.zeros_like(truth.lse), 0
+    if evidence.tokens.sinks is not None:
+        tokens = replace(evidence.tokens, sinks=None)
+        bare = attend(tokens, evidence.qo_lens, evidence.kv_lens, evidence.options, evidence.rounding)
+        yield "lse", "leaves the sinks out of the LSE", bare.lse, 1
+    yield "lse", "lays the LSE out as [heads, queries]", truth.lse.T.reshape(truth.lse.shape), 2

@@ -1,0 +1,142 @@
+"""Explains an output from tensors alone: the first hypothesis that reproduces it."""
+
+from collections.abc import Iterator
+
+import torch
+
+from checksame.judge.explain import arithmetic, masks, pages
+from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, SeenKeys
+from checksame.judge.explain.lse import explain_lse
+from checksame.judge.explain.scene import Hypothesis, widen
+from checksame.judge.explain.seen import rows_to_draw, seen_keys
+from checksame.judge.explain.suspect import Suspect, output_shares, shares, truth_of
+from checksame.judge.explain.words import named
+from checksame.problem.tensors import ragged
+
+# Those with fewer fitted numbers come first.
+FAMILIES = (
+    arithmetic.dropped_options,
+    masks.hypotheses,
+    arithmetic.rope,
+    arithmetic.heads,
+    pages.leaks,
+    arithmetic.channels,
+    arithmetic.scales,
+    pages.wrong_pages,
+    arithmetic.output_factor,
+)
+_TELLING_CHANNELS = 16  # fewer could match another row by chance
+_TELLING_SHARE = 2.0  # of the bound; below it, an unrelated small change can fit
+
+
+@torch.no_grad()
+def explain_tensors(evidence: Evidence) -> Explanation | None:
+    """None if the result lies within its bounds."""
+    truth = truth_of(evidence)
+    largest = output_shares(evidence, truth, evidence.out)
+    if not (largest > 1).any():
+        return explain_lse(evidence, truth)
+    return search(Suspect(evidence, truth, largest))
+
+
+def search(suspect: Suspect) -> Explanation:
+    if plain := _not_finite(suspect) or _zeros(suspect):
+        return plain
+    matches = list(_matches(suspect)) if suspect.keys else []
+    if not matches:
+        return _misplaced(suspect) or _in_empty_rows(suspect) or unexplained(suspect)
+    first = matches[0]
+    rivals = [*filter(suspect.reproduced_by, first.alike), *matches[1:]]
+    lines = [f"{suspect.where}: reproduced within the bound by a kernel that {first.summary}"]
+    lines += [f"these values cannot tell that from one that {rival.summary}" for rival in rivals[:2]]
+    if first.caveat:
+        lines.append(first.caveat)
+    if suspect.share < _TELLING_SHARE:
+        lines.append(
+            f"the error is only {suspect.share:.3g} times the bound: another small fault could fit too"
+        )
+    return Explanation(first.cause, first.summary, tuple(lines), _seen(suspect, first))
+
+
+def _seen(suspect: Suspect, match: Hypothesis) -> SeenKeys | None:
+    """Only the wrong rows: the hypothesis says nothing of the others."""
+    if match.cause not in masks.KEY_CAUSES:
+        return None
+    rows = rows_to_draw(suspect.wrong[:, suspect.head].nonzero().flatten().tolist(), queries=0)
+    chosen = (torch.tensor(numbers, device=suspect.got.device) for numbers in (rows, [suspect.head]))
+    return seen_keys(suspect, rows, ~match.edit(suspect.scene(*chosen)).hidden, "hypothesis")
+
+
+def _matches(suspect: Suspect) -> Iterator[Hypothesis]:
+    """One of each family. A rival must differ from the first in more than its name."""
+    scene = suspect.sample.scene
+    outs: list[torch.Tensor] = []
+    for family in FAMILIES:
+        match = next(filter(suspect.reproduced_by, family(suspect)), None)
+        if match and not (outs and family in (arithmetic.scales, arithmetic.output_factor)):
+            out = match.edit(scene).out()
+            if not any(torch.allclose(out, other, rtol=1e-12, atol=0) for other in outs):
+                outs.append(out)
+                yield match
+
+
+def _not_finite(suspect: Suspect) -> Explanation | None:
+    if suspect.got[suspect.wrong].isfinite().all():
+        return None
+    kind = "NaN" if suspect.got[suspect.wrong].isnan().any() else "infinity"
+    if empty := _in_empty_rows(suspect):
+        return Explanation(
+            empty.cause, f"gives {kind} for rows that see no key", (f"{empty.lines[0]}, but hold {kind}",)
+        )
+    tokens, paging = suspect.evidence.tokens, suspect.evidence.paging
+    inputs = (tokens.q[suspect.query_span], tokens.k[suspect.key_span], tokens.v[suspect.key_span])
+    finite = all(widen(tensor).isfinite().all() for tensor in inputs)
+    lines = [
+        f"{kind} in {suspect.where}, whose queries, keys and values are {'' if finite else 'not '}all finite"
+    ]
+    if paging and paging.pages and paging.v_pool is not None and (used := suspect.keys % paging.page_size):
+        page = paging.pages[suspect.request][-1]
+        if not widen(paging.v_pool[page - paging.first_page, used:]).isfinite().all():
+            lines.append(f"the unused slots of page {page}, from slot {used} on, are not finite")
+    return Explanation("nan", f"gives {kind}", tuple(lines))
+
+
+def _zeros(suspect: Suspect) -> Explanation | None:
+    want, bound = (x[suspect.query_span] for x in (suspect.truth.out, suspect.truth.out_bound))
+    wrong = (shares(suspect.got, want, bound) > 1) & suspect.wrong[..., None]
+    channels = wrong.flatten(0, 1).any(0)
+    if suspect.got[suspect.wrong][:, channels].any():
+        return None
+    whole = not suspect.got[suspect.wrong].any()
+    part = "" if whole else f", in {named('channel', channels.nonzero().flatten().tolist())}"
+    return Explanation("zeros", "gives zeros", (f"the output is exactly 0 in {suspect.where}{part}",))
+
+
+def _misplaced(suspect: Suspect) -> Explanation | None:
+    truth, got = suspect.truth, suspect.got[suspect.row, suspect.head]
+    matches = (shares(got.expand_as(truth.out), truth.out, truth.out_bound).amax(-1) <= 1).nonzero().tolist()
+    error = shares(
+        got, *(x[suspect.query_span][suspect.row, suspect.head] for x in (truth.out, truth.out_bound))
+    )
+    if len(matches) != 1 or int((error > 4).sum()) < _TELLING_CHANNELS:
+        return None
+    (query, head), (request, row) = matches[0], ragged(suspect.evidence.qo_lens)
+    line = (
+        f"row {suspect.row}, head {suspect.head} of request {suspect.request} holds "
+        f"the right result of row {row[query]}, head {head} of request {request[query]}"
+    )
+    return Explanation("misplaced-output", "gives one row or head the result of another", (line,))
+
+
+def _in_empty_rows(suspect: Suspect) -> Explanation | None:
+    if not {suspect.query_span.start + row for row in suspect.wrong_rows} <= set(suspect.truth.empty_rows):
+        return None
+    return Explanation(
+        "empty-rows",
+        "gives values for rows that see no key",
+        (f"{suspect.where} should see no key and be 0",),
+    )
+
+
+def unexplained(suspect: Suspect) -> Explanation:
+    return Explanation(UNEXPLAINED, UNEXPLAINED, (f"unexplained: no hypothesis reproduces {suspect.where}",))

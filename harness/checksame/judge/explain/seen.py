@@ -1,0 +1,32 @@
+"""The keys that rows read, as plain values that a report can draw."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from checksame.judge.explain.evidence import Runs, SeenKeys
+from checksame.judge.explain.suspect import Suspect
+
+_WRONG_ROWS, _ROWS = 48, 64
+
+
+def _evenly(numbers: list[int], most: int) -> set[int]:
+    return {numbers[step * (len(numbers) - 1) // (most - 1)] for step in range(most)} if numbers else set()
+
+
+def rows_to_draw(wrong: list[int], queries: int) -> list[int]:
+    chosen = _evenly(wrong, _WRONG_ROWS)
+    return sorted(chosen | _evenly(sorted(set(range(queries)) - set(wrong)), _ROWS - len(chosen)))
+
+
+def seen_keys(
+    suspect: Suspect, rows: list[int], counts: Tensor, source: Literal["census", "hypothesis"]
+) -> SeenKeys:
+    """`counts` is [rows, keys]."""
+    return SeenKeys(suspect.request, suspect.head, tuple(zip(rows, map(_runs, counts), strict=True)), source)
+
+
+def _runs(counts: Tensor) -> Runs:
+    times, lengths = counts.long().unique_consecutive(return_counts=True)
+    runs = zip(lengths.cumsum(0).tolist(), lengths.tolist(), times.tolist(), strict=True)
+    return tuple((end - length, end, count) for end, length, count in runs if count)

@@ -1,0 +1,1 @@
+"""The reports of `checksame diff` and `checksame replay`."""

@@ -1,0 +1,185 @@
+"""The report of `checksame fuzz`, and the case files and scripts of its findings."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from checksame.checks import Finding
+from checksame.fuzz import Summary
+from checksame.fuzz.grouping import Group
+from checksame.fuzz.reach import EDGES
+from checksame.problem.case import FEATURES
+from checksame.problem.case_file import digest, to_toml
+from checksame.problem.describe import count
+from checksame.report.files import Verdict, write_text
+from checksame.report.findings import again, aligned, finding_json, finding_lines, grouped, label, runner_json
+from checksame.report.text import printable
+from checksame.running.runner import Runner
+
+_OUTCOMES = ("pass", "fail", "known", "unsupported")
+_IN_ONE_CALL = ("output", "lse", "run", "crash", "hang")
+
+
+@dataclass
+class FuzzReport:
+    runner: Runner
+    summary: Summary
+    files: dict[Finding, Path] = field(default_factory=dict)
+    scripts: dict[Finding, Path] = field(default_factory=dict)
+    write: Callable[[Path, str], None] = write_text
+
+    def save_new_findings(self, folder: Path) -> None:
+        for finding in self.summary.findings:
+            if finding not in self.files:
+                self._save(finding, folder)
+
+    def _save(self, finding: Finding, folder: Path) -> None:
+        """Backends that fail on one case get a pair of files each."""
+        backend = re.sub(r"[^\w-]+", "-", re.split("[/:]", finding.backend)[-1], flags=re.ASCII)[:40]
+        stem = folder / f"{digest(finding.case)}-{backend}"
+        comment = "".join(f"# {line}\n" for line in finding_lines(finding))
+        self.write(path := stem.with_suffix(".toml"), comment + to_toml(finding.case))
+        self.files[finding] = path
+        if text := self._script(finding):
+            self.write(path := stem.with_suffix(".py"), text)
+            self.scripts[finding] = path
+
+    def _script(self, finding: Finding) -> str | None:
+        """Only for what one plain call shows."""
+        if finding.check not in _IN_ONE_CALL or finding.case.checks or finding.case.freed_pages:
+            return None
+        from checksame.judge.explain.script import script
+
+        contract = next(info.contract for info in self.runner.backends if info.name == finding.backend)
+        return script(finding.case, finding.backend, finding.message, contract)
+
+    def progress(self) -> str:
+        summary = self.summary
+        found = count(len(summary.groups), "finding") + f", {len(summary.known)} known" * bool(summary.known)
+        return f"seed {summary.seed}: {count(summary.examples, 'example')}, {found}"
+
+    @property
+    def verdict(self) -> Verdict:
+        return "fail" if self.summary.findings else "error" if self.error else "pass"
+
+    @property
+    def error(self) -> str:
+        tallies = self.summary.tallies
+        if self.summary.findings or any(tally.outcomes["pass"] for tally in tallies.values()):
+            return ""
+        reasons = [f"{name}: {why}" for name, t in tallies.items() for why, _ in t.declined.most_common(1)]
+        return f"nothing was compared ({'; '.join(reasons) or 'no case passed or failed'})"
+
+    def lines(self) -> list[str]:
+        summary = self.summary
+        sections = [self._table(), self._notes()]
+        sections += [finding_lines(finding) for finding in summary.known.values()]
+        sections += map(self.group_lines, summary.groups)
+        total = (
+            f"{count(summary.examples, 'example')} in {summary.seconds:.1f} s on {self.runner.device_name}"
+        )
+        sections.append([f"{self.verdict.upper()}: {total}, seed {summary.seed}"])
+        return [line for section in sections if section for line in (*section, "")][:-1]
+
+    def group_lines(self, group: Group) -> list[str]:
+        finding, path = group.finding, self.files.get(group.finding)
+        lines = finding_lines(
+            finding, group.witnesses, again(str(path), finding, self.runner) if path else ""
+        )
+        if finding in self.scripts:
+            lines.append(
+                printable(f"  without checksame: {shlex.join(['python', str(self.scripts[finding])])}")
+            )
+        lines.append(f"  seen in {count(group.count, 'example')}, first in example {group.example}")
+        return lines if path else lines + [f"  {line}" for line in to_toml(finding.case).splitlines()]
+
+    def _group_json(self, group: Group) -> dict[str, Any]:
+        paths = {"file": self.files.get(group.finding), "script": self.scripts.get(group.finding)}
+        seen = {"count": group.count, "first_example": group.example, "first_seconds": group.seconds}
+        return finding_json(group.finding) | {key: path and str(path) for key, path in paths.items()} | seen
+
+    def _stale(self) -> list[str]:
+        """Listed faults that never showed, though the backend passed cases with their features."""
+        seen = {title for _, title in self.summary.known}
+        return [
+            f"{title!r} never showed in {count(passes, 'example')} with its features: is it mended?"
+            for title, passes in self.summary.spared.items()
+            if title not in seen
+        ]
+
+    def _table(self) -> list[str]:
+        rows = [["backend", *_OUTCOMES, "largest share of the bound (output/LSE)"]]
+        for backend in self.runner.backends:
+            tally = self.summary.tallies[backend.name]
+            shares = f"{tally.share:.2f}" if tally.outcomes["pass"] else "-"
+            shares += "" if tally.lse_share is None else f"/{tally.lse_share:.2f}"
+            shares += f", {tally.lower_precision} at lower precision" if tally.lower_precision else ""
+            shares += f", {tally.unconfirmed} just past it, unconfirmed" if tally.unconfirmed else ""
+            rows.append([label(backend), *(str(tally.outcomes[outcome]) for outcome in _OUTCOMES), shares])
+        return aligned(rows)
+
+    def _notes(self) -> list[str]:
+        summary, tallies = self.summary, self.summary.tallies.items()
+        notes = grouped("unavailable", self.runner.unavailable.items())
+        skipped = (
+            (name, f"{check} ({why})") for name, t in tallies for check, why in t.never_applied.items()
+        )
+        notes += grouped("not checked", skipped)
+        idle = [
+            (name, t.declined.most_common(1)) for name, t in tallies if not (t.applied or t.outcomes["fail"])
+        ]
+        notes += grouped(
+            "never ran", ((name, why[0][0] if why else "outside the limits") for name, why in idle)
+        )
+        if reached := [f"{name} {summary.features[name]}" for name in FEATURES if summary.features[name]]:
+            notes.append(f"reached: {', '.join(reached)}")
+        if touched := [f"{name}: {summary.edges[name]}" for name in EDGES if summary.edges[name]]:
+            notes.append(f"edges: {', '.join(touched)}")
+        if missed := [name for name in EDGES if not summary.edges[name]]:
+            notes.append(f"not reached: {', '.join(missed)}")
+        applied = sum((tally.applied for _, tally in tallies), Counter())
+        if applied:
+            notes.append(f"checks: {', '.join(f'{name} {number}' for name, number in applied.most_common())}")
+        full = (
+            (name, "it has as many findings as --max-findings allows") for name, t in tallies if t.left_early
+        )
+        notes += grouped("left early", full)
+        notes += [printable(f"stale known fault: {warning}") for warning in self._stale()]
+        if summary.cut_short:
+            notes.append(printable(f"ended early: {summary.cut_short}"))
+        return notes
+
+    def json(self) -> dict[str, Any]:
+        summary = self.summary
+        return {
+            **({"error": self.error} if self.error else {}),
+            **runner_json(self.runner),
+            "seed": summary.seed,
+            "examples": summary.examples,
+            "compared": summary.compared,
+            "seconds": summary.seconds,
+            "ended_early": summary.cut_short or None,
+            "features": dict(summary.features),
+            "edges": dict(summary.edges),
+            "findings": [self._group_json(group) for group in summary.groups],
+            "stale": self._stale(),
+            "known": [finding_json(finding) for finding in summary.known.values()],
+            "results": [
+                {
+                    "backend": name,
+                    **{outcome: tally.outcomes[outcome] for outcome in _OUTCOMES},
+                    "share": tally.share,
+                    "lse_share": tally.lse_share,
+                    "lower_precision": tally.lower_precision,
+                    "unconfirmed": tally.unconfirmed,
+                    "checks": dict(tally.applied),
+                    "declined": dict(tally.declined),
+                    "skipped": tally.never_applied,
+                }
+                for name, tally in summary.tallies.items()
+            ],
+        }

@@ -1,0 +1,192 @@
+"""A runner whose backends live in a worker process. A crash or a hang is a finding, and costs a restart."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from checksame.backends.kernel import Backend
+from checksame.checks.results import CaseResult, Finding, Result
+from checksame.errors import ChecksameError
+from checksame.problem import Case
+from checksame.running.known import KnownFault
+from checksame.running.process import Lost, Worker
+from checksame.running.runner import Runner, Setup, Witness
+
+_T = TypeVar("_T")
+
+
+class IsolatedRunner(Runner):
+    """`backends` must be names, or objects that pickle. `timeout` is for one call, compiling aside."""
+
+    def __init__(
+        self,
+        backends: Sequence[Any] = (),
+        device: str | None = None,
+        *,
+        strict: bool = False,
+        known: Sequence[KnownFault] | None = None,
+        also: Sequence[str] = (),
+        timeout: float = 20.0,
+    ) -> None:
+        self._worker: Worker | None = None
+        self._spare: Worker | None = None
+        self._options: dict[str, Any] = {}
+        super().__init__(backends, device, strict=strict, known=known, also=also)
+        self.timeout = timeout
+
+    def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str]) -> Setup:
+        self._options = {"backends": backends, "device": wanted, "also": also}
+        self._options |= {"strict": self.strict, "known": self.known}
+        self._worker = Worker(self._options)
+        return self._loaded(self._worker)
+
+    def _loaded(self, worker: Worker) -> Setup:
+        try:
+            setup, _ = worker.answer(float("inf"))
+            if isinstance(setup, Exception):
+                raise setup
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Lost):
+                raise ChecksameError(f"while loading the backends, {error}") from None
+            raise
+        assert isinstance(setup, Setup)
+        return setup
+
+    def _living(self) -> Worker:
+        """One loss makes another likely, so from then on a spare loads its backends meanwhile."""
+        if self._worker is None:
+            self._worker, self._spare = self._spare or Worker(self._options), None
+            self._loaded(self._worker)
+            self._spare = Worker(self._options)
+        return self._worker
+
+    def _drop_worker(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
+    def close(self) -> None:
+        self._drop_worker()
+        if self._spare:
+            self._spare.close()
+        self._spare = None
+
+    def another(self) -> "IsolatedRunner":
+        """With the same backends, in a worker of its own."""
+        return IsolatedRunner(**self._options, timeout=self.timeout)
+
+    def others(self, count: int) -> list["IsolatedRunner"]:
+        """Like `another`, but they load at once. Fewer if a backend holds something of which there is one."""
+        runners, loaded = [copy(self) for _ in range(count)], []
+        workers = [Worker(self._options) for _ in runners]
+        for runner, worker in zip(runners, workers, strict=True):
+            runner._worker, runner._spare = worker, None
+            with suppress(ChecksameError):
+                runner._loaded(worker)
+                loaded.append(runner)
+        return loaded
+
+    def backend(self, name: str) -> Backend:
+        raise ChecksameError(f"{name} lives in a worker process: reach it through runner.call")
+
+    def _ask(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._living().ask(function, arguments)
+
+    def _answer(self) -> tuple[Any, int]:
+        """The value; and if the GPU was lost on the way, the place from 1 of the backend that did it."""
+        worker = self._living()
+        try:
+            value, lost_the_gpu = worker.answer(self.timeout)
+        except BaseException:  # after Ctrl-C too: its answer would be taken for the next one
+            self._drop_worker()
+            raise
+        self.slowest_call = max(self.slowest_call, worker.slowest_call)
+        culprit = worker.last_backend if lost_the_gpu else 0
+        if lost_the_gpu:
+            self._drop_worker()
+        if isinstance(value, Exception):
+            last_line = str(value).strip().rpartition("Error: ")[2].partition("\n")[0]
+            raise Lost("crash", f"the GPU was left unusable: {last_line}", culprit) if culprit else value
+        return value, culprit
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        self._ask(function, *arguments)
+        try:
+            value: _T = self._answer()[0]
+        except Lost as lost:
+            raise ChecksameError(f"the worker was lost: {lost}") from None
+        return value
+
+    def admit(self, case: Case) -> None:
+        self.call(Runner.admit, case)
+
+    def run(
+        self,
+        case: Case,
+        only: Collection[str] | None = None,
+        differences: bool = False,
+        *,
+        explain: bool = True,
+        witness: Witness | None = None,
+    ) -> CaseResult:
+        return self.submit(case, only, differences=differences, explain=explain, witness=witness)()
+
+    def submit(self, case: Case, only: Collection[str] | None, **options: Any) -> Callable[[], CaseResult]:
+        """Starts a `run`. Call what it gives, which waits for the result, before any other use."""
+        names = [info.name for info in self.backends if only is None or info.name in only]
+        ask = partial(self._ask, partial(Runner.run, **options), case)
+        ask(names)
+        return partial(self._collect, case, names, ask, bool(options.get("witness")))
+
+    def done(self) -> bool:
+        """Whether the worker has answered what was submitted, or is lost."""
+        return self._living().done(self.timeout)
+
+    def _collect(
+        self, case: Case, names: list[str], ask: Callable[[list[str]], None], witnessed: bool
+    ) -> CaseResult:
+        """After a loss, the case runs again without the backend that caused it."""
+        losses: dict[str, Result] = {}
+        ran, left = CaseResult(case, {}, {}), names
+        while True:
+            try:
+                answer, culprit = self._answer()
+            except Lost as lost:
+                name = self.backends[lost.backend - 1].name if lost.backend else ""
+                if name not in left:
+                    raise ChecksameError(f"before any kernel ran on this case, {lost}") from None
+                losses[name] = self._result_of(lost, name, case)
+            else:
+                if not culprit:
+                    ran = answer
+                    break
+                name = self.backends[culprit - 1].name
+                losses[name] = answer.results[name]
+            left = [name for name in names if name not in losses]
+            if not (left or witnessed):
+                break
+            ask(left)
+        results = ran.results | {name: self._listed(result) for name, result in losses.items()}
+        return replace(ran, results={name: results[name] for name in names})
+
+    @staticmethod
+    def _result_of(lost: Lost, name: str, case: Case) -> Result:
+        if lost.how == "killed":
+            return Result(name, "unsupported", "its process was killed, as for want of memory")
+        return Result(name, "fail", finding=Finding(name, lost.how, str(lost), case, cause=lost.how))
+
+    def _listed(self, result: Result) -> Result:
+        version = next(info.version for info in self.backends if info.name == result.backend)
+        for fault in self.known:
+            if result.finding and fault.matches(result.finding, version):
+                return replace(result, outcome="known", finding=replace(result.finding, known=fault.title))
+        return result
+
+
+def wait_for_any(runners: Iterable[IsolatedRunner]) -> None:
+    """Until one of them has answered, or for a moment."""
+    Worker.wait_for_any(runner._living() for runner in runners)

@@ -1,0 +1,105 @@
+"""Runs a stream of cases on several worker processes at once, and gives the results in the stream's order."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterator
+from dataclasses import dataclass
+
+from checksame.checks.results import CaseResult
+from checksame.problem import Case
+from checksame.problem.memory import has_vast_pool
+from checksame.running.isolation import IsolatedRunner, wait_for_any
+from checksame.running.runner import Runner
+
+WORKER_BYTES = 8 << 30  # of a GPU's memory that a worker may hold, vast pools aside
+_PATIENCE = 20  # times the slowest call so far: a slow kernel is not a hung one
+_ALONE = 8  # cases before other workers start, so that what a kernel builds at first use is built once
+_MOST_AHEAD = 32  # results for each worker that may wait for an earlier one
+_MOST_ON_A_GPU = 6
+
+
+@dataclass
+class _Job:
+    case: Case
+    runner: IsolatedRunner
+    collect: Callable[[], CaseResult]
+    ran: CaseResult | None = None
+
+    @property
+    def holds_its_runner(self) -> bool:
+        """After a failure the worker rests, so that it is examined in the state that gave it."""
+        return self.ran is None or bool(self.ran.with_outcome("fail"))
+
+
+def default_jobs(runner: Runner) -> int:
+    """On a GPU the host sets the pace, so several workers share it, as far as its memory allows."""
+    if not isinstance(runner, IsolatedRunner):
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if runner.device.type == "cpu":
+        return min(2, cores)
+    return max(1, min(_MOST_ON_A_GPU, cores // 2, int(runner.free_bytes / (1.5 * WORKER_BYTES))))
+
+
+def run_all(
+    runner: Runner, cases: Iterator[Case], only: Collection[str], jobs: int = 1
+) -> Generator[tuple[Runner, CaseResult], None, None]:
+    """Each result, unexplained, with its runner; that is free for other calls if the result is a failure.
+
+    `only` may lose members on the way. A runner without a worker process takes all cases itself.
+    """
+    if not isinstance(runner, IsolatedRunner):
+        yield from ((runner, runner.run(case, list(only), explain=False)) for case in cases)
+        return
+    crew = _Crew(runner, jobs)
+    try:
+        yield from crew.results(cases, only)
+    finally:
+        crew.dismiss()
+
+
+class _Crew:
+    def __init__(self, first: IsolatedRunner, jobs: int) -> None:
+        self._runners, self._jobs = [first], jobs
+        self._line: deque[_Job] = deque()
+        self._given = 0
+
+    def results(self, cases: Iterator[Case], only: Collection[str]) -> Iterator[tuple[Runner, CaseResult]]:
+        upcoming = next(cases, None)
+        while upcoming or self._line:
+            self._collect()
+            for runner in self._idle():
+                if upcoming and self._has_room_for(upcoming):
+                    collect = runner.submit(upcoming, list(only), explain=False)
+                    self._line.append(_Job(upcoming, runner, collect))
+                    upcoming = next(cases, None)
+            if ran := self._line[0].ran:
+                yield self._line.popleft().runner, ran
+                self._given += 1
+                if self._given == _ALONE and upcoming:
+                    self._runners += self._runners[0].others(self._jobs - 1)
+            else:
+                wait_for_any([job.runner for job in self._line if job.ran is None])
+
+    def _collect(self) -> None:
+        slowest = max(runner.slowest_call for runner in self._runners)
+        for job in self._line:
+            job.runner.timeout = max(job.runner.timeout, _PATIENCE * slowest)
+            if job.ran is None and job.runner.done():
+                job.ran = job.collect()
+
+    def _idle(self) -> list[IsolatedRunner]:
+        taken = [job.runner for job in self._line if job.holds_its_runner]
+        return [runner for runner in self._runners if runner not in taken]
+
+    def _has_room_for(self, case: Case) -> bool:
+        """One vast pool at a time."""
+        busy = any(job.ran is None and has_vast_pool(job.case) for job in self._line)
+        return len(self._line) < _MOST_AHEAD * self._jobs and not (busy and has_vast_pool(case))
+
+    def dismiss(self) -> None:
+        first, *others = self._runners
+        for runner in others:
+            runner.close()
+        if any(job.runner is first and job.ran is None for job in self._line):
+            first.close()  # or its answer would be taken for the next call's

@@ -1,0 +1,229 @@
+"""Runs cases on backends. Cases go in and plain results come out; no tensor crosses this boundary."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any, Self, TypeVar
+
+import torch
+
+from checksame.backends.kernel import Backend, Output
+from checksame.backends.registry import choose_device, resolve
+from checksame.checks.flows import FLOW_CHECKS
+from checksame.checks.results import BackendInfo, CaseResult, Finding, Result
+from checksame.checks.table import checks_of
+from checksame.checks.trial import Problem, Trial
+from checksame.judge.explain import explain
+from checksame.problem import Case
+from checksame.problem.memory import has_vast_pool, is_out_of_memory
+from checksame.problem.size import memory_free, memory_needed, require_room
+from checksame.running.attempt import attempt
+from checksame.running.known import KnownFault, load_faults
+
+_T = TypeVar("_T")
+# Sees a case's tensors where they live, and gives something plain.
+Witness = Callable[[Problem, dict[str, Output]], Any]
+_OPTIONAL_STEPS = ("plan", "append", "capture", "step_metadata", "step_rope")
+_MOST_CACHED_BYTES = 4 << 30  # that the GPU's allocator may keep between cases
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    device_name: str
+    free_bytes: int
+    backends: list[BackendInfo]
+    unavailable: dict[str, str]  # name: reason
+
+
+class Runner:
+    """`backends` are names, `file.py:function` and the like, or functions and classes.
+
+    None means the default ones, and those in `also`. They run in this process; see IsolatedRunner.
+    """
+
+    def __init__(
+        self,
+        backends: Sequence[Any] = (),
+        device: str | None = None,
+        *,
+        strict: bool = False,
+        known: Sequence[KnownFault] | None = None,
+        also: Sequence[str] = (),
+    ) -> None:
+        self.strict = strict
+        self.known = load_faults() if known is None else known
+        self.setup = setup = self._start(backends, device, also)
+        self.device, self.device_name, self.free_bytes = setup.device, setup.device_name, setup.free_bytes
+        self.backends, self.unavailable = setup.backends, setup.unavailable
+        self.broken = ""  # why no more cases can run: after an illegal access, CUDA refuses the whole process
+        self.timeout = math.inf  # for one call of a kernel; only a worker process can keep it
+        self.slowest_call = 0.0  # of those that returned, compiling aside; likewise
+
+    def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str]) -> Setup:
+        device = choose_device(wanted)
+        roster = resolve(backends, device, also)
+        self._backends = {backend.name: backend for backend in roster.backends}
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        return Setup(device, name, memory_free(device), list(map(_info, roster.backends)), roster.unavailable)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends any worker process."""
+
+    def backend(self, name: str) -> Backend:
+        return self._backends[name]
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """`function(runner, *arguments)` in the process where the backends live."""
+        return function(self, *arguments)
+
+    def admit(self, case: Case) -> None:
+        """Raises ChecksameError if the case cannot be run here."""
+        checks_of(case)
+        require_room(case, self.device)
+
+    def run(
+        self,
+        case: Case,
+        only: Collection[str] | None = None,
+        differences: bool = False,
+        *,
+        explain: bool = True,
+        witness: Witness | None = None,
+    ) -> CaseResult:
+        results: dict[str, Result] = {}
+        chosen = [b for name, b in self._backends.items() if only is None or name in only]
+        try:
+            ran = self._run(case, chosen, results, differences, explain, witness)
+        except Exception as error:  # others may be using the GPU too
+            if witness or not is_out_of_memory(error):
+                raise
+            short = {b.name: Result(b.name, "unsupported", "ran out of memory") for b in chosen}
+            ran = CaseResult(case, short | results, {})
+        if self.device.type == "cuda" and not self.broken and _cached_bytes(self.device) > _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
+        return ran
+
+    def _run(
+        self,
+        case: Case,
+        chosen: list[Backend],
+        results: dict[str, Result],
+        differences: bool,
+        explaining: bool,
+        witness: Witness | None,
+    ) -> CaseResult:
+        problem = Problem(case, self.device) if witness else None
+        outputs: dict[str, Output] = {}
+        for backend in chosen:
+            if self.broken:
+                results[backend.name] = Result(backend.name, "unavailable", self.broken)
+            elif refusal := backend.contract.refusal(case) or self._shortage(case):
+                results[backend.name] = Result(backend.name, "unsupported", refusal)
+            else:
+                problem = problem or Problem(case, self.device)
+                result, trial = attempt(problem, backend, self.strict)
+                if trial and (differences or witness):
+                    outputs[backend.name] = trial.output
+                if result.finding:
+                    result = self._after_failure(result, trial, explaining, self.known)
+                results[backend.name] = result
+                del trial
+        if self.broken or not problem:
+            return CaseResult(case, results, {})
+        pairs = _differences(problem, outputs) if differences else {}
+        return CaseResult(case, results, pairs, witness(problem, outputs) if witness else None)
+
+    def _shortage(self, case: Case) -> str | None:
+        scarce = has_vast_pool(case) and memory_needed(case) > memory_free(self.device)
+        return "ran out of memory" if scarce else None
+
+    def _after_failure(
+        self, result: Result, trial: Trial | None, explaining: bool, faults: Sequence[KnownFault]
+    ) -> Result:
+        finding, backend = result.finding, self._backends[result.backend]
+        assert finding
+        if self.gpu_is_lost(backend.name):
+            return result
+        listed = [fault for fault in faults if fault.covers(finding, backend.version)]
+        if explaining or any(fault.causes for fault in listed):
+            result.finding = finding = _explained(finding, backend, trial)
+            if self.gpu_is_lost(backend.name):
+                return result
+        for fault in listed:
+            if fault.matches(finding, backend.version):
+                others = [other for other in faults if other is not fault]
+                hidden = self._beneath(fault, finding, explaining, others)
+                known = replace(result, outcome="known", finding=replace(finding, known=fault.title))
+                return hidden or known
+        return result
+
+    def _beneath(
+        self, fault: KnownFault, finding: Finding, explaining: bool, others: Sequence[KnownFault]
+    ) -> Result | None:
+        """The failure that remains once the listed fault's trigger is taken away, if one does."""
+        backend, cured = self._backends[finding.backend], fault.cure(finding.subject)
+        if cured is None or backend.contract.refusal(cured):
+            return None
+        if cured.unused != finding.subject.unused:  # the poison check would put the trigger back
+            cured = replace(cured, checks=tuple(name for name in cured.checks if name != "poison"))
+        result, trial = attempt(Problem(cured, self.device), backend, self.strict)
+        if result.finding:
+            result = self._after_failure(result, trial, explaining, others)
+        return result if result.outcome == "fail" else None
+
+    def gpu_is_lost(self, suspect: str) -> bool:
+        if self.device.type == "cuda":
+            try:
+                torch.ones(1, device=self.device).item()
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    return False
+                self.broken = f"{suspect} left the GPU unusable for this process"
+        return bool(self.broken)
+
+
+def _cached_bytes(device: torch.device) -> int:
+    """What backends hold does not count: emptying the cache waits for the GPU, and would not free it."""
+    if not (stats := torch.cuda.memory_stats_as_nested_dict(device)):
+        return 0
+    return int(stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"])
+
+
+def _info(backend: Backend) -> BackendInfo:
+    abilities = [step for step in _OPTIONAL_STEPS if backend.has(step)]
+    abilities += [keyword for keyword in ("out", "workspace") if backend.accepts(keyword)]
+    return BackendInfo(backend.name, backend.version, backend.contract, frozenset(abilities))
+
+
+def _explained(finding: Finding, backend: Backend, trial: Trial | None) -> Finding:
+    """Only a wrong output or LSE of one plain call has an explanation beyond its check's message."""
+    explanation = None
+    if finding.kind in ("output", "lse") and finding.check not in FLOW_CHECKS:
+        first_run = trial and trial.problem.case == finding.case and not finding.symptom
+        output = trial.output if trial and first_run else None
+        explanation = explain(replace(finding.subject, checks=()), backend, output)
+    if explanation is None:
+        return replace(finding, cause=finding.check)
+    message = "\n".join([finding.message, *explanation.lines])
+    return replace(finding, message=message, cause=explanation.cause, seen=explanation.seen)
+
+
+def _differences(problem: Problem, outputs: dict[str, Output]) -> dict[tuple[str, str], float]:
+    """Over the rows that see a key; backends may differ on the others."""
+    if len(outputs) < 2:
+        return {}
+    empty = torch.from_numpy(problem.truth("fp32").empty_rows).to(problem.device)
+    pairs = list(combinations(outputs, 2))
+    largest = [
+        (outputs[a].out.float() - outputs[b].out.float()).abs_().index_fill_(0, empty, 0).max()
+        for a, b in pairs
+    ]
+    return dict(zip(pairs, torch.stack(largest).nan_to_num(math.inf, math.inf).tolist(), strict=True))
