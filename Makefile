@@ -23,7 +23,7 @@ lint: $(READY)
 
 # Installs the extra where there is no CUDA toolkit.
 nvcc: $(READY)
-	$(BIN)/python -c 'from checksame_kernels.toolchain import cuda_compiler; cuda_compiler()' 2>/dev/null \
+	$(BIN)/python -c 'from checksame_kernels.runtime.toolchain import cuda_compiler; cuda_compiler()' 2>/dev/null \
 		|| $(BIN)/python -m pip install -q -e '.[nvcc]'
 
 # Needs no GPU.

@@ -21,10 +21,11 @@ from checksame.bench.sample import Sample
 from checksame.bench.stopwatch import Stopwatch
 from checksame.problem import Batch, Case, Tokens
 from checksame.problem.size import reduced
-from checksame_kernels import routing, sm80, sm90
-from checksame_kernels.chips import chip_of
-from checksame_kernels.settings import Settings
-from checksame_kernels.variants import Variant
+from checksame_kernels.families import sm80, sm90
+from checksame_kernels.families.settings import Settings
+from checksame_kernels.families.variants import Variant
+from checksame_kernels.planning import routing
+from checksame_kernels.runtime.chips import chip_of
 
 
 def alternatives(

@@ -13,7 +13,7 @@ import torch
 
 import checksame
 from checksame.backends import Unavailable
-from checksame_kernels.toolchain import cuda_compiler
+from checksame_kernels.runtime.toolchain import cuda_compiler
 
 
 class Call(ctypes.Structure):

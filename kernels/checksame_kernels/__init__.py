@@ -1,18 +1,19 @@
 """Paged attention and MLA in CUDA C++. On the device "cpu" the same source runs emulated."""
 
-from checksame_kernels.append import append_kv, append_mla
-from checksame_kernels.capacity import Capacity
-from checksame_kernels.chips import unavailable_reason
+from checksame_kernels import compat
 from checksame_kernels.errors import BuildError, CapacityError, LaunchError, PageTableError, PlanError
-from checksame_kernels.launch import EmulatedGraph
-from checksame_kernels.merging import merge
-from checksame_kernels.mla import MlaAttention
-from checksame_kernels.page_table import PageTable
-from checksame_kernels.paged import PagedAttention
-from checksame_kernels.pools import PointerPages
-from checksame_kernels.rope import Rope, apply_rope
-from checksame_kernels.settings import HEAD_DIMS
-from checksame_kernels.validation import validate
+from checksame_kernels.families.settings import HEAD_DIMS, Rope
+from checksame_kernels.ops.append import append_kv, append_mla
+from checksame_kernels.ops.merging import merge
+from checksame_kernels.ops.mla import MlaAttention
+from checksame_kernels.ops.paged import PagedAttention
+from checksame_kernels.ops.pools import PointerPages
+from checksame_kernels.ops.rope import apply_rope
+from checksame_kernels.planning.capacity import Capacity
+from checksame_kernels.planning.page_table import PageTable
+from checksame_kernels.planning.validation import validate
+from checksame_kernels.runtime.chips import unavailable_reason
+from checksame_kernels.runtime.launch import EmulatedGraph
 
 __all__ = [
     "HEAD_DIMS",
@@ -35,3 +36,5 @@ __all__ = [
     "unavailable_reason",
     "validate",
 ]
+
+compat.alias_moved_modules()

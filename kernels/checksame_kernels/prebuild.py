@@ -9,16 +9,16 @@ from dataclasses import replace
 
 import torch
 
-from checksame_kernels.append import append_kernel
-from checksame_kernels.arguments import FP8, HALF_DTYPES
-from checksame_kernels.build import HOST, Specialisation, build_kernel, build_planner
-from checksame_kernels.chips import EMULATED, Chip
 from checksame_kernels.errors import BuildError
-from checksame_kernels.merging import BATCHES, merge_kernel
-from checksame_kernels.mla import mla_operands
-from checksame_kernels.rope import rope_kernel
-from checksame_kernels.routing import every_variant
-from checksame_kernels.settings import HEAD_DIMS, Operands, Settings
+from checksame_kernels.families.settings import HEAD_DIMS, Operands, Settings
+from checksame_kernels.ops.append import append_kernel
+from checksame_kernels.ops.merging import BATCHES, merge_kernel
+from checksame_kernels.ops.mla import mla_operands
+from checksame_kernels.ops.rope import rope_kernel
+from checksame_kernels.planning.routing import every_variant
+from checksame_kernels.runtime.arguments import FP8, HALF_DTYPES
+from checksame_kernels.runtime.build import HOST, Specialisation, build_kernel, build_planner
+from checksame_kernels.runtime.chips import EMULATED, Chip
 
 # Each head dim, dtype and compiled feature at least once.
 SAMPLE = (

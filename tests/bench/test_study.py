@@ -10,7 +10,7 @@ from checksame.bench.session import measure_all
 from checksame.bench.study import FULL, NAME, SMALL, TILES
 from checksame.cli.commands import bench as command
 from checksame.cli.main import app
-from checksame_kernels import sm80, sm90
+from checksame_kernels.families import sm80, sm90
 
 
 def bench(*arguments):

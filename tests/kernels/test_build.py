@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import checksame_kernels as ck
-from checksame_kernels import build, sm80
-from checksame_kernels.chips import Chip
-from checksame_kernels.merging import merge_kernel
+from checksame_kernels.families import sm80
+from checksame_kernels.ops.merging import merge_kernel
 from checksame_kernels.prebuild import operands_of
+from checksame_kernels.runtime import build
+from checksame_kernels.runtime.chips import Chip
 
 SHAPE = {"q_heads": 1, "kv_heads": 1, "qk_dim": 64, "dtype": torch.float16}
 

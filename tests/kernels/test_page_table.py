@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import checksame_kernels as ck
-from checksame_kernels.params import Divisor
-from checksame_kernels.scanning import scanned
-from checksame_kernels.validation import to_host
+from checksame_kernels.planning.scanning import scanned
+from checksame_kernels.planning.validation import to_host
+from checksame_kernels.runtime.params import Divisor
 
 
 def ints(*values):

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from checksame_kernels import toolchain
 from checksame_kernels.errors import BuildError
+from checksame_kernels.runtime import toolchain
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from checksame.mutants.catalogue import mutants
 from checksame.mutants.edited import Edit, Edited
 from checksame.mutants.kinds import Kind
 from checksame.mutants.model import Model
-from checksame_kernels.build import SOURCES
+from checksame_kernels.runtime.build import SOURCES
 
 EDITED = [mutant for mutant in mutants() if issubclass(mutant.kernel, Edited)]
 

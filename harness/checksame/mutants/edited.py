@@ -13,7 +13,7 @@ import checksame_kernels as ck
 from checksame.backends.adapters.own_kernels import OwnKernels
 from checksame.errors import ChecksameError
 from checksame.problem import Batch, Case, Request
-from checksame_kernels.build import SOURCES, cache_folder, using_sources
+from checksame_kernels.runtime.build import SOURCES, cache_folder, using_sources
 
 
 class Edit(NamedTuple):

@@ -26,7 +26,7 @@ _COMPILERS = (
         "/subprocess.py",
         "/filelock/",
         "<frozen importlib",
-        "/checksame_kernels/build.py",
+        "/checksame_kernels/runtime/build.py",
         "/cpp_extension.py",
     ),
     *("/triton/compiler/", "/triton/runtime/autotuner.py", "/flashinfer/jit/", "/tvm_ffi/cpp/", "/nvrtc"),

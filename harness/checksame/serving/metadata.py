@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from checksame.page_tables import Capacity, CapacityError, PageTable, PageTableError, validate
-from checksame_kernels.page_table import as_tensor
+from checksame_kernels.planning.page_table import as_tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,11 @@
 
 from functools import lru_cache
 
-from checksame_kernels import sm80, sm90
-from checksame_kernels.chips import HOPPER, Chip
-from checksame_kernels.settings import Settings
-from checksame_kernels.validation import HostTable
-from checksame_kernels.variants import Variant
+from checksame_kernels.families import sm80, sm90
+from checksame_kernels.families.settings import Settings
+from checksame_kernels.families.variants import Variant
+from checksame_kernels.planning.validation import HostTable
+from checksame_kernels.runtime.chips import HOPPER, Chip
 
 _MAX_TILES = 4  # for one request
 

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from checksame_kernels.arguments import CHUNK_BYTES, check_count
 from checksame_kernels.errors import PageTableError
-from checksame_kernels.page_table import PageTable
+from checksame_kernels.planning.page_table import PageTable
+from checksame_kernels.runtime.arguments import CHUNK_BYTES, check_count
 
 MAX_KEYS = 2**30  # of one request: positions and their differences are 32-bit in the kernels
 _ARRAYS = ("qo_indptr", "kv_indptr", "kv_last_page_len", "kv_indices")

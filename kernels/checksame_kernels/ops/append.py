@@ -3,14 +3,8 @@
 import torch
 from torch import Tensor
 
-from checksame_kernels.arguments import ELEMENT_NAMES, FP8, HALF_DTYPES, check_finite, check_tensor, rows_of
-from checksame_kernels.build import Specialisation
-from checksame_kernels.chips import resolve
 from checksame_kernels.errors import PlanError
-from checksame_kernels.launch import is_capturing, load
-from checksame_kernels.page_table import PageTable
-from checksame_kernels.params import AppendParams
-from checksame_kernels.pools import (
+from checksame_kernels.ops.pools import (
     MLA_LATENT_DIM,
     MLA_ROPE_DIM,
     CacheShape,
@@ -19,7 +13,20 @@ from checksame_kernels.pools import (
     kv_pools,
     mla_pools,
 )
-from checksame_kernels.validation import HostTable, to_host
+from checksame_kernels.planning.page_table import PageTable
+from checksame_kernels.planning.validation import HostTable, to_host
+from checksame_kernels.runtime.arguments import (
+    ELEMENT_NAMES,
+    FP8,
+    HALF_DTYPES,
+    check_finite,
+    check_tensor,
+    rows_of,
+)
+from checksame_kernels.runtime.build import Specialisation
+from checksame_kernels.runtime.chips import resolve
+from checksame_kernels.runtime.launch import is_capturing, load
+from checksame_kernels.runtime.params import AppendParams
 
 
 def append_kernel(dtype: torch.dtype) -> Specialisation:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checksame_kernels.page_table import PageTable
-from checksame_kernels.params import fields
-from checksame_kernels.planner import address_of, library
-from checksame_kernels.validation import HostTable
+from checksame_kernels.planning.page_table import PageTable
+from checksame_kernels.planning.planner import address_of, library
+from checksame_kernels.planning.validation import HostTable
+from checksame_kernels.runtime.params import fields
 
 
 class _Scan(Structure):

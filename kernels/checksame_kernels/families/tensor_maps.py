@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from checksame_kernels import driver
-from checksame_kernels.params import Pool, Rows, TensorMap
+from checksame_kernels.runtime import driver
+from checksame_kernels.runtime.params import Pool, Rows, TensorMap
 
 _BOX_CHANNELS, _MAX_DIM = 64, 512
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _ZERO_FILL = 1, 0, 3, 2, 0  # the driver's enumerations

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from checksame_kernels.params import Rows
+from checksame_kernels.runtime.params import Rows
 
 FP8 = torch.float8_e4m3fn
 HALF_DTYPES = (torch.float16, torch.bfloat16)

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from checksame_kernels.arguments import CHUNK_BYTES, ELEMENT_NAMES, check_tensor
-from checksame_kernels.build import Specialisation
-from checksame_kernels.chips import resolve
-from checksame_kernels.launch import load
-from checksame_kernels.params import MergeParams
+from checksame_kernels.runtime.arguments import CHUNK_BYTES, ELEMENT_NAMES, check_tensor
+from checksame_kernels.runtime.build import Specialisation
+from checksame_kernels.runtime.chips import resolve
+from checksame_kernels.runtime.launch import load
+from checksame_kernels.runtime.params import MergeParams
 
 _THREADS = 128
 BATCHES = (2, 8, 16)  # parts that a thread has in flight

@@ -5,7 +5,12 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from checksame_kernels.arguments import (
+from checksame_kernels.families.settings import HEAD_DIMS, Operands, Rope, Settings, check_rope
+from checksame_kernels.ops.pools import CacheShape, PointerPages, kv_pools
+from checksame_kernels.ops.wrapper import Wrapper
+from checksame_kernels.planning.page_table import PageTable
+from checksame_kernels.planning.validation import MAX_KEYS
+from checksame_kernels.runtime.arguments import (
     FP8,
     HALF_DTYPES,
     check_choice,
@@ -13,12 +18,6 @@ from checksame_kernels.arguments import (
     check_finite,
     check_tensor,
 )
-from checksame_kernels.page_table import PageTable
-from checksame_kernels.pools import CacheShape, PointerPages, kv_pools
-from checksame_kernels.rope import Rope, check_rope
-from checksame_kernels.settings import HEAD_DIMS, Operands, Settings
-from checksame_kernels.validation import MAX_KEYS
-from checksame_kernels.wrapper import Wrapper
 
 
 class PagedAttention(Wrapper):

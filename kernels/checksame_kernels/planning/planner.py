@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from checksame_kernels.build import build_planner
-from checksame_kernels.params import fields
-from checksame_kernels.settings import Settings
-from checksame_kernels.validation import HostTable
-from checksame_kernels.variants import Variant
+from checksame_kernels.families.settings import Settings
+from checksame_kernels.families.variants import Variant
+from checksame_kernels.planning.validation import HostTable
+from checksame_kernels.runtime.build import build_planner
+from checksame_kernels.runtime.params import fields
 
 HEADER_WORDS, ITEM_WORDS = 4, 12
 MAX_SPLITS = 128

@@ -6,26 +6,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from checksame_kernels import planner, routing
-from checksame_kernels.arguments import (
+from checksame_kernels.errors import CapacityError, PlanError
+from checksame_kernels.families.settings import Settings
+from checksame_kernels.families.variants import Run, Variant
+from checksame_kernels.ops.pools import Pools
+from checksame_kernels.planning import planner, routing
+from checksame_kernels.planning.capacity import WORKSPACE_BYTES, Capacity, graph_workspace_bytes, room_for
+from checksame_kernels.planning.page_table import PageTable
+from checksame_kernels.planning.planner import Room, Schedule
+from checksame_kernels.planning.scanning import scanned
+from checksame_kernels.planning.validation import HostTable, to_host
+from checksame_kernels.runtime.arguments import (
     check_count,
     check_tensor,
     check_writable,
     outer_strides,
     rows_of,
 )
-from checksame_kernels.capacity import WORKSPACE_BYTES, Capacity, graph_workspace_bytes, room_for
-from checksame_kernels.chips import chip_of, resolve
-from checksame_kernels.errors import CapacityError, PlanError
-from checksame_kernels.launch import Kernel, is_capturing
-from checksame_kernels.page_table import PageTable
-from checksame_kernels.params import AttentionParams, Rows
-from checksame_kernels.planner import Room, Schedule
-from checksame_kernels.pools import Pools
-from checksame_kernels.scanning import scanned
-from checksame_kernels.settings import Settings
-from checksame_kernels.validation import HostTable, to_host
-from checksame_kernels.variants import Run, Variant
+from checksame_kernels.runtime.chips import chip_of, resolve
+from checksame_kernels.runtime.launch import Kernel, is_capturing
+from checksame_kernels.runtime.params import AttentionParams, Rows
 
 
 class Plan(NamedTuple):

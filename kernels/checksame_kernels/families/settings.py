@@ -2,14 +2,45 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 
-from checksame_kernels.arguments import FP8, check_choice
-from checksame_kernels.params import AttentionParams, Divisor, Paging
-from checksame_kernels.rope import Rope
+from checksame_kernels.runtime.arguments import FP8, check_choice, check_finite
+from checksame_kernels.runtime.params import AttentionParams, Divisor, Paging, Rotation
 
 HEAD_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256), (192, 128))  # (QK, V)
+MLA_LATENT_DIM, MLA_ROPE_DIM = 512, 64
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Pair i of the first `dim` channels (None: all) turns by `position / scale * base ** (-2 i / dim)`.
+
+    The pair is the channels (i, i + dim / 2), or if `interleaved` (2 i, 2 i + 1).
+    """
+
+    base: float = 1e4
+    scale: float = 1.0
+    dim: int | None = None
+    interleaved: bool = False
+
+    def rotation(self, head_dim: int) -> Rotation:
+        check_finite("the RoPE base", self.base, positive=True)
+        check_finite("the RoPE scale", self.scale, positive=True)
+        dim = head_dim if self.dim is None else self.dim
+        if not isinstance(dim, Integral) or dim % 2 or not 0 < dim <= head_dim:
+            raise ValueError(f"the RoPE dim is {dim!r}; expected an even integer from 2 to {head_dim}")
+        return Rotation(
+            1 / (math.tau * self.scale), 2 * math.log2(self.base) / dim, dim // 2, self.interleaved
+        )
+
+
+def check_rope(rope: Rope | None, head_dim: int) -> None:
+    if not isinstance(rope, Rope | None):
+        raise ValueError(f"rope is {rope!r}; expected a Rope or None")
+    if rope:
+        rope.rotation(head_dim)
 
 
 @dataclass(frozen=True)

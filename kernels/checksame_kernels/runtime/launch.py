@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from checksame_kernels.build import HOST, Specialisation, build_kernel, sources_in_use
-from checksame_kernels.chips import chip_of
-from checksame_kernels.driver import CudaKernel
 from checksame_kernels.errors import LaunchError
+from checksame_kernels.runtime.build import HOST, Specialisation, build_kernel, sources_in_use
+from checksame_kernels.runtime.chips import chip_of
+from checksame_kernels.runtime.driver import CudaKernel
 
 _recording: ContextVar[list[Callable[[], None]] | None] = ContextVar("recording", default=None)
 _emulator_lock = threading.Lock()

@@ -5,9 +5,9 @@ from functools import cache
 
 import torch
 
-from checksame_kernels.build import HOST
 from checksame_kernels.errors import BuildError
-from checksame_kernels.toolchain import cuda_compiler, host_compiler
+from checksame_kernels.runtime.build import HOST
+from checksame_kernels.runtime.toolchain import cuda_compiler, host_compiler
 
 HOPPER = "sm_90a"
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from checksame_kernels.errors import BuildError
-from checksame_kernels.toolchain import Compiler, cuda_compiler, host_compiler
+from checksame_kernels.runtime.toolchain import Compiler, cuda_compiler, host_compiler
 
 HOST = "host"  # the architecture of emulated kernels
-SOURCES = Path(__file__).parent / "csrc"
+SOURCES = Path(__file__).parents[1] / "csrc"
 sources_in_use: ContextVar[Path] = ContextVar("sources_in_use", default=SOURCES)
 
 _HOST_FLAGS = "-std=c++17 -O2 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off"

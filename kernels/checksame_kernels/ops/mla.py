@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from checksame_kernels.arguments import HALF_DTYPES, check_choice, check_count, check_finite
-from checksame_kernels.page_table import PageTable
-from checksame_kernels.pools import MLA_LATENT_DIM, MLA_ROPE_DIM, mla_pools
-from checksame_kernels.settings import Operands, Settings
-from checksame_kernels.wrapper import Wrapper
+from checksame_kernels.families.settings import Operands, Settings
+from checksame_kernels.ops.pools import MLA_LATENT_DIM, MLA_ROPE_DIM, mla_pools
+from checksame_kernels.ops.wrapper import Wrapper
+from checksame_kernels.planning.page_table import PageTable
+from checksame_kernels.runtime.arguments import HALF_DTYPES, check_choice, check_count, check_finite
 
 
 def mla_operands(dtype: torch.dtype) -> Operands:

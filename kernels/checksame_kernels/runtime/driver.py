@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from checksame_kernels.build import Specialisation
 from checksame_kernels.errors import LaunchError
+from checksame_kernels.runtime.build import Specialisation
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _OVERLAP_ATTRIBUTE = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: programmatic stream serialisation, allowed

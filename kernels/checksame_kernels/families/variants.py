@@ -5,10 +5,10 @@ from enum import IntEnum
 
 import torch
 
-from checksame_kernels.build import Specialisation
-from checksame_kernels.launch import Kernel, load
-from checksame_kernels.params import AttentionParams
-from checksame_kernels.settings import Settings
+from checksame_kernels.families.settings import Settings
+from checksame_kernels.runtime.build import Specialisation
+from checksame_kernels.runtime.launch import Kernel, load
+from checksame_kernels.runtime.params import AttentionParams
 
 # An H100's share of device memory for each multiprocessor, in bytes a nanosecond. The cost models use that
 # chip's rates everywhere: only their ratios matter.

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from checksame_kernels import planner
-from checksame_kernels.arguments import check_count
-from checksame_kernels.planner import Room
-from checksame_kernels.settings import Settings
-from checksame_kernels.variants import Variant
+from checksame_kernels.families.settings import Settings
+from checksame_kernels.families.variants import Variant
+from checksame_kernels.planning import planner
+from checksame_kernels.planning.planner import Room
+from checksame_kernels.runtime.arguments import check_count
 
 WORKSPACE_BYTES = 64 << 20  # the most that the cost model spends on splits
 _MOST_GRAPH_BYTES = 1 << 30  # a graph that needs more must be given its workspace

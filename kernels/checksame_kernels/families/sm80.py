@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from checksame_kernels.arguments import ELEMENT_NAMES
-from checksame_kernels.build import Specialisation
-from checksame_kernels.chips import Chip
-from checksame_kernels.settings import Operands
-from checksame_kernels.variants import MEMORY_RATE, Costs, Variant
+from checksame_kernels.families.settings import Operands
+from checksame_kernels.families.variants import MEMORY_RATE, Costs, Variant
+from checksame_kernels.runtime.arguments import ELEMENT_NAMES
+from checksame_kernels.runtime.build import Specialisation
+from checksame_kernels.runtime.chips import Chip
 
 NARROW_ROWS, WIDE_ROWS = 16, 64
 

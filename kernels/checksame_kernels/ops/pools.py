@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from checksame_kernels.arguments import check_choice, check_count, check_tensor, outer_strides
-from checksame_kernels.params import Pool
-from checksame_kernels.validation import HostTable
+from checksame_kernels.families.settings import MLA_LATENT_DIM, MLA_ROPE_DIM
+from checksame_kernels.planning.validation import HostTable
+from checksame_kernels.runtime.arguments import check_choice, check_count, check_tensor, outer_strides
+from checksame_kernels.runtime.params import Pool
 
-MLA_LATENT_DIM, MLA_ROPE_DIM = 512, 64
 _AXES = {"NHD": ("page_size", "kv_heads"), "HND": ("kv_heads", "page_size")}
 
 

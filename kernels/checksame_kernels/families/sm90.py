@@ -3,15 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
-from checksame_kernels import tensor_maps
-from checksame_kernels.arguments import ELEMENT_NAMES, FP8
-from checksame_kernels.build import HOST, Specialisation
-from checksame_kernels.chips import HOPPER, Chip
-from checksame_kernels.launch import Kernel
-from checksame_kernels.params import HopperParams
-from checksame_kernels.pools import MLA_LATENT_DIM, MLA_ROPE_DIM
-from checksame_kernels.settings import Operands, Settings
-from checksame_kernels.variants import MEMORY_RATE, Costs, Order, Run, Variant
+from checksame_kernels.families import tensor_maps
+from checksame_kernels.families.settings import MLA_LATENT_DIM, MLA_ROPE_DIM, Operands, Settings
+from checksame_kernels.families.variants import MEMORY_RATE, Costs, Order, Run, Variant
+from checksame_kernels.runtime.arguments import ELEMENT_NAMES, FP8
+from checksame_kernels.runtime.build import HOST, Specialisation
+from checksame_kernels.runtime.chips import HOPPER, Chip
+from checksame_kernels.runtime.launch import Kernel
+from checksame_kernels.runtime.params import HopperParams
 
 _THREADS = 384
 _SHARED_BYTES = 227 * 1024

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from checksame_kernels.arguments import check_count
 from checksame_kernels.errors import PageTableError
+from checksame_kernels.runtime.arguments import check_count
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""The public calls: attention, append, RoPE and merge."""
