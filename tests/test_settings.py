@@ -28,12 +28,15 @@ def test_settings_are_read_as_people_type_and_save_them(tmp_path, encoding):
     ("text", "message"),
     [
         ("backend = 'torch'", "no key 'backend'; did you mean 'backends'?"),
-        ("[tool.checksame.quick]\nexampels = 3", r"quick\] has no key 'exampels'; did you mean 'examples'"),
+        (
+            "[tool.checksame.quick]\nexampels = 3",
+            "quick has no key 'exampels'; did you mean 'examples'",
+        ),
         ("strict = 'no'", "strict must be true or false, not 'no'"),
         ("examples = true", "examples must be a whole number from 1 up"),
         ("time = nan", "time must be a positive number"),
         ("backends = ['torch', 3]", "backends must be a list of strings"),
-        ("profile = 'long'", "profile must be quick or nightly"),
+        ("profile = 'long'", "profile cannot be 'long'; known: quick, nightly"),
         ("max-keys = 1\nmax_keys = 2", "max_keys is given twice"),
         ("strict = yes", "is not valid TOML.*line 2"),
     ],

@@ -185,7 +185,7 @@ def test_the_built_in_faults_cover_their_cases_and_not_plain_ones():
     [
         ('[[fault]]\ntitle = "t"\nbackend = "b"', "did you mean 'backends'"),
         ('[[fault]]\ntitle = "t"\nbackends = "b"\nfeatures = ["windows"]', "did you mean 'window'"),
-        ('[[fault]]\ntitle = "t"', "needs a title and backends"),
+        ('[[fault]]\ntitle = "t"', "fault 1: the table needs the key 'backends'"),
         ('title = "t"', "only .*fault.* tables"),
     ],
 )

@@ -11,7 +11,7 @@ from typing import Any
 
 from checksame.backends.protocol import Unavailable
 from checksame.errors import ChecksameError
-from checksame.problem.spelling import suggestion
+from checksame.spelling import suggestion
 
 _HARNESS = str(Path(__file__).parents[1])
 

@@ -30,7 +30,7 @@ import torch
 
 from checksame.errors import ChecksameError
 from checksame.problem import Case
-from checksame.problem.spelling import suggestion
+from checksame.spelling import suggestion
 
 _Kernel = TypeVar("_Kernel")
 

@@ -12,7 +12,7 @@ from checksame.backends.kernel import Backend, accepted_keywords
 from checksame.backends.loading import load_target, summarise
 from checksame.backends.protocol import BuiltIn, Unavailable
 from checksame.errors import ChecksameError, UnavailableError
-from checksame.problem.spelling import suggestion
+from checksame.spelling import suggestion
 
 ENTRY_POINTS = "checksame.backends"
 

@@ -21,7 +21,7 @@ from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
 from checksame.errors import ChecksameError
 from checksame.problem import Case
-from checksame.problem.spelling import suggestion
+from checksame.spelling import suggestion
 
 # In the order of running: those that rely on the trial's plan come before any that may replace it.
 CHECKS: dict[str, Callable[[Trial], Measure]] = {

@@ -7,8 +7,8 @@ from typing import Any
 from checksame.backends import Contract
 from checksame.errors import ChecksameError
 from checksame.problem.case import FEATURES, OPTIONS
-from checksame.problem.spelling import suggestion
 from checksame.running.jobs import WORKER_BYTES
+from checksame.spelling import suggestion
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from importlib import import_module
 from checksame.errors import ChecksameError
 from checksame.mutants import faults
 from checksame.mutants.kinds import REGISTERED, Kind, Mutant
-from checksame.problem.spelling import suggestion
+from checksame.spelling import suggestion
 
 
 def mutants(patterns: Sequence[str] = ()) -> list[Mutant]:

@@ -1,44 +1,16 @@
 """Cases as TOML."""
 
-import codecs
 import json
-import tomllib
 import zlib
 from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any
 
-from checksame.errors import ChecksameError
-from checksame.problem.case import Case, CaseError, Request, Rope, Serving, Step
-from checksame.problem.spelling import suggestion
+from checksame.problem.case import Case, CaseError, Request
+from checksame.schema import FORMAT, Schema, read_toml
 
-FORMAT = 1
 MAX_REQUESTS = 2**20
-_MAX_FILE_BYTES = 2**26
-_SYNONYMS = {"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16": "bf16", "gqa": "paged"}
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """The document, less its `format`, which is checked. Keys at the top are in lower case."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise ChecksameError(f"{path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = _plain_keys(
-            tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
-        )
-    except OSError as error:
-        raise ChecksameError(f"cannot read {path}: {error.strerror}") from error
-    except (tomllib.TOMLDecodeError, CaseError) as error:
-        raise ChecksameError(f"{path} is not valid TOML: {error}") from error
-    version = document.pop("format", FORMAT)
-    if type(version) is not int or not 1 <= version <= FORMAT:
-        raise ChecksameError(f"{path} has format {version!r}; this checksame reads format {FORMAT}")
-    return document
 
 
 def read_cases(path: Path) -> list[Case]:
@@ -51,7 +23,7 @@ def read_cases(path: Path) -> list[Case]:
     if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
         raise CaseError(f"{path}: write each case as a [[case]] table")
     cases = []
-    for number, part in enumerate(map(_plain_keys, parts), start=1):
+    for number, part in enumerate(map(_SCHEMA.plain_keys, parts), start=1):
         name = part.get("name", number)
         cases.append(_located(path, f"{path}, case {name}", {**shared, **part, "name": f"{stem}/{name}"}))
     return cases
@@ -74,111 +46,40 @@ def from_table(table: Mapping[str, Any]) -> Case:
 
 
 def settings_from_table(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Some fields of a case, each checked on its own."""
-    table = _plain_keys(table)
-    if "requests" in table:
-        table["requests"] = _requests(table["requests"])
-    if "steps" in table:
-        if "requests" in table:
-            raise CaseError("a case has either requests or steps, not both")
-        table["steps"] = _steps(table["steps"])
-    if "rope" in table:
-        table["rope"] = _optional(Rope, table["rope"])
-    if "serving" in table:
-        table["serving"] = _optional(Serving, table["serving"])
-    table |= {key: _names(key, table[key]) for key in ("checks", "also_on") if key in table}
-    return _fields(Case, table)
+    """Convert some keys of a case to its fields. Each is checked on its own, not against the others."""
+    settings = _SCHEMA.fields(Case, table)
+    if settings.keys() >= {"requests", "steps"}:
+        raise CaseError("a case has either requests or steps, not both")
+    return settings
 
 
-def _optional(record: Any, value: Any) -> Any:
-    """`true` stands for the record's defaults."""
-    if not isinstance(value, bool | dict):
-        raise CaseError(f"{record.__name__.lower()} must be true, false or a table, not {value!r}")
-    table = _plain_keys(value) if isinstance(value, dict) else {}
-    if "rope" in table:
-        table["rope"] = _optional(Rope, table["rope"])
-    if "off" in table:
-        table["off"] = _names("off", table["off"])
-    return None if value is False else _build(record, table)
+def _names(value: Any, path: str) -> tuple[str, ...]:
+    return tuple(name.lower().replace("_", "-") for name in _SCHEMA.value(value, tuple[str, ...], path))
 
 
-def _names(key: str, value: Any) -> tuple[str, ...]:
-    names = value if isinstance(value, list) else [value]
-    return tuple(_typed(key, name, str).lower().replace("_", "-") for name in names)
-
-
-def _steps(entries: Any) -> tuple[Step, ...]:
-    if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
-        raise CaseError("steps must be a list of tables, such as [{ requests = [[1, 100]], graph = true }]")
-    steps = []
-    for entry in map(_plain_keys, entries):
-        if "requests" in entry:
-            entry["requests"] = _requests(entry["requests"])
-        free = entry.get("free", [])
-        entry["free"] = [_typed("free", id_, int) for id_ in (free if isinstance(free, list) else [free])]
-        steps.append(_build(Step, entry))
-    return tuple(steps)
-
-
-def _requests(entries: Any) -> tuple[Request, ...]:
+def _requests(entries: Any, path: str) -> tuple[Request, ...]:
+    """Read a list of requests. Each is `[queries, keys]`, or a table, which may also have `repeat`."""
     if not isinstance(entries, list):
-        raise CaseError("requests must be a list, such as [{ queries = 1, keys = 100 }]")
+        raise CaseError(f"{path} must be a list, such as [{{ queries = 1, keys = 100 }}]")
     requests: list[Request] = []
-    for entry in entries:
+    for number, entry in enumerate(entries):
         if isinstance(entry, list) and len(entry) == 2:
             entry = {"queries": entry[0], "keys": entry[1]}
         if not isinstance(entry, dict):
             raise CaseError(f"a request is [queries, keys] or {{ queries = 1, keys = 100 }}, not {entry!r}")
-        entry = _plain_keys(entry)
-        repeat = _typed("repeat", entry.pop("repeat", 1), int)
+        entry, place = _SCHEMA.plain_keys(entry), f"{path}[{number}]"
+        repeat = _SCHEMA.value(entry.pop("repeat", 1), int, f"{place}.repeat")
         if not 1 <= repeat <= MAX_REQUESTS - len(requests):
             raise CaseError(f"repeat must be at least 1, and a case has at most {MAX_REQUESTS} requests")
-        requests += [_build(Request, entry)] * repeat
+        requests += [Request(**_SCHEMA.fields(Request, entry, place))] * repeat
     return tuple(requests)
 
 
-def _plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:
-    plain: dict[str, Any] = {}
-    for key, value in table.items():
-        name = key.lower().replace("-", "_")
-        if name in plain:
-            raise CaseError(f"{name} is given twice")
-        plain[name] = value
-    return plain
-
-
-_HINTS = {record: get_type_hints(record) for record in (Case, Request, Rope, Serving, Step)}
-
-
-def _build(record: Any, table: Mapping[str, Any]) -> Any:
-    return record(**_fields(record, table))
-
-
-def _fields(record: Any, table: Mapping[str, Any]) -> dict[str, Any]:
-    hints, what = _HINTS[record], record.__name__.lower()
-    for key in table:
-        if key not in hints:
-            raise CaseError(f"a {what} has no key {key!r}{suggestion(key, hints)}")
-    for item in fields(record):
-        if item.default is MISSING and item.name not in table:
-            raise CaseError(f"a {what} needs the key {item.name!r}")
-    return {key: _typed(key, value, hints[key]) for key, value in table.items()}
-
-
-def _typed(key: str, value: Any, hint: Any) -> Any:
-    if get_origin(hint) is Literal:
-        choices = {choice.lower(): choice for choice in get_args(hint)}
-        word = str(value).strip().lower().removeprefix("torch.")
-        if (word := _SYNONYMS.get(word, word)) not in choices:
-            raise CaseError(f"{key} cannot be {value!r}{suggestion(word, choices.values())}")
-        return choices[word]
-    if type(None) in get_args(hint):
-        hint = get_args(hint)[0]
-    if hint is float and type(value) is int:
-        return float(value)
-    if hint in _TYPE_NAMES and type(value) is not hint:
-        raise CaseError(f"{key} must be {_TYPE_NAMES[hint]}, not {value!r}")
-    return value
+_SCHEMA = Schema(
+    CaseError,
+    readers={"requests": _requests, "checks": _names, "also_on": _names, "off": _names},
+    synonyms={"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16": "bf16", "gqa": "paged"},
+)
 
 
 def to_table(case: Case) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from checksame.errors import ChecksameError
 from checksame.problem.case import Case
 from checksame.problem.case_file import read_cases
 from checksame.problem.size import reduced
-from checksame.problem.spelling import suggestion
+from checksame.spelling import suggestion
 
 CASES = Path(str(files("checksame.cases")))
 

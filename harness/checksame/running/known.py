@@ -1,7 +1,7 @@
 """Listed faults: a finding that matches one has the outcome "known", not "fail"."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 from checksame.checks.results import Finding
 from checksame.errors import ChecksameError
 from checksame.problem.case import FEATURES, Case, CaseError
-from checksame.problem.case_file import read_toml, settings_from_table
+from checksame.problem.case_file import settings_from_table
 from checksame.problem.named import CASES
-from checksame.problem.spelling import suggestion
+from checksame.schema import Schema, read_toml
+from checksame.spelling import suggestion
 
 BUILT_IN_FAULTS = CASES / "known" / "faults.toml"
 
@@ -59,36 +60,28 @@ def load_faults(paths: Sequence[Path] = (BUILT_IN_FAULTS,)) -> list[KnownFault]:
         entries = document.pop("fault", [])
         if document or not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
             raise ChecksameError(f"{path} must hold only [[fault]] tables")
-        faults += [_fault(path, entry) for entry in entries]
+        for number, entry in enumerate(entries, start=1):
+            try:
+                faults.append(_fault(entry, built_in=path == BUILT_IN_FAULTS))
+            except ChecksameError as error:
+                raise ChecksameError(f"{path}, fault {number}: {error}") from error
     return faults
 
 
-def _fault(path: Path, entry: dict[str, Any]) -> KnownFault:
-    keys = [item.name for item in fields(KnownFault) if item.compare]
-    values: dict[str, Any] = {}
-    for key, value in entry.items():
-        if key not in keys:
-            raise ChecksameError(f"{path}: a fault has no key {key!r}{suggestion(key, keys)}")
-        if key == "cured_by":
-            values[key] = _cure(path, value)
-            continue
-        several = key in ("backends", "features", "checks", "causes")
-        words = value if several and isinstance(value, list) else [value]
-        if not all(isinstance(word, str) for word in words):
-            raise ChecksameError(f"{path}: a fault's {key} must be text, not {value!r}")
-        values[key] = tuple(words) if several else value
-    if not (values.get("title") and values.get("backends")):
-        raise ChecksameError(f"{path}: a fault needs a title and backends")
-    for name in values.get("features", ()):
+def _fault(entry: dict[str, Any], built_in: bool) -> KnownFault:
+    fault = KnownFault(**Schema(readers={"cured_by": _cure}).fields(KnownFault, entry), built_in=built_in)
+    if not (fault.title and fault.backends):
+        raise ChecksameError("a fault needs a title and backends")
+    for name in fault.features:
         if name not in FEATURES:
-            raise ChecksameError(f"{path}: there is no feature {name!r}{suggestion(name, FEATURES)}")
-    return KnownFault(**values, built_in=path == BUILT_IN_FAULTS)
+            raise ChecksameError(f"there is no feature {name!r}{suggestion(name, FEATURES)}")
+    return fault
 
 
-def _cure(path: Path, table: Any) -> tuple[tuple[str, Any], ...]:
+def _cure(table: Any, path: str) -> tuple[tuple[str, Any], ...]:
     if not isinstance(table, dict):
-        raise ChecksameError(f"{path}: cured_by must be a table, such as {{ causal = true }}, not {table!r}")
+        raise ChecksameError(f"{path} must be a table, such as {{ causal = true }}, not {table!r}")
     try:
         return tuple(settings_from_table(table).items())
     except CaseError as error:
-        raise ChecksameError(f"{path}, cured_by: {error}") from error
+        raise ChecksameError(f"{path}: {error}") from error
