@@ -5,8 +5,8 @@ import math
 import torch
 
 import checksame
+from checksame.basics.tensors import bits, narrow_to
 from checksame.problem.case import FEATURES
-from checksame.problem.tensors import bits, narrow_to
 
 
 def pages_of(batch, request):

@@ -15,10 +15,10 @@ from checksame.backends.adapters.flashinfer_decode import FlashinferDecode
 from checksame.backends.adapters.own_kernels import OwnKernels, page_table
 from checksame.backends.adapters.routed import Routed
 from checksame.backends.adapters.triton_decode import TritonDecode
+from checksame.basics.tensors import offsets
 from checksame.cli.main import app
 from checksame.page_tables import Capacity, CapacityError, PageTable, PageTableError, validate
 from checksame.problem import Batch, Case, Request
-from checksame.problem.tensors import offsets
 from checksame.serving import MetadataBuffers
 
 MLA = Case((Request(1, 70), Request(1, 9)), kind="mla", q_heads=16, dtype="bf16", page_size=64)

@@ -9,11 +9,11 @@ import torch
 
 from checksame.backends import Contract
 from checksame.backends.registry import resolve
+from checksame.basics.tensors import bits
 from checksame.judge.explain.script import script
 from checksame.mutants.model import Model
 from checksame.problem import Batch, Case, Request, Rope, Step, Tokens
 from checksame.problem.case import Values
-from checksame.problem.tensors import bits
 from checksame.reference import expected
 
 RIGHT = "checksame.mutants.model:Model"

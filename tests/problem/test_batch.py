@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 
 from checksame.backends import Contract
+from checksame.basics.tensors import bits
 from checksame.problem import Batch, Case, Request, Tokens
 from checksame.problem.case import FEATURES
-from checksame.problem.tensors import bits
 from checksame.strategies import Limits, cases
 
 EVERYTHING = Contract(head_dims=(16, (24, 16)), **dict.fromkeys(FEATURES, True))

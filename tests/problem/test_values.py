@@ -5,9 +5,9 @@ from typing import get_args
 import pytest
 import torch
 
+from checksame.basics.tensors import bits
 from checksame.problem import Case, Request, Tokens
 from checksame.problem.case import Values
-from checksame.problem.tensors import bits
 
 CASE = Case((Request(3, 40), Request(5, 21), Request(1, 70)), q_heads=4, kv_heads=2, head_dim=64, sinks=True)
 

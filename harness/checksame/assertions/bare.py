@@ -8,12 +8,12 @@ from torch import Tensor
 
 from checksame.assertions.verdict import hold, results
 from checksame.backends import Contract
+from checksame.basics.tensors import FP8, bits, ragged
 from checksame.judge.explain import Evidence, Paging
 from checksame.judge.explain.scene import widen
 from checksame.page_tables import PageTable, PageTableError, validate
 from checksame.problem import Case, Request, Rope, Tokens
 from checksame.problem.describe import count
-from checksame.problem.tensors import FP8, bits, ragged
 from checksame.reference import Options, Precision, Rounding
 
 __tracebackhide__ = True

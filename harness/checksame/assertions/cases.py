@@ -7,12 +7,12 @@ from torch import Tensor
 
 from checksame.assertions.verdict import WrongAttention, hold, results
 from checksame.backends import Contract, Unsupported
+from checksame.basics.tensors import bits
 from checksame.checks import Result
 from checksame.judge.explain import Evidence
 from checksame.judge.explain.finding import paging_of
 from checksame.problem import Batch, Case, Tokens
 from checksame.problem.describe import describe
-from checksame.problem.tensors import bits
 from checksame.reference import Options, Precision, rounding_of
 from checksame.report.findings import finding_lines
 from checksame.running.runner import Runner

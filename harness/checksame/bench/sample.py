@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import bits, offsets
 from checksame.problem import Case, Request, Tokens
-from checksame.problem.tensors import bits, offsets
 from checksame.reference import Precision, expected
 
 REQUESTS = 5  # evenly spread; the longest and the one with the most queries come on top

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import bits, ragged
 from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
 from checksame.judge.explain.words import spans
 from checksame.problem import Batch
 from checksame.problem.describe import count
-from checksame.problem.tensors import bits, ragged
 
 
 def check(trial: Trial) -> Measure:

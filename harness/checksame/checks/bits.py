@@ -3,10 +3,10 @@
 import torch
 
 from checksame.backends.kernel import Output
+from checksame.basics.tensors import to_device
 from checksame.checks.trial import Trial
 from checksame.judge.explain.words import spans
 from checksame.problem.describe import count
-from checksame.problem.tensors import to_device
 
 
 def rows_of(result: Output, first: int, rows: int) -> Output:

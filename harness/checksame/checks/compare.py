@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import ragged
 from checksame.checks.results import Measure
 from checksame.checks.trial import Problem
 from checksame.judge.explain.words import spans
 from checksame.problem import Case
 from checksame.problem.describe import count
-from checksame.problem.tensors import ragged
 from checksame.reference import Precision, Truth
 
 

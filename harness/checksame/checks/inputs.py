@@ -5,10 +5,10 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import bits
 from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
 from checksame.problem.describe import count
-from checksame.problem.tensors import bits
 
 
 def check(trial: Trial) -> Measure:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
+from checksame.basics.tensors import to_device
 from checksame.checks.compare import Comparison, judge
 from checksame.checks.output import as_declared
 from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
-from checksame.problem.tensors import to_device
 from checksame.reference import Truth
 
 _PER_NAT = {"e": 1.0, "2": math.log2(math.e)}

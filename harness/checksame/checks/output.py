@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from checksame.backends import Contract
+from checksame.basics.tensors import to_device
 from checksame.checks.compare import Comparison, judge
 from checksame.checks.results import Measure
 from checksame.checks.trial import Problem, Trial
-from checksame.problem.tensors import to_device
 from checksame.reference import Truth
 
 

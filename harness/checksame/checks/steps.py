@@ -7,11 +7,11 @@ import torch
 
 from checksame.backends import Capacity, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
+from checksame.basics.tensors import bits
 from checksame.checks.trial import Problem, Trial
 from checksame.problem import Batch, Case
 from checksame.problem.cache import Cache
 from checksame.problem.server import Call, serve
-from checksame.problem.tensors import bits
 
 
 class WrongCache(KernelError):

@@ -9,8 +9,8 @@ from torch import Tensor
 from checksame.backends import Capacity, Contract
 from checksame.backends.adapters.common import ANY_LENGTHS, caches_by_slot
 from checksame.backends.adapters.graphs import Replay
+from checksame.basics.tensors import FP8, bits, narrow_to
 from checksame.problem import Batch
-from checksame.problem.tensors import FP8, bits, narrow_to
 from checksame.reference import rotate
 
 SPLIT_KEYS = 512  # unless the case forces a count

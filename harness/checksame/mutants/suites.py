@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from checksame.backends.kernel import Backend
+from checksame.basics.tensors import narrow_to, ragged
 from checksame.mutants.model import Model, Part, Work
 from checksame.problem import Batch, Case, Request, Tokens
 from checksame.problem.cache import Cache
 from checksame.problem.placement import place
-from checksame.problem.tensors import narrow_to, ragged
 from checksame.reference import expected
 
 

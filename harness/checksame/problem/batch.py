@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import DTYPES, FP8, bits, offsets, to_device, upload
 from checksame.problem.cache import Cache, fill_unused
 from checksame.problem.case import MLA_LATENT_DIM, Case
 from checksame.problem.placement import Placement, freed_keys, place
-from checksame.problem.tensors import DTYPES, FP8, bits, offsets, to_device, upload
 from checksame.problem.values import Tokens
 
 _MOST_ALLOCATIONS = 256  # for pointer pages; each costs a launch

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.basics.hashing import hash_places, normals
+from checksame.basics.tensors import FP8, FP8_MAX, bits, narrow_to
 from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, Case, Unused
-from checksame.problem.hashing import hash_places, normals
-from checksame.problem.tensors import FP8, FP8_MAX, bits, narrow_to
 
 _PERIOD = 65521  # of the noise: a prime, so that it lines up with no page
 _FILLED_BELOW = 2**21  # elements

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from checksame.basics.hashing import hash_places
+from checksame.basics.tensors import offsets, ragged
 from checksame.problem.case import Case
-from checksame.problem.hashing import hash_places
-from checksame.problem.tensors import offsets, ragged
 
 
 @dataclass(frozen=True)

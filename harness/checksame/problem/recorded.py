@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from checksame.basics.tensors import DTYPES, FP8
 from checksame.errors import ChecksameError
 from checksame.problem.case import Case, CaseError
 from checksame.problem.case_file import to_toml
-from checksame.problem.tensors import DTYPES, FP8
 
 FORMAT = "1"
 

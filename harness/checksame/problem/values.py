@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.basics.hashing import hash_places, normals
+from checksame.basics.tensors import DTYPES, FP8, bits, narrow_to, ragged, to_device, upload
 from checksame.problem.case import Case
-from checksame.problem.hashing import hash_places, normals
 from checksame.problem.recorded import load_tensors
-from checksame.problem.tensors import DTYPES, FP8, bits, narrow_to, ragged, to_device, upload
 
 CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 number
 _MARKED = ("census", "tally", "level")  # these overwrite all of V

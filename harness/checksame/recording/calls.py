@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import bits
 from checksame.errors import ChecksameError
-from checksame.problem.tensors import bits
 
 Part = Tensor | tuple[Tensor, Tensor]  # in MLA, a pair
 _MLA_ROPE_DIM = 64

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import FP8, bits, ragged, upload
 from checksame.problem import Case, Tokens
-from checksame.problem.tensors import FP8, bits, ragged, upload
 from checksame.reference.blocks import Block, Budget, blocks
 from checksame.reference.bounds import Rounding, as_fp8, bounds, lse_floor, output_floor
 from checksame.reference.options import Options, Precision

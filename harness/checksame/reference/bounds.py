@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from checksame.problem.tensors import FP8_MAX
+from checksame.basics.tensors import FP8_MAX
 from checksame.reference.options import Options, Precision
 from checksame.reference.rope import channel_angles, pair_norms
 from checksame.reference.softmax import Dense, Softmax, dots, mix

@@ -10,8 +10,8 @@ from checksame.backends import Unsupported
 from checksame.backends.adapters import BUILT_IN
 from checksame.backends.loading import load_target
 from checksame.backends.registry import choose_device, load_all
+from checksame.basics.tensors import bits
 from checksame.problem import Batch, Case, Request, Rope, Tokens
-from checksame.problem.tensors import bits
 from checksame.reference import expected
 from checksame.running.runner import Runner
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from checksame.backends.adapters.common import deliver, dense_output, import_peer, require_gpu, step_rope_of
 from checksame.backends.adapters.graphs import Graph, Padding, Replay, with_static_queries
 from checksame.backends.protocol import Capacity, Contract, Unsupported
+from checksame.basics.tensors import narrow_to
 from checksame.problem import Batch, Case
-from checksame.problem.tensors import narrow_to
 
 _WORKSPACE_BYTES = 512 << 20  # split partials in fp32; the usual 128 MB is too little for many wide heads
 _APPEND_DIMS = (64, 128, 256, 512)

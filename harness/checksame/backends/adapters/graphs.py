@@ -15,9 +15,9 @@ from torch import Tensor
 
 import checksame_kernels as ck
 from checksame.backends.protocol import Capacity, Unsupported
+from checksame.basics.tensors import bits, offsets
 from checksame.problem import Batch
 from checksame.problem.case import MLA_LATENT_DIM
-from checksame.problem.tensors import bits, offsets
 
 Replay = Callable[[Batch], tuple[Tensor, Tensor]]
 _NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"  # as under compute-sanitizer

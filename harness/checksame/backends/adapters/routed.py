@@ -13,8 +13,8 @@ from checksame.backends.adapters import BUILT_IN
 from checksame.backends.adapters.common import version_of
 from checksame.backends.loading import load_target
 from checksame.backends.protocol import Contract, Unavailable, Unsupported
+from checksame.basics.tensors import narrow_to
 from checksame.problem import Batch
-from checksame.problem.tensors import narrow_to
 from checksame.serving.routing import route, switched_on
 
 _AROUND_ATTENTION = ("flashinfer-fa2", "checksame")  # who rotates and appends

@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 
 from checksame.backends import Capacity, Unsupported
+from checksame.basics.tensors import bits
 from checksame.checks.flows.earlier import keys_within, placed_within
 from checksame.checks.output import judge_output
 from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.problem import Batch
-from checksame.problem.tensors import bits
 
 
 def check(trial: Trial) -> Measure:

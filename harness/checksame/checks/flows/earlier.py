@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from checksame.basics.tensors import offsets, ragged
 from checksame.problem import Case
 from checksame.problem.placement import Placement
-from checksame.problem.tensors import offsets, ragged
 
 
 def placed_within(whole: Placement, case: Case) -> Placement:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.basics.hashing import hash_places, normals
+from checksame.basics.tensors import bits, offsets
 from checksame.checks.flows.earlier import keys_within, placed_within
 from checksame.problem import Batch, Case, Tokens
-from checksame.problem.hashing import hash_places, normals
-from checksame.problem.tensors import bits, offsets
 
 
 class StepBatch(Batch):

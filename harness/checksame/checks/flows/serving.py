@@ -11,6 +11,7 @@ from functools import partial
 
 from checksame.backends import Unsupported
 from checksame.backends.kernel import Backend, KernelError
+from checksame.basics.tensors import FP8
 from checksame.checks import guards, lse, output
 from checksame.checks.flows import stages
 from checksame.checks.flows.sequences import Sequences, StepBatch
@@ -18,7 +19,6 @@ from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.page_tables import Capacity
 from checksame.problem import Case, Serving
-from checksame.problem.tensors import FP8
 from checksame.serving import MetadataBuffers
 
 

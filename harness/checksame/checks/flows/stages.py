@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from checksame.backends.kernel import Backend
+from checksame.basics.tensors import FP8_MAX, bits, narrow_to
 from checksame.checks.compare import Comparison
 from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
 from checksame.checks.results import Measure
 from checksame.judge.explain.words import spans
 from checksame.problem import Rope
 from checksame.problem.describe import count
-from checksame.problem.tensors import FP8_MAX, bits, narrow_to
 from checksame.reference import rotate
 from checksame.reference.rope import channel_angles, pair_norms
 from checksame.serving import Metadata, MetadataBuffers, split_qkv

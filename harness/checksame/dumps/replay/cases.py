@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from checksame.basics.tensors import FP8
 from checksame.dumps.attention import NotReplayable
 from checksame.dumps.entries import Key
 from checksame.dumps.replay.loading import Loaded
 from checksame.judge.explain.suspect import rounding_in
 from checksame.problem import Case, CaseError, Request, Tokens
 from checksame.problem.recorded import save_case
-from checksame.problem.tensors import FP8
 
 
 def as_case(call: Loaded) -> tuple[Case, Tokens]:

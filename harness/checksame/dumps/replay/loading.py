@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from checksame.basics.tensors import FP8, bits, offsets, ragged
 from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, Pages, indexed
 from checksame.dumps.dtypes import FLOATS, RAW16, coarser, widened_from
 from checksame.dumps.tensors import Tensor
@@ -14,7 +15,6 @@ from checksame.judge.explain import Evidence, Paging
 from checksame.judge.explain.scene import widen
 from checksame.page_tables import PageTable, PageTableError, validate
 from checksame.problem import Rope, Tokens
-from checksame.problem.tensors import FP8, bits, offsets, ragged
 from checksame.reference import Options, Rounding
 
 _MOST_POOL_ELEMENTS = 2**25  # that hypotheses on other pages and unused slots get to see

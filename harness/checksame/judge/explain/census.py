@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from checksame.backends.kernel import Backend
+from checksame.basics.tensors import bits, ragged
 from checksame.judge.explain.evidence import Explanation
 from checksame.judge.explain.masks import key_cause
 from checksame.judge.explain.scene import Hypothesis, Scene, widen
@@ -14,7 +15,6 @@ from checksame.judge.explain.seen import rows_to_draw, seen_keys
 from checksame.judge.explain.suspect import Suspect
 from checksame.judge.explain.words import named, spans
 from checksame.problem import Batch, Case, Tokens
-from checksame.problem.tensors import bits, ragged
 from checksame.problem.values import CENSUS_MARK
 from checksame.reference.softmax import hidden_keys
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from checksame.backends.kernel import Backend, KernelError
+from checksame.basics.tensors import bits
 from checksame.judge.explain.evidence import Explanation
 from checksame.judge.explain.scene import widen
 from checksame.judge.explain.suspect import Suspect, output_shares, shares, truth_of
 from checksame.judge.explain.words import named
 from checksame.problem import Batch, Case, Tokens
 from checksame.problem.cache import page_elements
-from checksame.problem.tensors import bits
 from checksame.reference import rounding_of
 
 _HIGH_PAGE = 64

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from checksame.basics.tensors import offsets
 from checksame.judge.explain.evidence import Paging
 from checksame.judge.explain.masks import some_wrong
 from checksame.judge.explain.scene import Hypothesis, Scene, widen
 from checksame.judge.explain.suspect import Fit, Suspect
 from checksame.judge.explain.words import named
 from checksame.problem.describe import count
-from checksame.problem.tensors import offsets
 
 _MOST_PAIRS = 2**21  # of a page and its stand-in
 _MOST_V_PAIRS = 2**15

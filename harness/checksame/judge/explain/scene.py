@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checksame.problem.tensors import FP8
+from checksame.basics.tensors import FP8
 from checksame.reference import Options, Rounding
 from checksame.reference.bounds import as_fp8, bounds
 from checksame.reference.softmax import Dense, Softmax, hidden_keys, softmax

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from checksame.basics.tensors import ragged
 from checksame.judge.explain import arithmetic, masks, pages
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, SeenKeys
 from checksame.judge.explain.lse import explain_lse
@@ -11,7 +12,6 @@ from checksame.judge.explain.scene import Hypothesis, widen
 from checksame.judge.explain.seen import rows_to_draw, seen_keys
 from checksame.judge.explain.suspect import Suspect, output_shares, shares, truth_of
 from checksame.judge.explain.words import named
-from checksame.problem.tensors import ragged
 
 # Those with fewer fitted numbers come first.
 FAMILIES = (

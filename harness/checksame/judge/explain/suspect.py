@@ -8,10 +8,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import FP8, offsets, ragged
 from checksame.judge.explain.evidence import Evidence
 from checksame.judge.explain.scene import Hypothesis, Scene, widen
 from checksame.judge.explain.words import named
-from checksame.problem.tensors import FP8, offsets, ragged
 from checksame.reference import Rounding, Truth, attend
 from checksame.reference.bounds import as_fp8
 from checksame.reference.softmax import hidden_keys

@@ -6,10 +6,10 @@ from dataclasses import replace
 from torch import Tensor
 from torch.nn.functional import pad
 
+from checksame.basics.tensors import bits
 from checksame.mutants.kinds import Kind, mutant
 from checksame.mutants.model import Model, Part, Work
 from checksame.problem import Batch
-from checksame.problem.tensors import bits
 
 
 @mutant(Kind.EMPTY)

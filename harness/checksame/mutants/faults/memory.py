@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from checksame.basics.tensors import bits
 from checksame.mutants.kinds import Kind, mutant
 from checksame.mutants.model import Model, Part, Work, by_group
 from checksame.problem import Batch
-from checksame.problem.tensors import bits
 
 
 @mutant(Kind.CAPACITY)
