@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checksame.assertions.verdict import hold, results
+from checksame.assertions.verdict import require_right, results
 from checksame.backends import Contract
 from checksame.basics.tensors import FP8, bits, ragged
 from checksame.judge.explain import Evidence, Paging
@@ -61,7 +61,7 @@ def assert_paged_attention(
     options = Options(scale, causal, window_left, logits_soft_cap, rope, float(k_scale), float(v_scale))
     contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
     case, evidence = _evidence((out, lse), q, [k], v, table, options, contract, sinks)
-    return hold(case, evidence, strict, _title(case, evidence))
+    return require_right(evidence, strict, _title(case, evidence))
 
 
 def assert_mla_attention(
@@ -88,7 +88,7 @@ def assert_mla_attention(
     q, keys = torch.cat([q_nope, q_pe], dim=-1), [ckv[:, :, None], k_pe[:, :, None]]
     contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
     case, evidence = _evidence((out, lse), q, keys, keys[0], table, Options(sm_scale, causal), contract)
-    return hold(case, evidence, strict, f"MLA, {_title(case, evidence)}")
+    return require_right(evidence, strict, f"MLA, {_title(case, evidence)}")
 
 
 def _tensor(name: str, value: Any, axes: int) -> Tensor:

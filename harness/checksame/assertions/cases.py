@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checksame.assertions.verdict import WrongAttention, hold, results
+from checksame.assertions.verdict import WrongAttention, require_right, results
 from checksame.backends import Contract, Unsupported
 from checksame.basics.tensors import bits
 from checksame.checks import Result
@@ -48,7 +48,7 @@ def assert_attention(
         out_scale=case.out_scale if case.fp8_out else None,
     )
     hints = [_CHANGED.format(name) for name in _changed(batch, tokens)]
-    return hold(case, evidence, strict, describe(case), hints)
+    return require_right(evidence, strict, describe(case), hints)
 
 
 def _changed(batch: Batch, tokens: Tokens) -> list[str]:

@@ -1,23 +1,16 @@
-"""Holds one result to the truth, and raises with the explanation."""
+"""What the assertions share: checking the result's form, and raising with the judge's explanation."""
 
-import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from checksame.backends import Contract
-from checksame.checks.compare import Comparison, judge_at
-from checksame.dumps.replay.beneath import fault_beneath
-from checksame.judge.explain import Evidence, explain_tensors
-from checksame.judge.explain.scene import widen
-from checksame.judge.explain.suspect import Suspect, output_shares, rounding_in, truth_of
-from checksame.problem import Case
-from checksame.reference import Precision, Truth
+from checksame.judge.explain import Evidence
+from checksame.judge.tensors import cached_truth, judge_tensors
+from checksame.judge.verdict import LSE_PER_NAT
 
 __tracebackhide__ = True
 _LOW = '16-bit scores would explain this; pass precision="low" if they are meant'
@@ -34,15 +27,13 @@ class LowerPrecisionWarning(UserWarning):
 def results(
     out: Any, lse: Any, shape: Sequence[int], device: torch.device, contract: Contract
 ) -> tuple[Tensor, Tensor | None]:
-    """The output, and the LSE in base e, on the inputs' device. `out` may be the pair."""
+    """Return the output and the LSE in base e, on the inputs' device. `out` may be the pair (out, lse)."""
     if isinstance(out, tuple | list) and len(out) == 2 and lse is None:
         out, lse = out
     out = _result("output", out, shape, device)
     if lse is None:
         return out, None
-    return out, _result("LSE", lse, shape[:2], device).double() * (
-        math.log(2) if contract.lse_base == "2" else 1
-    )
+    return out, _result("LSE", lse, shape[:2], device).double() / LSE_PER_NAT[contract.lse_base]
 
 
 def _result(what: str, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -55,57 +46,13 @@ def _result(what: str, value: Any, shape: Sequence[int], device: torch.device) -
     return value.detach().to(device)
 
 
-@torch.no_grad()
-def hold(case: Case, evidence: Evidence, strict: bool, title: str, hints: Sequence[str] = ()) -> float:
-    """Gives the output's largest error as a share of its bound. `case` only names rows and heads."""
-
-    def at(precision: Precision) -> Evidence:
-        return replace(evidence, rounding=replace(rounding_in(evidence), precision=precision))
-
-    @cache
-    def truth(precision: Precision) -> Truth:
-        return truth_of(at(precision))
-
-    def of_output(precision: Precision) -> Comparison:
-        return _comparison(evidence.out, truth(precision).out, truth(precision).out_bound, truth(precision))
-
-    def of_lse(precision: Precision) -> Comparison:
-        assert evidence.lse is not None
-        return _comparison(evidence.lse, truth(precision).lse, truth(precision).lse_bound, truth(precision))
-
-    def fail(fault: str, *more: str) -> NoReturn:
-        raise WrongAttention("\n  ".join([title, *fault.split("\n"), *more, *hints]))
-
-    declared = rounding_in(evidence).precision
-    output = judge_at(case, declared, "output", of_output)
-    if output.fault and not output.lower_precision:
-        fail(output.fault, *_explanation(evidence, at("low")))
-    if output.fault:  # the wider bound may also cover a lost key
-        largest = output_shares(evidence, truth(declared), evidence.out)
-        if found := fault_beneath(Suspect(evidence, truth(declared), largest)):
-            fail(output.fault, *found.lines)
-    lse = None if evidence.lse is None else judge_at(case, declared, "LSE", of_lse)
-    if lse and lse.fault and not lse.lower_precision:
-        fail(lse.fault, *_explanation(at("low") if output.fault else evidence))
-    if excess := output.fault or (lse and lse.fault):
-        if strict:
-            fail(excess, _LOW)
-        warnings.warn(f"past the bound for fp32 scores: {_LOW}", LowerPrecisionWarning, stacklevel=4)
-    return output.share or 0.0
-
-
-def _comparison(got: Tensor, want: Tensor, bound: Tensor, truth: Truth) -> Comparison:
-    """Rows that see no key are left out: kernels differ on them by design."""
-    got, empty = widen(got).clone(), torch.from_numpy(truth.empty_rows).to(want.device)
-    got[empty] = want[empty]
-    return Comparison(got, want, bound)
-
-
-def _explanation(*levels: Evidence) -> tuple[str, ...]:
-    """The first that finds a cause; a kernel may have a fault, and 16-bit scores as well."""
-    first: tuple[str, ...] = ()
-    for found in filter(None, map(explain_tensors, levels)):
-        if found.cause != "unexplained":
-            return found.lines
-        first = first or found.lines
-    return first
+def require_right(evidence: Evidence, strict: bool, title: str, hints: Sequence[str] = ()) -> float:
+    """Raise WrongAttention unless the result is in bounds. Return the output's largest error / bound."""
+    ruling = judge_tensors(evidence, cached_truth(evidence))
+    worst = max(filter(None, (ruling.output, ruling.lse)), key=lambda measure: measure.severity[:2])
+    if worst.fault and (worst.wrong or strict):
+        more = ruling.explanation.lines if ruling.explanation else (_LOW,)
+        raise WrongAttention("\n  ".join([title, *worst.fault.split("\n"), *more, *hints]))
+    if worst.lower_precision:
+        warnings.warn(f"past the bound for fp32 scores: {_LOW}", LowerPrecisionWarning, stacklevel=3)
+    return ruling.output.share or 0.0

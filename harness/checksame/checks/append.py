@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from checksame.basics.tensors import bits, ragged
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
 from checksame.judge.explain.words import spans
+from checksame.judge.verdict import Measure
 from checksame.problem import Batch
 from checksame.problem.describe import count
 

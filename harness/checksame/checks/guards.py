@@ -1,7 +1,7 @@
 """The kernel writes nothing before or after the buffer that it is given for its output."""
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
+from checksame.judge.verdict import Measure
 from checksame.problem.describe import count
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from checksame.basics.tensors import bits
-from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
+from checksame.judge.verdict import Measure
 from checksame.problem.describe import count
 
 

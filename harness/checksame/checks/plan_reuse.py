@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from checksame.checks.output import judge_output
-from checksame.checks.results import Measure
 from checksame.checks.trial import Problem, Trial
+from checksame.judge.verdict import Measure
 
 
 def check(trial: Trial) -> Measure:
@@ -34,7 +33,7 @@ def _run_on(trial: Trial, problem: Problem, planned_on: Problem | None = None) -
         trial.batch.refill(planned_on.tokens)
         trial.backend.plan(trial.batch)
     trial.batch.refill(problem.tokens)
-    return judge_output(problem, trial.contract, trial.backend.run(trial.batch).out)
+    return problem.judge(trial.contract).output(trial.backend.run(trial.batch).out)
 
 
 def _failed(measure: Measure, verdict: str) -> Measure:

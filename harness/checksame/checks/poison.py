@@ -1,8 +1,8 @@
 """What lies in the slots that no request owns does not reach the output."""
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
 from checksame.checks.variants import judge_same, run_variant
+from checksame.judge.verdict import Measure
 
 _NAMES = {"nan": "NaN", "inf": "infinities", "large": "large values", "zeros": "zeros"}
 

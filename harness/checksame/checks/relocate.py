@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
 from checksame.checks.variants import judge_same, run_variant
+from checksame.judge.verdict import Measure
 from checksame.problem.case import PageOrder
 from checksame.problem.placement import place
 

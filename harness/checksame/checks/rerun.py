@@ -1,8 +1,8 @@
 """A second run of the same plan on the same inputs gives the same result."""
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
 from checksame.checks.variants import judge_same
+from checksame.judge.verdict import Measure
 
 
 def check(trial: Trial) -> Measure:

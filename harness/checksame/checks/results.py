@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from checksame.backends import Contract
 from checksame.judge.explain import SeenKeys
+from checksame.judge.verdict import Measure
 from checksame.problem import Case
 
 Outcome = Literal["pass", "fail", "known", "unsupported", "unavailable"]
@@ -16,22 +17,6 @@ class BackendInfo:
     version: str
     contract: Contract
     abilities: frozenset[str] = frozenset()  # the methods and keywords that steer the fuzzer
-
-
-@dataclass(frozen=True)
-class Measure:
-    """What one check saw."""
-
-    fault: str | None = None  # lines that say what is wrong
-    share: float | None = None  # the largest error as a share of its bound
-    error: float | None = None  # the largest absolute error
-    lower_precision: bool = False  # past the declared bound; `share` is of the one for 16-bit scores
-    notes: tuple[str, ...] = ()  # what the check did, or could not do here
-
-    @property
-    def wrong(self) -> bool:
-        """A fault that 16-bit scores would not explain."""
-        return bool(self.fault) and not self.lower_precision
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from functools import cache
 import torch
 
 from checksame.backends.kernel import Output
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
 from checksame.checks.variants import judge_same
+from checksame.judge.verdict import Measure
 from checksame.problem import Batch
 
 _DELAY_CYCLES = 2_000_000  # about a millisecond

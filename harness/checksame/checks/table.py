@@ -17,9 +17,9 @@ from checksame.checks import (
 )
 from checksame.checks.derived import alone, census, chunks, merge, sums, twins
 from checksame.checks.flows import FLOW_CHECKS
-from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
 from checksame.errors import ChecksameError
+from checksame.judge.verdict import Measure
 from checksame.problem import Case
 from checksame.spelling import suggestion
 

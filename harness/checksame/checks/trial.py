@@ -7,13 +7,23 @@ from typing import Any
 
 import torch
 
+from checksame.backends import Contract
 from checksame.backends.kernel import Backend, Output
+from checksame.judge.verdict import Judge, Measure
 from checksame.problem import Batch, Case, Tokens
 from checksame.reference import Precision, Truth, expected
 
 
 class NotApplicable(Exception):
     """The check says nothing about this backend on this case. The message says why."""
+
+
+class CheckFailed(Exception):
+    """Ends a check early with a fault, as if it had returned `measure`."""
+
+    def __init__(self, measure: Measure) -> None:
+        super().__init__(measure.fault)
+        self.measure = measure
 
 
 class Problem:
@@ -28,6 +38,9 @@ class Problem:
         if precision not in self._truths:
             self._truths[precision] = expected(self.case, self.tokens, precision)
         return self._truths[precision]
+
+    def judge(self, contract: Contract) -> Judge:
+        return Judge(self.truth, self.case.qo_lens, contract)
 
     def batch(self, appended: bool = True) -> Batch:
         return Batch(self.case, tokens=self.tokens, appended=appended)
@@ -72,6 +85,3 @@ class Trial:
         # A kernel may give the same buffer again in a later check.
         lse = None if output.lse is None else output.lse.clone()
         self.output = replace(output, out=output.out.clone(), lse=lse)
-        # The derived call that a check is judging, and by which check: for the finding, should it fail.
-        self.variant: Case | None = None
-        self.symptom = ""

@@ -1,56 +1,62 @@
-"""For checks that run the backend again, on the trial's call or on one derived from it."""
+"""Helpers for checks that run the backend again, on the trial's call or on a call derived from it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
+from checksame.backends.kernel import KernelError
 from checksame.checks import guards, lse, output
 from checksame.checks.bits import changed_bits, rows_of
-from checksame.checks.results import Measure
-from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.checks.trial import CheckFailed, NotApplicable, Problem, Trial
+from checksame.judge.verdict import Measure
 
 
 def run_variant(trial: Trial, problem: Problem) -> Trial:
+    """Plan and run a derived call. If the kernel raises, the check fails and names that call."""
     if refusal := trial.contract.refusal(problem.case):
         raise NotApplicable(refusal)
-    trial.variant, trial.symptom = problem.case, "run"
-    return Trial(problem, trial.backend, watch_inputs=False)
+    try:
+        return Trial(problem, trial.backend, watch_inputs=False)
+    except KernelError as error:
+        raise CheckFailed(Measure(str(error), variant=problem.case, symptom="run")) from error
 
 
-def judge_again(trial: Trial, other: Trial, how: str) -> Measure:
-    """Holds another run to its bounds. `how` opens the message: "on other pages"."""
-    judges = {"output": output.check}
-    if other.output.guards is not None:
-        judges["guards"] = guards.check
-    if other.output.lse is not None:
-        judges["lse"] = lse.check
+def judge_run(run: Trial) -> Measure:
+    """Check a run's output, guards and LSE. Return the first fault, else the output's measure."""
+    checks = {"output": output.check}
+    if run.output.guards is not None:
+        checks["guards"] = guards.check
+    if run.output.lse is not None:
+        checks["lse"] = lse.check
     measures = []
-    for name, judge in judges.items():
-        measure = judge(other)
-        if measure.fault:
-            measure = replace(measure, fault=f"{how}, {measure.fault}")
-            if not measure.lower_precision:
-                trial.symptom = name
-                return measure
-        measures.append(measure)
-    trial.variant, trial.symptom = None, ""
+    for name, check in checks.items():
+        measures.append(measure := check(run))
+        if measure.wrong:
+            return replace(measure, symptom=name)
     return next((measure for measure in measures if measure.lower_precision), measures[0])
 
 
+def judge_again(trial: Trial, other: Trial, how: str) -> Measure:
+    """Judge a further run made for `trial`. `how` opens the message, as in "on other pages"."""
+    measure = judge_run(other).prefixed(f"{how}, ")
+    derived = other.problem is not trial.problem
+    return replace(measure, variant=other.problem.case) if measure.wrong and derived else measure
+
+
 def judge_each(trial: Trial, variants: Iterable[tuple[str, Problem]]) -> Measure:
-    """The first fault among the variants that the backend serves, else the largest share."""
+    """Run and judge each variant that the backend serves. Return the first fault, else the worst measure."""
     measures = []
     for how, problem in variants:
         if not trial.contract.refusal(problem.case):
             measures.append(judge_again(trial, run_variant(trial, problem), how))
             if measures[-1].wrong:
-                return measures[-1]
+                break
     if not measures:
         raise NotApplicable("serves none of the calls that it derives")
-    return max(measures, key=lambda measure: (measure.lower_precision, measure.share or 0))
+    return max(measures, key=lambda measure: measure.severity)
 
 
 def judge_same(trial: Trial, other: Trial, promise: str, how: str, first_row: int = 0) -> Measure:
-    """Within the bounds; and where it is promised, the bits of the trial's rows from `first_row` on."""
+    """Judge a further run. If `same_bits` has `promise`, it must equal the trial's from `first_row` on."""
     measure = judge_again(trial, other, how)
     if promise not in trial.contract.same_bits or measure.wrong:
         return measure

@@ -1,8 +1,8 @@
 """The kernel assumes nothing of what its workspace holds before the plan."""
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
 from checksame.checks.variants import judge_same
+from checksame.judge.verdict import Measure
 
 
 def check(trial: Trial) -> Measure:

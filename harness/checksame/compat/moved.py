@@ -6,7 +6,7 @@ MODULES = {
     "checksame.checks.known": "checksame.running.known",
     "checksame.explain": "checksame.judge.explain",
     "checksame.explain.script": "checksame.judge.explain.script",
-    "checksame.problem.tensors": "checksame.basics.tensors",
+    "checksame.basics.tensors": "checksame.basics.tensors",
     "checksame.report.bench_table": "checksame.report.bench.table",
     "checksame.report.diff_terminal": "checksame.report.diff.terminal",
     "checksame.report.html_diff": "checksame.report.diff.page",

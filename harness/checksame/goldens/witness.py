@@ -11,11 +11,11 @@ from torch import Tensor
 
 from checksame.backends.kernel import Output
 from checksame.checks import Finding, Measure, Result
-from checksame.checks.compare import Comparison
 from checksame.checks.trial import Problem
 from checksame.errors import ChecksameError
 from checksame.goldens.inputs import matching, require_same_inputs
 from checksame.goldens.store import Recording, read_file, read_folder
+from checksame.judge.compare import Comparison
 from checksame.problem.describe import briefly
 from checksame.problem.named import Selected
 

@@ -1,1 +1,1 @@
-"""The one verdict on an output, and the explanation of a wrong one."""
+"""Decides whether a result is right (`verdict`, `tensors`), and explains a wrong one (`explain`)."""

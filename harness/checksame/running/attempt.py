@@ -10,9 +10,10 @@ from checksame.checks import steps
 from checksame.checks.derived.census import sweep
 from checksame.checks.derived.sums import FLAT_SCALE
 from checksame.checks.derived.twins import are_twins
-from checksame.checks.results import Finding, Measure, Result
+from checksame.checks.results import Finding, Result
 from checksame.checks.table import ALWAYS, CHECKS, checks_of
-from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.checks.trial import CheckFailed, NotApplicable, Problem, Trial
+from checksame.judge.verdict import Measure
 from checksame.problem import Case
 
 _STRICT = '16-bit scores or products would explain this; declare precision="low" if they are meant'
@@ -51,7 +52,6 @@ def _attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, 
 
 def _apply(names: list[str], trial: Trial, strict: bool, result: Result) -> None:
     for name in names:
-        trial.variant, trial.symptom = None, ""
         try:
             measure = CHECKS[name](trial)
         except (NotApplicable, Unsupported, Unavailable) as error:
@@ -59,17 +59,16 @@ def _apply(names: list[str], trial: Trial, strict: bool, result: Result) -> None
             continue
         except KernelError as error:
             measure = Measure(str(error))
+        except CheckFailed as failure:
+            measure = failure.measure
         if measure.lower_precision:
             measure = replace(measure, fault=f"{measure.fault}\n{_STRICT}" if strict else None)
-        result.measures[name] = max(measure, result.measures.get(name, measure), key=_gravity)
+        earlier = result.measures.get(name, measure)  # of a server's earlier step
+        result.measures[name] = max(measure, earlier, key=lambda each: each.severity)
         if measure.fault:
             found = Finding(result.backend, name, measure.fault, trial.problem.case)
-            result.finding = replace(found, variant=trial.variant, symptom=trial.symptom)
+            result.finding = replace(found, variant=measure.variant, symptom=measure.symptom)
             return
-
-
-def _gravity(measure: Measure) -> tuple[bool, bool, float]:
-    return bool(measure.fault), measure.lower_precision, measure.share or 0.0
 
 
 def _serve(case: Case, backend: Backend, strict: bool, result: Result) -> Trial | None:

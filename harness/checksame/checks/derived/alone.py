@@ -1,8 +1,8 @@
 """A request has the same result alone as among its batch mates."""
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
 from checksame.checks.variants import judge_same, run_variant
+from checksame.judge.verdict import Measure
 
 
 def check(trial: Trial) -> Measure:
@@ -17,5 +17,5 @@ def check(trial: Trial) -> Measure:
         how, first_row = f"with request {place} alone", sum(case.qo_lens[:place])
         measures.append(measure := judge_same(trial, alone, "batch", how, first_row))
         if measure.wrong:
-            return measure
-    return max(measures, key=lambda measure: (measure.lower_precision, measure.share or 0))
+            break
+    return max(measures, key=lambda measure: measure.severity)

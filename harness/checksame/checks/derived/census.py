@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import Problem, Trial
 from checksame.checks.variants import judge_each
+from checksame.judge.verdict import Measure
 from checksame.problem.values import marked_keys
 
 _MOST_RUNS = 5

@@ -6,9 +6,9 @@ A query's values follow from its position, so each of these calls has the truth 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.checks.variants import judge_each
+from checksame.judge.verdict import Measure
 from checksame.problem import Request
 
 

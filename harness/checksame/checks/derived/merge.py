@@ -1,16 +1,15 @@
 """Attention over two unequal parts of the keys, merged by the backend's own LSEs, equals one pass."""
 
-import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from checksame.backends import Unsupported
-from checksame.checks.compare import Comparison, judge_at
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
-from checksame.checks.variants import judge_again, run_variant
+from checksame.checks.variants import judge_run, run_variant
+from checksame.judge.compare import Comparison
+from checksame.judge.verdict import LSE_PER_NAT, Measure
 from checksame.problem import Request
 from checksame.reference import Precision, merge, rounding_of
 from checksame.reference.bounds import lse_floor
@@ -32,30 +31,28 @@ def check(trial: Trial) -> Measure:
     parts = [_part(whole, 0, cut), _part(whole, cut, request.keys)]
     runs = [run_variant(trial, part) for part in parts]
     results = [run.output for run in runs]
-    trial.variant, trial.symptom = None, ""
     lses = torch.stack([result.lse.double() for result in results if result.lse is not None])
-    nats = math.log(2) if trial.contract.lse_base == "2" else 1.0
+    nats = 1 / LSE_PER_NAT[trial.contract.lse_base]
     merged, _ = merge(torch.stack([result.out.double() for result in results]), lses * nats)
     what = f"merge of keys 0..{cut - 1} with the rest"
-    measure = judge_at(whole.case, trial.contract.precision, what, lambda level: _held(merged, parts, level))
+    measure = whole.judge(trial.contract).measure(what, lambda level: _held(merged, parts, level))
     for run in runs if measure.fault else ():  # the finding then names the part that is itself wrong
-        trial.variant = run.problem.case
-        if judge_again(trial, run, "in that part").wrong:
-            break
+        if (own := judge_run(run)).wrong:
+            return replace(measure, variant=run.problem.case, symptom=own.symptom)
     if measure.wrong or not trial.backend.has("merge_parts"):
         return measure
     try:
         own = _own_merge(runs[-1], torch.stack([result.out for result in results]), lses, nats)
     except Unsupported as refusal:
         return replace(measure, notes=(f"merge_parts: {refusal}",))
-    return replace(own, fault=f"in the {what}, {own.fault}") if own.fault else measure
+    return own.prefixed(f"in the {what}, ") if own.fault else measure
 
 
 def _own_merge(part: Trial, outs: Tensor, lses: Tensor, nats: float) -> Measure:
     """Judged on the parts as they are: a rounding of the result, and the weights' precision."""
     got = part.backend.merge_parts(part.batch, outs.clone(), lses.float())
     (out, lse), (spread, _) = (merge(x, lses * nats) for x in (outs.double(), outs.double().abs()))
-    case, precision = part.problem.case, part.contract.precision
+    case, judge = part.problem.case, part.problem.judge(part.contract)
 
     def of_output(level: Precision) -> Comparison:
         rounding = rounding_of(case, part.problem.tokens, level)
@@ -68,9 +65,9 @@ def _own_merge(part: Trial, outs: Tensor, lses: Tensor, nats: float) -> Measure:
         slip = lse_floor(lse, rounding_of(case, part.problem.tokens, level))
         return Comparison(got.lse.double() * nats, lse, 2 * slip)
 
-    measures = [judge_at(case, precision, "output of merge_parts", of_output)]
+    measures = [judge.measure("output of merge_parts", of_output)]
     if got.lse is not None:
-        measures.append(judge_at(case, precision, "LSE of merge_parts", of_lse))
+        measures.append(judge.measure("LSE of merge_parts", of_lse))
     return max(measures, key=lambda measure: (measure.wrong, measure.lower_precision))
 
 

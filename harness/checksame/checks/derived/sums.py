@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Trial
 from checksame.checks.variants import judge_each
+from checksame.judge.verdict import Measure
 
 FLAT_SCALE = 2.0**-7  # scores of normal q and K then stay well below 1
 _ROWS = 4

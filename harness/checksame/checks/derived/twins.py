@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from checksame.checks.bits import changed_bits, rows_of
-from checksame.checks.results import Measure
 from checksame.checks.trial import Trial
 from checksame.checks.variants import judge_again, run_variant
+from checksame.judge.verdict import Measure
 from checksame.problem import Case
 
 

@@ -7,9 +7,8 @@ import torch
 from checksame.backends import Capacity, Unsupported
 from checksame.basics.tensors import bits
 from checksame.checks.flows.earlier import keys_within, placed_within
-from checksame.checks.output import judge_output
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.judge.verdict import Measure
 from checksame.problem import Batch
 
 
@@ -23,19 +22,17 @@ def check(trial: Trial) -> Measure:
     replay = trial.backend.capture(early, Capacity(len(early.kv_lens), early.case.total_queries, pages))
     growth = f"from {pages} to {more} pages"
     try:
-        measure = judge_output(problem, contract, replay(grown).out)
+        measure = problem.judge(contract).output(replay(grown).out)
     except Unsupported as refusal:
         note = f"refuses to grow {growth}: {refusal}"
     else:
         note = f"the graph survives growing {growth}"
         if measure.wrong:
-            trial.symptom = "output"
-            return replace(measure, fault=f"the graph did not refuse to grow {growth}, and {measure.fault}")
-    measure = judge_output(early_problem, contract, replay(early).out)
-    trial.symptom = "output" if measure.wrong else ""
-    return replace(
-        measure, fault=measure.fault and f"back within its capacity, {measure.fault}", notes=(note,)
-    )
+            return replace(
+                measure.prefixed(f"the graph did not refuse to grow {growth}, and "), symptom="output"
+            )
+    measure = early_problem.judge(contract).output(replay(early).out).prefixed("back within its capacity, ")
+    return replace(measure, symptom="output" if measure.wrong else "", notes=(note,))
 
 
 def _early(problem: Problem, grown: Batch) -> tuple[Problem, Batch]:

@@ -8,10 +8,9 @@ import torch
 
 from checksame.backends.kernel import Backend
 from checksame.backends.registry import registered, resolve
-from checksame.checks.output import judge_output
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.errors import ChecksameError
+from checksame.judge.verdict import Measure
 from checksame.problem import Case
 from checksame.serving import PerDevice
 
@@ -40,8 +39,8 @@ class _Share:
 
     def run(self) -> Measure:
         with _on(self.device):
-            measure = judge_output(self._problem, self._backend.contract, self._backend.run(self._batch).out)
-        return replace(measure, fault=measure.fault and f"on {self.device}, {measure.fault}")
+            measure = self._problem.judge(self._backend.contract).output(self._backend.run(self._batch).out)
+        return measure.prefixed(f"on {self.device}, ")
 
 
 def check(trial: Trial) -> Measure:
@@ -52,6 +51,6 @@ def check(trial: Trial) -> Measure:
     shares = PerDevice(lambda device: _Share(backend, device))
     layers = [shares[device] for device in devices]
     shares.plan_all(trial.problem.case)
-    worst = max((layer.run() for layer in layers), key=lambda measure: (bool(measure.fault), measure.share))
+    worst = max((layer.run() for layer in layers), key=lambda measure: measure.severity)
     note = f"{len(devices)} GPUs" if len(devices) > 1 else "one device only; the rest needs several GPUs"
     return replace(worst, notes=(note,))

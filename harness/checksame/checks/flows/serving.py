@@ -5,18 +5,17 @@ Each stage is judged on what the stage before it really gave, so that one roundi
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from checksame.backends import Unsupported
 from checksame.backends.kernel import Backend, KernelError
 from checksame.basics.tensors import FP8
-from checksame.checks import guards, lse, output
 from checksame.checks.flows import stages
 from checksame.checks.flows.sequences import Sequences, StepBatch
-from checksame.checks.results import Measure
 from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.checks.variants import judge_run
+from checksame.judge.verdict import Measure
 from checksame.page_tables import Capacity
 from checksame.problem import Case, Serving
 from checksame.serving import MetadataBuffers
@@ -31,14 +30,11 @@ def check(trial: Trial) -> Measure:
     for number in range(1 + pipeline.serving.decode_steps):
         step = f"decode step {number}" if number else "the first step"
         for stage, run in pipeline.stages(number):
-            measure = _outcome(run, f"{stage} of {step}")
-            if measure.fault:
-                measure = replace(measure, fault=f"stage {stage}, in {step}: {measure.fault}")
-                if not measure.lower_precision:
-                    trial.symptom = pipeline.symptom
-                    return replace(measure, notes=tuple(pipeline.notes))
+            measure = _outcome(run, f"{stage} of {step}").prefixed(f"stage {stage}, in {step}: ")
+            if measure.wrong:
+                return replace(measure, notes=tuple(pipeline.notes))
             measures.append(measure)
-    worst = max(measures, key=lambda measure: (measure.lower_precision, measure.share or 0))
+    worst = max(measures, key=lambda measure: measure.severity)
     share = max(measure.share or 0 for measure in measures)
     return replace(worst, share=share, notes=tuple(pipeline.notes))
 
@@ -53,15 +49,6 @@ def _outcome(run: Callable[[], Measure | str | None], where: str) -> Measure:
     return outcome if isinstance(outcome, Measure) else Measure(outcome)
 
 
-def _judged(trial: Trial) -> tuple[str, Measure]:
-    """The output's measure, unless something else is at fault; with the name of its check."""
-    measures = []
-    for name, judge in (("output", output.check), ("lse", lse.check), ("guards", guards.check)):
-        with suppress(NotApplicable):
-            measures.append((name, judge(trial)))
-    return next((each for each in measures if each[1].wrong), measures[0])
-
-
 class _Pipeline:
     def __init__(self, case: Case, backend: Backend) -> None:
         self._case, self._backend = case, backend
@@ -72,7 +59,6 @@ class _Pipeline:
         capacity = Capacity(len(case.requests), max(case.total_queries, len(case.requests)), pages)
         self._buffers = MetadataBuffers(capacity, backend.device)
         self.notes: dict[str, None] = {}
-        self.symptom = ""  # the check that attention failed, by which a listed fault is recognised
 
     def stages(self, number: int) -> Iterator[tuple[str, Callable[[], Measure | str | None]]]:
         backend, sequences = self._backend, self._sequences
@@ -100,11 +86,10 @@ class _Pipeline:
         tokens = self._sequences.tokens(batch.case, batch.q.clone())
         altered = self.serving.bias or self.serving.rope  # a pattern's equal scores are then no longer equal
         case = replace(batch.case, values="normal") if altered else batch.case
-        self.symptom = "run"
         try:
-            name, measure = _judged(Trial(Problem(case, batch.device, tokens), self._backend, batch))
-            self.symptom = name if measure.wrong else ""
-            return measure
+            return judge_run(Trial(Problem(case, batch.device, tokens), self._backend, batch))
+        except KernelError as error:
+            return Measure(str(error), symptom="run")
         finally:
             if route := getattr(self._backend.kernel, "route", ""):
                 self.notes[f"{'prefill' if batch.max_qo_len > 1 else 'decode'} by {route}"] = None

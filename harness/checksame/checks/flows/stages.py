@@ -9,10 +9,10 @@ from torch import Tensor
 
 from checksame.backends.kernel import Backend
 from checksame.basics.tensors import FP8_MAX, bits, narrow_to
-from checksame.checks.compare import Comparison
 from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
-from checksame.checks.results import Measure
+from checksame.judge.compare import Comparison
 from checksame.judge.explain.words import spans
+from checksame.judge.verdict import Measure
 from checksame.problem import Rope
 from checksame.problem.describe import count
 from checksame.reference import rotate

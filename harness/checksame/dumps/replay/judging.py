@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from checksame.dumps.judgement import Judgement
-from checksame.dumps.replay.beneath import fault_beneath
 from checksame.dumps.replay.loading import Loaded
 from checksame.judge.explain import Evidence, Explanation
 from checksame.judge.explain.finding import paging_of
+from checksame.judge.explain.low_precision import fault_within_wide_bound
 from checksame.judge.explain.lse import explain_lse
 from checksame.judge.explain.search import search
 from checksame.judge.explain.suspect import Suspect, output_shares, rounding_in, shares, truth_of
@@ -62,7 +62,7 @@ class Reference:
         if wider.max() > 1:
             found = self._explain((declared, largest), (low, wider)) if explain else None
             return self._wrong(declared, largest, found)
-        if found := fault_beneath(self._suspect(declared, largest)):
+        if found := fault_within_wide_bound(self._suspect(declared, largest)):
             return self._wrong(declared, largest, found)
         if self._strict:
             cause = "it is less precise than fp32 scores allow, and no hypothesis explains it"

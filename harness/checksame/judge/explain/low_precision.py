@@ -16,7 +16,8 @@ _LEFT = 0.2  # of the squared error, at most
 _ROWS = 32
 
 
-def fault_beneath(suspect: Suspect) -> Explanation | None:
+def fault_within_wide_bound(suspect: Suspect) -> Explanation | None:
+    """Return the fault that accounts for the error, or None if the error looks like rounding."""
     for family in FAMILIES:
         for hypothesis in family(suspect):
             if suspect.reproduced_by(hypothesis) and _accounts_for_all_heads(suspect, hypothesis):

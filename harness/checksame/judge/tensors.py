@@ -1,0 +1,75 @@
+"""Judges and explains a result from its tensors alone, where the kernel cannot be run again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from checksame.backends import Contract
+from checksame.judge.explain import Evidence, Explanation, Paging
+from checksame.judge.explain.evidence import UNEXPLAINED
+from checksame.judge.explain.low_precision import fault_within_wide_bound
+from checksame.judge.explain.lse import explain_lse
+from checksame.judge.explain.search import search
+from checksame.judge.explain.suspect import Suspect, output_shares, rounding_in, truth_of
+from checksame.judge.verdict import Judge, Measure
+from checksame.reference import Precision, Truth
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """What the judge found in one result."""
+
+    output: Measure
+    lse: Measure | None = None  # None if there is no LSE, or the output is already wrong
+    explanation: Explanation | None = None  # of the one that is wrong
+
+
+def cached_truth(evidence: Evidence) -> Callable[[Precision], Truth]:
+    """Return a function that computes the call's reference at a precision, once."""
+    return cache(lambda precision: truth_of(at_precision(evidence, precision)))
+
+
+def at_precision(evidence: Evidence, precision: Precision) -> Evidence:
+    return replace(evidence, rounding=replace(rounding_in(evidence), precision=precision))
+
+
+@torch.no_grad()
+def judge_tensors(
+    evidence: Evidence,
+    truth: Callable[[Precision], Truth],
+    *,
+    strict: bool = False,
+    explain: bool = True,
+    paging: Callable[[], Paging | None] | None = None,
+) -> Ruling:
+    """Judge the evidence's output, then its LSE. Rows that see no key are left out.
+
+    With `strict`, lower precision is wrong. `paging` builds `evidence.paging` only when it is needed.
+    """
+    declared = rounding_in(evidence).precision
+    judge = Judge(truth, evidence.qo_lens, Contract(precision=declared, empty_out=None, empty_lse=None))
+
+    def suspect(precision: Precision) -> Suspect:
+        paged = replace(at_precision(evidence, precision), paging=paging() if paging else evidence.paging)
+        return Suspect(paged, truth(precision), output_shares(paged, truth(precision), paged.out))
+
+    output = judge.output(evidence.out)
+    if output.wrong:
+        found = search(suspect(declared)) if explain else None
+        if found and found.cause == UNEXPLAINED:  # a kernel may have a fault and 16-bit scores as well
+            again = search(suspect("low"))
+            found = found if again.cause == UNEXPLAINED else again
+        return Ruling(output, explanation=found)
+    if output.lower_precision:
+        found = fault_within_wide_bound(narrow := suspect(declared))
+        if found or strict:
+            return Ruling(replace(output, lower_precision=False, share=narrow.share), explanation=found)
+
+    lse = None if evidence.lse is None else judge.lse(evidence.lse)
+    if lse and (lse.wrong or (strict and lse.fault)):
+        precision = "low" if output.lower_precision else declared
+        found = explain_lse(at_precision(evidence, precision), truth(precision))
+        return Ruling(output, replace(lse, lower_precision=False), found)
+    return Ruling(output, lse)

@@ -1,0 +1,103 @@
+"""The judge: holds an output or an LSE to the reference. Checks, assertions and replay all use it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from checksame.backends import Contract
+from checksame.basics.tensors import to_device
+from checksame.judge.compare import Comparison
+from checksame.problem import Case
+from checksame.reference import Precision, Truth
+
+LSE_PER_NAT = {"e": 1.0, "2": math.log2(math.e)}  # an LSE in base e, times this, is in that base
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The result of one comparison or check."""
+
+    fault: str | None = None  # lines that say what is wrong
+    share: float | None = None  # the largest error / bound
+    error: float | None = None  # the largest absolute error
+    lower_precision: bool = False  # only within the bound for 16-bit scores, which `share` then refers to
+    notes: tuple[str, ...] = ()  # what the check did, or could not do here
+    variant: Case | None = None  # the derived call whose result was wrong, if not the case itself
+    symptom: str = ""  # the basic check (output, lse, guards, run) that a further run failed
+
+    @property
+    def wrong(self) -> bool:
+        """Whether there is a fault that 16-bit scores would not explain."""
+        return bool(self.fault) and not self.lower_precision
+
+    @property
+    def severity(self) -> tuple[bool, bool, float]:
+        """A sort key: a fault outranks lower precision, which outranks any pass."""
+        return self.wrong, self.lower_precision, self.share or 0.0
+
+    def prefixed(self, words: str) -> "Measure":
+        """Return the measure with `words` in front of its fault, if it has one."""
+        return replace(self, fault=words + self.fault) if self.fault else self
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Judges results of one attention call."""
+
+    truth: Callable[[Precision], Truth]  # called repeatedly, so it should cache
+    qo_lens: Sequence[int]  # to name rows by their request
+    declared: Contract  # for the precision, the LSE's base, and what rows without keys hold
+
+    def output(self, out: Tensor) -> Measure:
+        def compare(precision: Precision) -> Comparison:
+            truth = self.truth(precision)
+            return _with_empty_rows(out, truth.out, truth.out_bound, truth, self.declared.empty_out)
+
+        return self.measure("output", compare)
+
+    def lse(self, lse: Tensor) -> Measure:
+        """Judge an LSE in the declared base. If it is right in the other base, the fault says so."""
+
+        def compare(precision: Precision, base: str = self.declared.lse_base) -> Comparison:
+            truth, empty = self.truth(precision), self.declared.empty_lse
+            want, bound = truth.lse * LSE_PER_NAT[base], truth.lse_bound * LSE_PER_NAT[base]
+            if empty is not None and len(truth.empty_rows) and want[truth.empty_rows[0]].isfinite().any():
+                return Comparison(lse.double(), want, bound)  # a row without keys still has a softmax term
+            return _with_empty_rows(lse, want, bound, truth, empty)
+
+        measure = self.measure("LSE", compare)
+        other = "2" if self.declared.lse_base == "e" else "e"
+        if measure.wrong and compare("low", other).largest()[0] <= 1:
+            hint = f'it is right in base {other}; declare lse_base="{other}" if that is meant'
+            return replace(measure, fault=f"{measure.fault}\n{hint}")
+        return measure
+
+    def measure(self, what: str, compare: Callable[[Precision], Comparison]) -> Measure:
+        """Compare at the declared precision. An excess that 16-bit scores explain is `lower_precision`."""
+        comparison = compare(self.declared.precision)
+        share, error = comparison.largest()
+        if share <= 1:
+            return Measure(share=share, error=error)
+        measure = Measure(comparison.describe(what, self.qo_lens), share, error)
+        if self.declared.precision == "fp32" and math.isfinite(share):
+            wider, _ = compare("low").largest()
+            if wider <= 1:
+                return replace(measure, share=wider, lower_precision=True)
+        return measure
+
+
+def _with_empty_rows(
+    got: Tensor, want: Tensor, bound: Tensor, truth: Truth, declared: float | None
+) -> Comparison:
+    """Build a comparison in which rows that see no key must hold `declared`. None allows anything."""
+    got = got.to(torch.float64, copy=True)
+    if len(truth.empty_rows):
+        rows, want = to_device(truth.empty_rows, got.device), want.clone()
+        want[rows] = declared or 0.0
+        if declared is None or math.isnan(declared):
+            allowed = got[rows].isnan() | (declared is None)
+            got[rows], want[rows] = (x[rows].masked_fill(allowed, 0) for x in (got, want))
+    return Comparison(got, want, bound)
