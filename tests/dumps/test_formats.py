@@ -15,8 +15,8 @@ from safetensors.torch import save
 
 import checksame
 from checksame.dumps.dtypes import FP8, decode
-from checksame.dumps.formats import Unreadable, read_file
-from checksame.dumps.producers.general import leaves
+from checksame.dumps.read.formats import Unreadable, read_file
+from checksame.dumps.read.producers.general import leaves
 from checksame.dumps.tensors import Lazy, Tensor
 
 FUZZ_EXAMPLES = int(os.environ.get("CHECKSAME_FUZZ_EXAMPLES", 500))

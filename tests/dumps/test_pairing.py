@@ -8,7 +8,7 @@ import checksame
 from checksame import ChecksameError
 from checksame.dumps import names
 from checksame.dumps.entries import Key
-from checksame.dumps.shapes import common_shape
+from checksame.dumps.pair.shapes import common_shape
 
 LAYOUTS = [
     "layer_{layer}_forward_{step}_{name}.pt",

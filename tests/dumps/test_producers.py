@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import checksame
-from checksame.dumps.producers import read_dump
+from checksame.dumps.read.producers import read_dump
 
 
 def where(report):

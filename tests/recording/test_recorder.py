@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import checksame
-from checksame.dumps.producers import read_dump
+from checksame.dumps.read.producers import read_dump
 from checksame.problem import Batch, Case, Request
 from checksame.recording import RecordingWarning
 from checksame.reference import expected

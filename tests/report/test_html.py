@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import checksame
 from checksame.cli.main import app
-from checksame.dumps.error_map import error_map
-from checksame.dumps.pairing import Pair
+from checksame.dumps.compare.error_map import error_map
+from checksame.dumps.pair.pairing import Pair
 from checksame.report.diff.page import write_diff_page
 
 HOSTILE = "<img src=x onerror=document.title='run'><!--<script>\x1b"

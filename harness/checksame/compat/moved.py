@@ -4,6 +4,12 @@
 MODULES = {
     "checksame.checks.crew": "checksame.running.jobs",
     "checksame.checks.known": "checksame.running.known",
+    "checksame.dumps.error_map": "checksame.dumps.compare.error_map",
+    "checksame.dumps.formats": "checksame.dumps.read.formats",
+    "checksame.dumps.pairing": "checksame.dumps.pair.pairing",
+    "checksame.dumps.producers": "checksame.dumps.read.producers",
+    "checksame.dumps.producers.general": "checksame.dumps.read.producers.general",
+    "checksame.dumps.shapes": "checksame.dumps.pair.shapes",
     "checksame.explain": "checksame.judge.explain",
     "checksame.explain.script": "checksame.judge.explain.script",
     "checksame.basics.tensors": "checksame.basics.tensors",

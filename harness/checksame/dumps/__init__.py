@@ -1,15 +1,14 @@
 """Compares folders of dumped tensors, and says where two runs first part ways.
 
-Data moves one way: formats (tensors), producers (their keys), pairing, judge, blame, results, describe.
-Only the package `replay` imports torch.
+Data moves one way: `read`, `pair`, `compare`. `replay` recomputes attention calls; only it imports torch.
 """
 
 from typing import Any
 
-from checksame.dumps.compare import compare
+from checksame.dumps.compare.report import DiffReport
+from checksame.dumps.compare.run import compare
 from checksame.dumps.options import Options, PathLike
-from checksame.dumps.producers import Progress
-from checksame.dumps.results import DiffReport
+from checksame.dumps.read.producers import Progress
 
 __all__ = ["DiffReport", "NotSame", "assert_same", "diff"]
 

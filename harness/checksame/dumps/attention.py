@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from checksame.dumps.page_table import Pages
 from checksame.dumps.tensors import Tensor
 
 
@@ -18,17 +19,6 @@ class Lacking(NotReplayable):
 
 class InvalidCall(Exception):
     """The call's own arguments do not fit together, which is a fault of the run."""
-
-
-@dataclass(frozen=True)
-class Pages:
-    """A page table as it was dumped, not yet validated."""
-
-    indptr: np.ndarray
-    indices: np.ndarray
-    last_page_len: np.ndarray | None = None
-    lengths: np.ndarray | None = None  # in place of last_page_len; a request may then hold spare pages
-    ids: np.ndarray | None = None  # where only some pages of the pool were kept: which, ascending
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from checksame.dumps.producers.recording import DATA_FILE, FORMAT, MANIFEST
+from checksame.dumps.read.producers.recording import DATA_FILE, FORMAT, MANIFEST
 from checksame.errors import ChecksameError
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}

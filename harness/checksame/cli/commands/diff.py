@@ -88,7 +88,7 @@ def diff(
         keep_out_of_dumps([json_path, html, save], [a, b, baseline, *(kv_cache or [])])
     with errors_reported(json_path, {"first_divergence": None}), page_on_error(html):
         from checksame import dumps
-        from checksame.dumps.describe import lines
+        from checksame.dumps.compare.describe import lines
         from checksame.report.diff.diff_json import diff_fields
         from checksame.report.diff.terminal import ProgressLine, print_lines
 

@@ -4,7 +4,7 @@ from dataclasses import fields
 
 import torch
 
-from checksame.dumps.judge import percent
+from checksame.dumps.compare.judge import percent
 from checksame.dumps.replay.loading import Loaded
 from checksame.judge.explain.scene import widen
 from checksame.judge.explain.suspect import rounding_in

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from checksame.basics.tensors import FP8, bits, offsets, ragged
-from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, Pages, indexed
+from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, indexed
 from checksame.dumps.dtypes import FLOATS, RAW16, coarser, widened_from
+from checksame.dumps.page_table import Pages
 from checksame.dumps.tensors import Tensor
 from checksame.judge.explain import Evidence, Paging
 from checksame.judge.explain.scene import widen

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from checksame.dumps.describe_calls import saved_line
+from checksame.dumps.compare.describe_calls import saved_line
 from checksame.dumps.entries import Dump, Problem, Site
 from checksame.dumps.judgement import STANDINGS, Judgement
 from checksame.dumps.lines import Line, spelled_out

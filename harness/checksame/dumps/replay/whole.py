@@ -12,12 +12,12 @@ from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError
 from checksame.backends.registry import choose_device, resolve
 from checksame.dumps.attention import InvalidCall, Lacking, NotReplayable
-from checksame.dumps.calls import find_sites, read_call
 from checksame.dumps.entries import Dump, Problem, Site
-from checksame.dumps.formats import Unreadable
 from checksame.dumps.judgement import Judgement
 from checksame.dumps.options import Options, PathLike
-from checksame.dumps.producers import Progress, read_dump
+from checksame.dumps.read.calls import find_sites, read_call
+from checksame.dumps.read.formats import Unreadable
+from checksame.dumps.read.producers import Progress, read_dump
 from checksame.dumps.replay.cases import as_case, save
 from checksame.dumps.replay.judging import Reference
 from checksame.dumps.replay.loading import Loaded, load

@@ -4,11 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from checksame.dumps.describe import error_of, headline
-from checksame.dumps.results import Comparison, DiffReport, Divergence
+from checksame.dumps.compare.describe import error_of, headline
+from checksame.dumps.compare.results import Comparison, DiffResult, Divergence
 
 
-def diff_fields(report: DiffReport) -> dict[str, Any]:
+def diff_fields(report: DiffResult) -> dict[str, Any]:
     first, nan, fork = report.first_divergence, report.first_nan, report.fork
     return {
         **({"error": error_of(report)} if report.verdict == "error" else {}),

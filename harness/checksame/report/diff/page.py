@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from checksame.dumps import describe
-from checksame.dumps.compare import examine
-from checksame.dumps.error_map import error_map
-from checksame.dumps.formats import DAMAGE
-from checksame.dumps.layer_map import MARKS, mark_of
-from checksame.dumps.results import Comparison, DiffReport
+from checksame.dumps.compare import describe
+from checksame.dumps.compare.error_map import error_map
+from checksame.dumps.compare.layer_map import MARKS, mark_of
+from checksame.dumps.compare.results import Comparison, DiffResult
+from checksame.dumps.compare.run import examine
+from checksame.dumps.read.formats import DAMAGE
 from checksame.report.html import write_page
 from checksame.report.text import printable
 
@@ -20,7 +20,7 @@ _EXAMINED_ELEMENTS = (
 _EXAMINED = 300
 
 
-def write_diff_page(path: Path, report: DiffReport) -> None:
+def write_diff_page(path: Path, report: DiffResult) -> None:
     first = report.first_divergence.comparison if report.first_divergence else None
     items = _with_figures(report)
     tensors = [_tensor(item) for item in items]
@@ -40,7 +40,7 @@ def write_diff_page(path: Path, report: DiffReport) -> None:
     write_page(path, "diff.html", report.verdict, headline, opening=opening, rest=rest, data=data)
 
 
-def _with_figures(report: DiffReport) -> list[Comparison]:
+def _with_figures(report: DiffResult) -> list[Comparison]:
     items, budget = list(report.comparisons), _EXAMINED_ELEMENTS
     wanting = [at for at, item in enumerate(items) if item.status != "identical" and not item.details]
     wanting.sort(key=lambda at: 0 if items[at].status == "diverged" else 1 / (items[at].error or 1e-300))
@@ -71,7 +71,7 @@ def _short(value: float | None) -> float | None:
     return float(f"{value:.3g}") if value is not None and math.isfinite(value) else None
 
 
-def _map(item: Comparison, report: DiffReport) -> dict[str, Any] | None:
+def _map(item: Comparison, report: DiffResult) -> dict[str, Any] | None:
     try:
         found = error_map(item, report.options)
     except DAMAGE:

@@ -1,0 +1,163 @@
+"""Says which side of a diff is wrong, by recomputing each side's attention calls from its own inputs.
+
+torch is imported only once a call has all that it needs.
+"""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from checksame.dumps.attention import InvalidCall, Lacking, NotReplayable
+from checksame.dumps.compare.results import Comparison, DiffResult, Divergence
+from checksame.dumps.entries import Problem, Side, Site
+from checksame.dumps.judgement import Judgement
+from checksame.dumps.read.calls import read_call
+from checksame.dumps.read.formats import Unreadable
+from checksame.dumps.read.producers import Progress
+
+if TYPE_CHECKING:
+    from checksame.dumps.replay.loading import Loaded
+
+_SIDES: tuple[Side, Side] = ("a", "b")
+
+
+class Blame:
+    def __init__(self, report: DiffResult) -> None:
+        self._report, self._options = report, report.options
+        self._judged: dict[Site, Judgement] = {}
+        self._asked = self._options.scale or self._options.length or self._options.kv_caches
+        self._complaints: set[str] = set()
+        self._explaining = max(self._options.details, 1) * 2
+
+    def check_results(self, progress: Progress | None) -> None:
+        """Through the step of the first divergence: after it, the sides no longer do the same work."""
+        items = [item for item in self._report.comparisons if item.pair.a.sites or item.pair.b.sites]
+        failed = next((item for item in self._report.comparisons if item.status == "diverged"), None)
+        last_step = failed.key.step if failed else None
+        for done, item in enumerate(items):
+            if last_step is not None and (item.key.step or 0) > last_step:
+                break
+            if progress:
+                progress("recomputing", done, len(items))
+            if (part := _part(item)) != "input":
+                sides = self._both(item)
+                if part == "out" or any(found and found.faulty and found.part == part for found in sides):
+                    item.recomputed = sides
+                if item.recomputed and self._fails(item, part):
+                    item.status, item.reason, item.suspect = "diverged", "recomputed", False
+                    item.message = "the sides agree up to drift; only recomputing the call shows this"
+                    last_step = item.key.step
+        self._add_notes()
+
+    def _fails(self, item: Comparison, part: str) -> bool:
+        """A tolerance or a slice is the user's own rule. Two sides that agree are not failed on a doubt."""
+        name, file = item.key.name, item.pair.a.file
+        if (
+            item.status == "diverged"
+            or self._options.tolerance(name, file)
+            or self._options.slices.get(name, file)
+        ):
+            return False
+        sides = [found for found in item.recomputed or () if found]
+        faults = [found for found in sides if found.faulty and found.part == part]
+        one_is_right = any(found.cleared for found in sides)
+        return any(found.explained or one_is_right or self._asked or self._options.strict for found in faults)
+
+    def _both(self, item: Comparison) -> tuple[Judgement | None, Judgement | None]:
+        a, b = (
+            max((self._judge(site, side) for site in entry.sites), key=lambda j: j.gravity, default=None)
+            for entry, side in zip((item.pair.a, item.pair.b), _SIDES, strict=True)
+        )
+        return a, b
+
+    def _judge(self, site: Site, side: Side, explain: bool = False) -> Judgement:
+        known = self._judged.get(site)
+        if known and (known.cause or not (explain and known.faulty)):
+            return known
+        found = self._load(site, side)
+        if not isinstance(found, Judgement):
+            from checksame.dumps.replay.judging import Reference
+            from checksame.dumps.replay.whole import judge_dumped
+
+            found = judge_dumped(Reference(found, self._options.strict), explain or self._explaining > 0)
+            self._explaining -= found.faulty
+        self._judged[site] = found
+        return found
+
+    def _load(self, site: Site, side: Side) -> "Loaded | Judgement":
+        try:
+            dumped = read_call(site)
+            import torch
+
+            from checksame.dumps.replay.loading import load
+
+            return load(dumped, torch.device("cpu"), self._options.precision)
+        except InvalidCall as error:
+            return Judgement("invalid", str(error))
+        except (NotReplayable, Unreadable) as error:
+            failed = isinstance(error, Lacking | Unreadable) and self._asked
+            if failed and str(error) not in self._complaints:
+                self._complaints.add(str(error))
+                self._report.problems.append(Problem(side, site.file, str(error)))
+            return Judgement("not replayed", str(error))
+
+    def _add_notes(self) -> None:
+        skipped = Counter(found.cause for found in self._judged.values() if found.standing == "not replayed")
+        for cause, number in skipped.most_common(3):
+            self._report.notes.append(f"attention calls not recomputed ({number:,}): {cause}")
+        if self._asked and not self._judged:
+            self._report.notes.append(
+                "--sm-scale, --kv-len and --kv-cache are of no use: no call was compared"
+            )
+
+    def name_culprit(self, first: Divergence) -> None:
+        item = first.comparison
+        if not (item.pair.a.sites or item.pair.b.sites):
+            return
+        entries = dict(zip(_SIDES, (item.pair.a, item.pair.b), strict=True))
+        sites = {
+            side: max(entry.sites, key=lambda site: self._judge(site, side).gravity)
+            for side, entry in entries.items()
+            if entry.sites
+        }
+        judged = {side: self._judge(site, side, explain=True) for side, site in sites.items()}
+        item.recomputed = judged.get("a"), judged.get("b")
+        wrong = [side for side, found in judged.items() if found.faulty]
+        if wrong:
+            first.culprit = "both" if wrong[1:] else "a" if wrong == ["a"] else "b"
+            first.cause = _cause(judged, wrong)
+            if all(sites[side].from_options for side in wrong) and wrong[1:]:
+                first.cause += " (are --sm-scale and --kv-len right?)"
+            self._save(first, {side: sites[side] for side in wrong})
+        elif len(judged) == 2 and all(found.cleared for found in judged.values()):
+            first.culprit, first.cause = (
+                "neither",
+                f"both are right; {self._why_apart(entries['a'].sites, entries['b'].sites)}",
+            )
+
+    def _why_apart(self, a: tuple[Site, ...], b: tuple[Site, ...]) -> str:
+        from checksame.dumps.replay.inputs import difference
+
+        if len(a) != len(b) or len(a) > 1:
+            return "each for its own inputs"
+        first, second = self._load(a[0], "a"), self._load(b[0], "b")
+        assert not isinstance(first, Judgement)
+        assert not isinstance(second, Judgement)
+        return difference(first, second)
+
+    def _save(self, first: Divergence, sites: dict[Side, Site]) -> None:
+        for side, site in sites.items():
+            if self._options.save is not None and not isinstance(call := self._load(site, side), Judgement):
+                from checksame.dumps.replay.whole import saved
+
+                first.saved.append(saved(call, site, self._options.save, side))
+
+
+def _part(item: Comparison) -> str:
+    return item.pair.a.part if item.pair.a.sites else item.pair.b.part
+
+
+def _cause(judged: dict[Side, Judgement], wrong: list[Side]) -> str:
+    causes = {side: judged[side].cause for side in wrong}
+    if wrong[1:] and causes["a"] == causes["b"]:
+        return f"both are wrong, and for each: {causes['a']}"
+    return "; ".join(f"{side.upper()} is wrong: {cause}" for side, cause in causes.items())

@@ -1,0 +1,185 @@
+"""A whole diff: read, pair, judge, and pick what to report."""
+
+import os
+from collections import defaultdict
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from checksame.dumps import names
+from checksame.dumps.compare.blame import Blame
+from checksame.dumps.compare.details import details_of
+from checksame.dumps.compare.judge import Judge
+from checksame.dumps.compare.report import DiffReport
+from checksame.dumps.compare.results import Comparison, Details, Divergence
+from checksame.dumps.entries import Dump, Entry, Key, Problem, Side
+from checksame.dumps.options import Options, PathLike, matches
+from checksame.dumps.pair.aligned import align
+from checksame.dumps.pair.pairing import Pair, pair_up
+from checksame.dumps.read.calls import find_sites
+from checksame.dumps.read.formats import DAMAGE, cause_of
+from checksame.dumps.read.producers import Progress, key_of_file, read_dump
+from checksame.errors import ChecksameError
+
+
+def compare(a: PathLike, b: PathLike, options: Options, progress: Progress | None = None) -> DiffReport:
+    dumps = _read([a, b, *([] if options.baseline is None else [options.baseline])], options, progress)
+    if options.replay:
+        find_sites(dumps[0], options)
+        options.first_step = min((site.key.step or 0 for site in dumps[0].sites), default=None)
+        find_sites(dumps[1], options)
+    with np.errstate(all="ignore"):
+        pairing = pair_up(dumps[0], dumps[1], options)
+        report = DiffReport(
+            dumps[0], dumps[1], options, [], pairing.missing, pairing.problems, pairing.set_aside
+        )
+        report.notes = pairing.notes + _option_notes(report, pairing.pairs)
+        judge = Judge(options, pairing.pairs, _baseline(report, dumps[2]) if dumps[2:] else None)
+        _judge_all(report, judge, pairing.pairs, progress)
+    blame = Blame(report) if options.replay else None
+    if blame:
+        blame.check_results(progress)
+    _summarise(report, judge)
+    if blame and report.first_divergence:
+        blame.name_culprit(report.first_divergence)
+    diverged = [item for item in report.comparisons if item.status == "diverged"]
+    reported = (diverged or report.suspects)[: max(options.details, 1)]
+    for done, item in enumerate(reported):
+        if progress:
+            progress("examining", done, len(reported))
+        item.details = examine(item, options)
+    return report
+
+
+def examine(item: Comparison, options: Options) -> Details | None:
+    """The full figures for any comparison, read again from its files. None where it has no elements."""
+    if not item.elements:
+        return None
+    with np.errstate(all="ignore"):
+        return details_of(align(item.pair, options), item)
+
+
+def _read(paths: list[PathLike], options: Options, progress: Progress | None) -> list[Dump]:
+    roots = [os.fspath(path) for path in paths]
+    for root in roots:
+        if not os.path.exists(root):
+            raise ChecksameError(f"{root} does not exist")
+    if len({os.path.isdir(root) for root in roots}) > 1:
+        file = next(root for root in roots if not os.path.isdir(root))
+        raise ChecksameError(f"{file} is a file, not a folder: give folders only, or files only")
+    key = None  # two files pair whatever they are called
+    if not os.path.isdir(roots[0]):
+        key = key_of_file(
+            os.path.basename(roots[0]), [names.compile_pattern(text) for text in options.patterns]
+        )
+    dumps = [
+        read_dump(root, side, options.patterns, progress, key and key._replace(name=names.UNNAMED))
+        for root, side in zip(roots, get_args(Side), strict=False)
+    ]
+    for entry in (entry for dump in dumps for entry in dump.entries if key and entry.bare):
+        entry.key = entry.key._replace(name=key.name if key else entry.key.name)
+    return dumps
+
+
+def _baseline(report: DiffReport, third: Dump) -> dict[Key, Entry]:
+    """The baseline is numbered and laid out as A is."""
+    pairing = pair_up(report.a, third, replace(report.options, step_offset=None))
+    report.problems += [problem for problem in pairing.problems if problem.side == "baseline"]
+    if not pairing.pairs:
+        raise ChecksameError(f"the baseline {third.root} has no tensor in common with {report.a.root}")
+    return {pair.key: pair.b for pair in pairing.pairs}
+
+
+def _judge_all(report: DiffReport, judge: Judge, pairs: list[Pair], progress: Progress | None) -> None:
+    for done, pair in enumerate(pairs):
+        if progress:
+            progress("comparing", done, len(pairs))
+        if report.fork:
+            report.set_aside["after the tokens fork"] += 1
+            continue
+        try:
+            item = judge.compare(pair)
+        except DAMAGE as error:
+            files = " or ".join(dict.fromkeys([pair.a.file, pair.b.file]))
+            report.problems.append(Problem(None, files, cause_of(error), pair.key))
+            continue
+        report.comparisons.append(item)
+        step = pair.key.step
+        if (
+            item.reason == "unequal"
+            and not item.precision
+            and step is not None
+            and names.is_token_ids(pair.key.name)
+        ):
+            report.fork = item
+            later = len(report.missing)
+            report.missing = [
+                lost for lost in report.missing if lost.key.step is None or lost.key.step <= step
+            ]
+            report.set_aside["after the tokens fork"] += later - len(report.missing)
+    report.set_aside = +report.set_aside
+
+
+def _summarise(report: DiffReport, judge: Judge) -> None:
+    items = report.comparisons
+    if (at := next((at for at, item in enumerate(items) if item.status == "diverged"), None)) is not None:
+        report.first_divergence = _divergence(items[at], items[:at])
+    remarked: dict[str, list[Key]] = defaultdict(list)
+    for item in items:
+        for remark in item.remarks:
+            remarked[remark].append(item.key)
+    for remark, keys in remarked.items():
+        report.notes.append(f"{remark}: {keys[0]}" + (f", and {len(keys) - 1:,} more" if keys[1:] else ""))
+    if judge.without_baseline:
+        report.notes.append(
+            f"pairs that the baseline lacks, held to its noise so far: {judge.without_baseline}"
+        )
+    report.notes += _argument_notes(report.a, report.b)
+
+
+def _divergence(item: Comparison, earlier: list[Comparison]) -> Divergence:
+    key, call = item.key, item.pair.a.call
+    earlier = [other for other in earlier if other.key.step == key.step and other.elements]
+    if call:
+        inputs = [other for other in earlier if other.pair.a.call is call]
+        is_input = not key.name.removeprefix(call.name).startswith(".result")
+    else:
+        earlier = [other for other in earlier if other.key[:3] != key[:3]]  # not its own other ranks
+        inputs = [other for other in earlier if other.key.layer == key.layer is not None] or earlier[-1:]
+        is_input = names.is_input(key.name)
+    return Divergence(item, inputs, False if is_input else True if inputs else None)
+
+
+def _option_notes(report: DiffReport, pairs: list[Pair]) -> list[str]:
+    """Refuses an option that names no tensor, since the comparison would not be the one asked for."""
+    options = report.options
+    held = {(entry.key.name, entry.file) for dump in (report.a, report.b) for entry in dump.entries}
+    globs = [("--include", glob) for glob in options.includes] + [
+        ("--cache", glob) for glob in options.caches
+    ]
+    for values in (options.slices, options.shards, options.rtols, options.atols):
+        globs += [(values.flag, glob) for glob, _ in values.named]
+    held |= {(pair.key.name, pair.a.file) for pair in pairs} if globs else set()
+    for flag, glob in globs:
+        if held and not any(matches(glob, name, file) for name, file in held):
+            some = ", ".join(sorted({name for name, _ in held}, key=names.natural)[:5])
+            raise ChecksameError(f"{flag} {glob} fits no tensor; their names include {some}")
+    given = options.page_table or options.page_table_a or options.page_table_b
+    if given and pairs and not report.problems and not any(pair.a.paged or pair.b.paged for pair in pairs):
+        raise ChecksameError(
+            "a page table was given, but no unsliced cache was found; name the caches with --cache"
+        )
+    return ["A and B are the same path"] if os.path.samefile(report.a.root, report.b.root) else []
+
+
+def _argument_notes(a: Dump, b: Dump) -> list[str]:
+    """Logged calls' plain arguments may differ on purpose, as `backend` does, so they only explain."""
+    others = {call.name: call.arguments for call in b.calls}
+    notes = {
+        f"{call.function} has {name}={value!r} in A and {others[call.name][name]!r} in B": None
+        for call in a.calls
+        for name, value in call.arguments.items()
+        if others.get(call.name, {}).get(name, value) != value
+    }
+    return list(notes)[:10]

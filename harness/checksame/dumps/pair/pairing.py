@@ -1,0 +1,248 @@
+"""Pairs the entries of two dumps, in execution order."""
+
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+
+from checksame.dumps import names
+from checksame.dumps.entries import Dump, Entry, Key, Problem, Side
+from checksame.dumps.options import Options
+from checksame.dumps.pair import caches
+from checksame.dumps.pair.shards import gather_ranks
+from checksame.dumps.pair.tokens import align_tokens
+from checksame.dumps.read.producers import number_occurrences
+from checksame.dumps.tensors import Lazy
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    a: Entry
+    b: Entry
+
+    @property
+    def key(self) -> Key:
+        return self.a.key
+
+
+@dataclass(frozen=True)
+class Missing:
+    key: Key
+    only_in: Side
+    file: str
+
+
+@dataclass
+class Pairing:
+    pairs: list[Pair] = field(default_factory=list)
+    missing: list[Missing] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    set_aside: Counter[str] = field(default_factory=Counter)  # by reason
+    notes: list[str] = field(default_factory=list)
+
+
+def pair_up(first: Dump, second: Dump, options: Options) -> Pairing:
+    """Leaves both dumps as they were read."""
+    a, b = _working_copy(first), _working_copy(second)
+    result = Pairing()
+    _rename(a, b, options)
+    _rename(b, a, options)
+    if warm_up := _shift_steps(a, b, options.step_offset):
+        result.set_aside["before the other run's first step"] = warm_up
+    for dump in (a, b):
+        number_occurrences(dump)
+        caches.put_in_token_order(dump, options)
+        caches.drop_padded_rows(dump)
+    _pair_lone_tensors(a, b)
+    gather_ranks(a, b, options)
+    if cut := align_tokens(a, b):
+        result.set_aside["tied to how a step was cut"] = len(cut)
+    if weights := _drop_lone_weights(a, b, options) + _drop_lone_weights(b, a, options):
+        result.set_aside["attention weights that only one backend returns"] = weights
+    result.problems = [
+        p for own, other in ((a, b), (b, a)) for p in own.problems if _matters(p, other, options)
+    ]
+    _match(a, b, options, result)
+    result.notes = a.notes + b.notes
+    return result
+
+
+def _working_copy(dump: Dump) -> Dump:
+    entries = [replace(entry) for entry in dump.entries]
+    return replace(dump, entries=entries, problems=list(dump.problems), notes=list(dump.notes))
+
+
+def _rename(dump: Dump, other: Dump, options: Options) -> None:
+    """Only names that the other side lacks, so that one option serves whichever side has the old name."""
+    taken = {entry.key.name for entry in other.entries} if options.renames else set()
+    for entry in dump.entries if options.renames else ():
+        if (name := entry.key.name) not in taken:
+            for old, new in options.renames:
+                name = old.sub(new, name)
+            layer = names.key_of(name).layer if entry.key.layer is None else entry.key.layer
+            entry.key = entry.key._replace(name=name, layer=layer)
+
+
+def _shift_steps(a: Dump, b: Dump, offset: int | None) -> int:
+    """Numbers B's steps as A's. Drops and counts the entries that the offset puts before the other run."""
+    if offset is None and (offset := b.first_step - a.first_step):
+        b.notes.append(
+            f"{a.label if offset < 0 else b.label} counts steps from 1; steps are numbered as in A"
+        )
+    if not offset:
+        return 0
+    for entry in b.entries:
+        entry.key = _shifted(entry.key, offset)
+    b.problems = [replace(p, key=_shifted(p.key, offset)) if p.key else p for p in b.problems]
+    early, other = (b, a) if offset > 0 else (a, b)
+    starts = [min(_steps(dump), default=0) for dump in (early, other)]
+    warm_up = range(starts[0], min(starts[0] + abs(offset), starts[1]))
+    count = len(early.entries)
+    early.entries = [
+        entry for entry in early.entries if entry.key.step is None or entry.key.step not in warm_up
+    ]
+    return count - len(early.entries)
+
+
+def _shifted(key: Key, offset: int) -> Key:
+    return key if key.step is None else key._replace(step=key.step - offset)
+
+
+def _steps(dump: Dump) -> list[int]:
+    return [entry.key.step for entry in dump.entries if entry.key.step is not None]
+
+
+def _pair_lone_tensors(a: Dump, b: Dump) -> None:
+    """x.pt holds a bare tensor, where x.safetensors and x.npz had to give it a name."""
+    if {entry.key for entry in a.entries} == {entry.key for entry in b.entries}:
+        return
+    lone = []
+    for dump in (a, b):
+        sizes = Counter(entry.file for entry in dump.entries)
+        stem = (lambda file: os.path.splitext(file)[0]) if os.path.isdir(dump.root) else (lambda file: "")
+        lone.append({stem(entry.file): entry for entry in dump.entries if sizes[entry.file] == 1})
+    for stem_of_both in lone[0].keys() & lone[1].keys():
+        bare, named = sorted((side[stem_of_both] for side in lone), key=lambda entry: not entry.bare)
+        if bare.bare and named.file.lower().endswith((".safetensors", ".npz")):
+            named.key = named.key._replace(name=bare.key.name, layer=bare.key.layer)
+
+
+def _drop_lone_weights(dump: Dump, other: Dump, options: Options) -> int:
+    """Hooks see eager attention return `(out, weights)`, and fused attention `(out, None)`."""
+    weights = {
+        entry.key: entry
+        for entry in dump.entries
+        if entry.key.name.endswith(".1")
+        and names.is_second_result_of_attention(entry.key.name)
+        and not entry.bare
+        and isinstance(entry.value, Lazy)
+        and len(entry.value.shape) == 4
+    }
+    held = {entry.key for entry in other.entries if entry.value != "None"} if weights else set()
+    lone = {
+        key
+        for key in weights.keys() - held
+        if any(key._replace(name=key.name.removesuffix(".1") + first) in held for first in ("", ".0"))
+    }
+    for side in (dump, other) if lone else ():
+        side.entries = [entry for entry in side.entries if entry.key not in lone]
+    return sum(options.selects(key, weights[key].file) for key in lone)
+
+
+def _matters(problem: Problem, other: Dump, options: Options) -> bool:
+    """Not if the options leave out the damaged file, or all that its counterpart holds."""
+    if problem.key is None:
+        return not options.rules_out(Key(None, None, problem.file.rstrip("/")), problem.file.rstrip("/"))
+    if options.rules_out(problem.key, problem.file):
+        return False
+    if not options.includes and options.layers is None and options.steps is None:
+        return True
+    twins = [entry for entry in other.entries if _lies_in(entry.key, problem.key)]
+    return not twins or any(options.selects(entry.key, entry.file) for entry in twins)
+
+
+def _lies_in(key: Key, file_key: Key) -> bool:
+    return file_key[:4] in _enclosing(key)
+
+
+def _enclosing(key: Key) -> set[tuple]:
+    """The keys of the files that could hold this entry."""
+    parts = key.name.split(".")
+    prefixes = [names.UNNAMED, *(".".join(parts[:count]) for count in range(1, len(parts) + 1))]
+    return {
+        (step, layer, name, rank)
+        for step in (key.step, None)
+        for layer in (key.layer, None)
+        for name in prefixes
+        for rank in (key.rank, None)
+    }
+
+
+def _match(a: Dump, b: Dump, options: Options, result: Pairing) -> None:
+    """The counterpart of an unreadable file is not missing as well."""
+    others = {entry.key: entry for entry in b.entries}
+    alone: list[tuple[Dump, Dump, Entry]] = []
+    for entry in a.entries:
+        if (other := others.pop(entry.key, None)) is None:
+            alone.append((a, b, entry))
+        elif options.selects(entry.key, entry.file):
+            result.pairs.append(Pair(entry, other))
+    alone += [(b, a, entry) for entry in others.values()]
+    damaged = {
+        dump.side: {p.key[:4] for p in result.problems if p.key and p.side == dump.side} for dump in (a, b)
+    }
+    for dump, other_dump, entry in alone:
+        lost = damaged[other_dump.side]
+        if options.selects(entry.key, entry.file) and not (lost and lost & _enclosing(entry.key)):
+            result.missing.append(Missing(entry.key, dump.side, entry.file))
+    result.missing.sort(key=lambda item: (_or_last(item.key.step), _or_last(item.key.layer), item.key.name))
+    result.pairs = _in_execution_order(result.pairs)
+
+
+def _or_last(number: int | None) -> float:
+    return math.inf if number is None else number
+
+
+def _in_execution_order(pairs: list[Pair]) -> list[Pair]:
+    """By step, then layer, then the producer's own order or else the name."""
+    guides = [pair.b if pair.a.sequence is None else pair.a for pair in pairs]
+    depths = _depths(guides)
+    layered = any(entry.key.layer is not None for entry in guides)
+
+    def place(at: int) -> tuple:
+        key, sequence = pairs[at].key, guides[at].sequence
+        depth: float | None = depths.get(at, key.layer)
+        if depth is None:
+            depth = -1 if names.opens_step(key.name) and (layered or sequence is None) else math.inf
+        counter = re.match(r"\d{1,18}" if key.layer is not None else r"\D*\d{1,18}", key.name)
+        number = int(re.sub(r"\D", "", counter[0])) if counter else math.inf
+        own_order = key.occurrence if sequence is None else sequence
+        by_name = (number, names.role(key.name), names.natural(key.name))
+        return _or_last(key.step), depth, own_order, by_name, key.rank or 0
+
+    return [pairs[at] for at in sorted(range(len(pairs)), key=place)]
+
+
+def _depths(entries: list[Entry]) -> dict[int, float]:
+    """For entries in a known order: the deepest layer that their rank had reached in that step."""
+    ordered = sorted(
+        (at for at, e in enumerate(entries) if e.sequence is not None),
+        key=lambda at: entries[at].sequence or 0,
+    )
+    layers: dict[tuple, set[int]] = defaultdict(set)
+    for entry in (entries[at] for at in ordered):
+        if entry.key.layer is not None:
+            layers[entry.key.step, entry.file].add(entry.key.layer)
+    streams: dict[tuple, list[int]] = defaultdict(list)
+    for at in ordered:
+        step, file = entries[at].key.step, entries[at].file
+        streams[step, entries[at].key.rank, file if len(layers.get((step, file), ())) > 1 else ""].append(at)
+    depths: dict[int, float] = {}
+    for stream in streams.values():
+        if any(entries[at].key.layer is not None for at in stream):
+            reached = -1
+            for at in stream:
+                layer = entries[at].key.layer
+                depths[at] = reached = reached if layer is None else max(reached, layer)
+    return depths
