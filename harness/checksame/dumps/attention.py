@@ -22,7 +22,7 @@ class InvalidCall(Exception):
 
 
 @dataclass(frozen=True)
-class Settings:
+class CallOptions:
     """flashinfer's names and meanings."""
 
     sm_scale: float
@@ -43,7 +43,7 @@ class Dumped:
     v: Tensor | None  # None in MLA, where V is the first part of K
     qo_indptr: np.ndarray
     table: Pages | np.ndarray  # or where each request's keys begin
-    settings: Settings
+    settings: CallOptions
     out: Tensor | None  # None where the call never returned
     lse: Tensor | None = None  # [rows, q_heads]
     sinks: Tensor | None = None

@@ -79,7 +79,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Problem:
+class DumpProblem:
     """Something that could not be compared, which makes the verdict "error"."""
 
     side: Side | None
@@ -95,7 +95,7 @@ class Dump:
     entries: list[Entry] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[DumpProblem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     first_step: int = 0  # where the producer starts counting
     world_size: int | None = None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from checksame.dumps.attention import Settings
+from checksame.dumps.attention import CallOptions
 from checksame.dumps.entries import Key
 from checksame.dumps.options import Options, PathLike
 from checksame.errors import ChecksameError
@@ -132,7 +132,7 @@ class Recorder:
         table = {"qo_indptr": qo_indptr, "qo_lens": qo_lens, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
         table |= {"kv_last_page_len": kv_last_page_len, "kv_lens": kv_lens, "block_table": block_table}
         tensors = live_inputs(q, k, v, layout, whole_cache, table)
-        settings = Settings(
+        settings = CallOptions(
             *(float(sm_scale), bool(causal), int(window_left), float(logits_soft_cap or 0)),
             *(float(k_scale), float(v_scale), asdict(rope) if rope else None),
         )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from checksame.dumps.attention import InvalidCall, Lacking, NotReplayable
 from checksame.dumps.compare.results import Comparison, DiffResult, Divergence
-from checksame.dumps.entries import Problem, Side, Site
+from checksame.dumps.entries import DumpProblem, Side, Site
 from checksame.dumps.judgement import Judgement
 from checksame.dumps.read.calls import read_call
 from checksame.dumps.read.formats import Unreadable
@@ -97,7 +97,7 @@ class Blame:
             failed = isinstance(error, Lacking | Unreadable) and self._asked
             if failed and str(error) not in self._complaints:
                 self._complaints.add(str(error))
-                self._report.problems.append(Problem(side, site.file, str(error)))
+                self._report.problems.append(DumpProblem(side, site.file, str(error)))
             return Judgement("not replayed", str(error))
 
     def _add_notes(self) -> None:

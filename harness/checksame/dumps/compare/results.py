@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from checksame.dumps.compare.rule import Allowance, Tolerance
-from checksame.dumps.entries import Dump, Key, Problem
+from checksame.dumps.entries import Dump, DumpProblem, Key
 from checksame.dumps.judgement import Judgement
 from checksame.dumps.options import Options
 from checksame.dumps.pair.caches import UnusedSlots
@@ -94,7 +94,7 @@ class DiffResult:
     options: Options
     comparisons: list[Comparison] = field(default_factory=list)  # in execution order
     missing: list[Missing] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[DumpProblem] = field(default_factory=list)
     set_aside: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     first_divergence: Divergence | None = None

@@ -13,7 +13,7 @@ from checksame.dumps.compare.details import details_of
 from checksame.dumps.compare.judge import Judge
 from checksame.dumps.compare.report import DiffReport
 from checksame.dumps.compare.results import Comparison, Details, Divergence
-from checksame.dumps.entries import Dump, Entry, Key, Problem, Side
+from checksame.dumps.entries import Dump, DumpProblem, Entry, Key, Side
 from checksame.dumps.options import Options, PathLike, matches
 from checksame.dumps.pair.aligned import align
 from checksame.dumps.pair.pairing import Pair, pair_up
@@ -102,7 +102,7 @@ def _judge_all(report: DiffReport, judge: Judge, pairs: list[Pair], progress: Pr
             item = judge.compare(pair)
         except DAMAGE as error:
             files = " or ".join(dict.fromkeys([pair.a.file, pair.b.file]))
-            report.problems.append(Problem(None, files, cause_of(error), pair.key))
+            report.problems.append(DumpProblem(None, files, cause_of(error), pair.key))
             continue
         report.comparisons.append(item)
         step = pair.key.step

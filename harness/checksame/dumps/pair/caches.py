@@ -11,7 +11,7 @@ import numpy as np
 
 from checksame.dumps import names
 from checksame.dumps.dtypes import decode
-from checksame.dumps.entries import Call, Dump, Entry, Paged, Problem
+from checksame.dumps.entries import Call, Dump, DumpProblem, Entry, Paged
 from checksame.dumps.options import Options, matches
 from checksame.dumps.page_table import Pages, TableError, field_of
 from checksame.dumps.read import paging
@@ -60,7 +60,7 @@ def put_in_token_order(dump: Dump, options: Options) -> None:
         except DAMAGE as error:
             cause = f"its page table does not fit: {error}" if type(error) is TableError else cause_of(error)
             if given:
-                dump.problems.append(Problem(dump.side, entry.file, cause, entry.key))
+                dump.problems.append(DumpProblem(dump.side, entry.file, cause, entry.key))
             else:
                 misfits.append(f"{entry.key} in {dump.label} is compared slot by slot, since {cause}")
             continue

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from checksame.dumps import names
-from checksame.dumps.entries import Dump, Entry, Key, Problem, Side
+from checksame.dumps.entries import Dump, DumpProblem, Entry, Key, Side
 from checksame.dumps.options import Options
 from checksame.dumps.pair import caches
 from checksame.dumps.pair.shards import gather_ranks
@@ -37,7 +37,7 @@ class Missing:
 class Pairing:
     pairs: list[Pair] = field(default_factory=list)
     missing: list[Missing] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[DumpProblem] = field(default_factory=list)
     set_aside: Counter[str] = field(default_factory=Counter)  # by reason
     notes: list[str] = field(default_factory=list)
 
@@ -150,7 +150,7 @@ def _drop_lone_weights(dump: Dump, other: Dump, options: Options) -> int:
     return sum(options.selects(key, weights[key].file) for key in lone)
 
 
-def _matters(problem: Problem, other: Dump, options: Options) -> bool:
+def _matters(problem: DumpProblem, other: Dump, options: Options) -> bool:
     """Not if the options leave out the damaged file, or all that its counterpart holds."""
     if problem.key is None:
         return not options.rules_out(Key(None, None, problem.file.rstrip("/")), problem.file.rstrip("/"))

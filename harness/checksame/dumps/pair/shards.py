@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from checksame.dumps.dtypes import FLOATS, storage_of
-from checksame.dumps.entries import Dump, Entry, Key, Problem
+from checksame.dumps.entries import Dump, DumpProblem, Entry, Key
 from checksame.dumps.options import Options
 from checksame.dumps.pair.shapes import common_shape, with_axes
 from checksame.dumps.tensors import PIECE, Lazy, Shape, scratch
@@ -44,7 +44,7 @@ def gather_ranks(a: Dump, b: Dump, options: Options) -> None:
         try:
             groups_a[key], groups_b[key] = _gathered(key, sides, how, resharded)
         except ValueError as error:
-            a.problems.append(Problem(None, str(key), f"its shards cannot be put together: {error}", key))
+            a.problems.append(DumpProblem(None, str(key), f"its shards cannot be put together: {error}", key))
             del groups_a[key], groups_b[key]
     for dump, groups in ((a, groups_a), (b, groups_b)):
         dump.entries = [entry for group in groups.values() for entry in group.values()]

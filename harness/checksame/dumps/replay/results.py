@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from checksame.dumps.compare.describe_calls import saved_line
-from checksame.dumps.entries import Dump, Problem, Site
+from checksame.dumps.entries import Dump, DumpProblem, Site
 from checksame.dumps.judgement import STANDINGS, Judgement
 from checksame.dumps.lines import Line, spelled_out
 
@@ -30,7 +30,7 @@ class Replayed:
 class ReplayReport:
     dump: Dump
     calls: list[Replayed] = field(default_factory=list)  # in execution order
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[DumpProblem] = field(default_factory=list)
     backends: list[str] = field(default_factory=list)
     details: int = 5
 

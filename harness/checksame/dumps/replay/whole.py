@@ -12,7 +12,7 @@ from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError
 from checksame.backends.registry import choose_device, resolve
 from checksame.dumps.attention import InvalidCall, Lacking, NotReplayable
-from checksame.dumps.entries import Dump, Problem, Site
+from checksame.dumps.entries import Dump, DumpProblem, Site
 from checksame.dumps.judgement import Judgement
 from checksame.dumps.options import Options, PathLike
 from checksame.dumps.read.calls import find_sites, read_call
@@ -54,7 +54,7 @@ def replay(
             report.calls.append(_replay(site, chosen, where, others, explain=wanted > 0))
             wanted -= bool(report.calls[-1].faults)
         except Unreadable as error:
-            report.problems.append(Problem(None, site.file, str(error), site.key))
+            report.problems.append(DumpProblem(None, site.file, str(error), site.key))
     return report
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from checksame.dumps.attention import (
+    CallOptions,
     Dumped,
     InvalidCall,
     Lacking,
     NotReplayable,
-    Settings,
     indexed,
     integers,
     swapped,
@@ -168,7 +168,7 @@ def _lengths(
 
 def _settings(
     call: Call, tensors: Mapping[str, Lazy], arguments: Mapping[str, Any], options: Options, dim: int
-) -> Settings:
+) -> CallOptions:
     """The deprecated `forward` sets the scale and the mask past the log, so options may fill those in."""
 
     def factor(name: str) -> float:
@@ -186,7 +186,7 @@ def _settings(
         raise NotReplayable(f"the reference does not compute {encoding}")
     rope = {"base": arguments.get("rope_theta", 1e4), "scale": arguments.get("rope_scale", 1.0)}
     decode = "decode" in call.function.lower()
-    return Settings(
+    return CallOptions(
         float(dim**-0.5 if scale is None else scale) * factor("q_scale"),
         bool(arguments.get("is_causal", True) if decode else arguments.get("causal", options.causal)),
         int(arguments.get("window_left", -1)),

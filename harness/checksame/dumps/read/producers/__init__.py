@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from checksame.dumps import names
-from checksame.dumps.entries import Dump, Key, Problem, Side
+from checksame.dumps.entries import Dump, DumpProblem, Key, Side
 from checksame.dumps.read.formats import SUFFIXES, Unreadable, cause_of, read_file
 from checksame.dumps.read.formats.storage import MAX_DEPTH
 from checksame.dumps.read.producers import flashinfer, general, recording, sglang
@@ -44,7 +44,7 @@ def read_dump(
                 raise Unreadable("not a regular file")
             tree = read_file(path)
         except Unreadable as error:
-            dump.problems.append(Problem(side, file, str(error), key))
+            dump.problems.append(DumpProblem(side, file, str(error), key))
             continue
         if not (log.add(file, tree) or sglang.add(dump, file, key, tree)):
             general.add(dump, file, key, tree)
@@ -106,7 +106,7 @@ def _walk(dump: Dump, folder: str, ancestors: tuple[tuple[int, int], ...]) -> It
                 elif child.name not in (".git", "__MACOSX", ".ipynb_checkpoints"):
                     yield from _walk(dump, f"{folder}{child.name}/", (*ancestors, identity))
     except OSError as error:
-        dump.problems.append(Problem(dump.side, folder or ".", cause_of(error)))
+        dump.problems.append(DumpProblem(dump.side, folder or ".", cause_of(error)))
 
 
 def _check_size(root: str, count: int) -> None:

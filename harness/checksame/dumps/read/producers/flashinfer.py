@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from checksame.dumps import names
-from checksame.dumps.entries import Call, Dump, Entry, Key, Problem
+from checksame.dumps.entries import Call, Dump, DumpProblem, Entry, Key
 from checksame.dumps.read.formats import DAMAGE, Unreadable, cause_of
 from checksame.dumps.read.producers.general import leaves
 from checksame.dumps.tensors import Lazy
@@ -92,7 +92,7 @@ class Log:
         for path, leaf in sorted(leaves(tree), key=lambda item: names.natural(item[0])):
             name = _parameter_name(path, parameters)
             if isinstance(leaf, Unreadable):
-                dump.problems.append(Problem(dump.side, file, f"{path}: {leaf}", key))
+                dump.problems.append(DumpProblem(dump.side, file, f"{path}: {leaf}", key))
             elif isinstance(leaf, Lazy) and call is not call.constructor and not _UNWRITTEN.fullmatch(name):
                 call.tensors[name] = leaf
                 inner = key._replace(name=f"{call.name}.{name}")
@@ -107,7 +107,7 @@ class Log:
             metadata = json.loads(lines[-1] if lines else "")
             return {**metadata, "input_metadata": dict(metadata.get("input_metadata", {}))}
         except DAMAGE as error:
-            self._dump.problems.append(Problem(self._dump.side, file, cause_of(error), key))
+            self._dump.problems.append(DumpProblem(self._dump.side, file, cause_of(error), key))
             return {}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from checksame.dumps import names
-from checksame.dumps.entries import Dump, Entry, Key, Problem
+from checksame.dumps.entries import Dump, DumpProblem, Entry, Key
 from checksame.dumps.read.formats import Unreadable
 from checksame.dumps.read.formats.safetensors_files import Unordered
 from checksame.dumps.tensors import Lazy
@@ -20,7 +20,9 @@ def add(dump: Dump, file: str, key: Key, tree: Any) -> list[Entry]:
     for path, leaf in leaves(tree):
         inner = names.key_of(path, key) if path else key
         if isinstance(leaf, Unreadable):
-            dump.problems.append(Problem(dump.side, file, f"{path}: {leaf}" if path else str(leaf), inner))
+            dump.problems.append(
+                DumpProblem(dump.side, file, f"{path}: {leaf}" if path else str(leaf), inner)
+            )
         else:
             found.append(Entry(inner, _comparable(leaf), file, bare=not path))
     if type(tree) is dict and _runs_through_layers(found):

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from checksame.dumps.attention import Dumped, NotReplayable, Settings, integers
-from checksame.dumps.entries import Dump, Entry, Key, Paged, Problem, Site
+from checksame.dumps.attention import CallOptions, Dumped, NotReplayable, integers
+from checksame.dumps.entries import Dump, DumpProblem, Entry, Key, Paged, Site
 from checksame.dumps.page_table import Pages, TableError, field_of
 from checksame.dumps.read import paging
 from checksame.dumps.read.formats import DAMAGE, Unreadable, cause_of, read_file
@@ -47,7 +47,7 @@ class _Call:
             v=found.get("v"),
             qo_indptr=integers(found["qo_indptr"]),
             table=table,
-            settings=Settings(**self.settings),
+            settings=CallOptions(**self.settings),
             out=found.get("out"),
             lse=found.get("lse"),
             lse_base=self.lse_base,
@@ -72,7 +72,7 @@ def add(dump: Dump, manifest: str, files: list[str]) -> list[str]:
                 key = _key(record, prefix, header.get("rank"))
                 _add_file(dump, key, file, record, calls)
             except DAMAGE as error:
-                dump.problems.append(Problem(dump.side, file, cause_of(error), key))
+                dump.problems.append(DumpProblem(dump.side, file, cause_of(error), key))
     if header and not (records and records[-1].get("end")):
         dump.notes.append(f"{dump.label}{' ' * bool(folder)}{folder}: the recording was cut short")
     return [f for f in files if not (f.startswith(folder) and DATA_FILE.fullmatch(f[len(folder) :]))]
@@ -89,11 +89,11 @@ def _read_manifest(dump: Dump, manifest: str) -> tuple[dict[str, Any], list[dict
                 records.append(dict(json.loads(line)))
             except DAMAGE:
                 if line.endswith("\n"):
-                    dump.problems.append(Problem(dump.side, manifest, f"line {number} is damaged"))
+                    dump.problems.append(DumpProblem(dump.side, manifest, f"line {number} is damaged"))
         if not records or "format" not in records[0]:
             raise Unreadable("it has no header")
     except DAMAGE as error:
-        dump.problems.append(Problem(dump.side, manifest, cause_of(error)))
+        dump.problems.append(DumpProblem(dump.side, manifest, cause_of(error)))
         return {}, []
     if (version := records[0]["format"]) != FORMAT:
         path = os.path.join(dump.root, manifest)
