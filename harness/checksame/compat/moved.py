@@ -12,7 +12,7 @@ MODULES = {
     "checksame.dumps.shapes": "checksame.dumps.pair.shapes",
     "checksame.explain": "checksame.judge.explain",
     "checksame.explain.script": "checksame.judge.explain.script",
-    "checksame.basics.tensors": "checksame.basics.tensors",
+    "checksame.problem.tensors": "checksame.basics.tensors",
     "checksame.report.bench_table": "checksame.report.bench.table",
     "checksame.report.diff_terminal": "checksame.report.diff.terminal",
     "checksame.report.html_diff": "checksame.report.diff.page",
