@@ -26,6 +26,7 @@ SAMPLE = (
     Operands(torch.bfloat16, 128, 128),
     Operands(torch.float16, 192, 128, fp8_cache=True, fused_rope=True),
     Operands(torch.bfloat16, 256, 256),
+    Operands(torch.bfloat16, 128, 128, general_masks=True),
     mla_operands(torch.bfloat16),
 )
 
@@ -34,8 +35,8 @@ def operands_of(extent: str) -> list[Operands]:
     if extent == "sample":
         return list(SAMPLE)
     flags = (False, True) if extent == "all" else (False,)
-    combinations = itertools.product(HALF_DTYPES, HEAD_DIMS, flags, flags)
-    paged = [Operands(dtype, *dims, False, fp8, rope) for dtype, dims, fp8, rope in combinations]
+    combinations = itertools.product(HALF_DTYPES, HEAD_DIMS, flags, flags, flags)
+    paged = [Operands(dtype, *dims, False, *options) for dtype, dims, *options in combinations]
     return paged + [mla_operands(dtype) for dtype in HALF_DTYPES]
 
 

@@ -89,7 +89,7 @@ attention = ck.PagedAttention("cpu")
 attention.plan(table, q_heads=3, kv_heads=1, qk_dim=64, dtype=pool.dtype, splits=2)
 attention.run(torch.randn(41, 3, 64).half(), pool)
 print("clean", flush=True)
-attention._words[: len(attention._plan.schedule.words)][-1] = 5  # one page past the pool
+attention._words[: attention._plan.schedule.words][-1] = 5  # one page past the pool
 attention.run(torch.randn(41, 3, 64).half(), pool)
 """
 

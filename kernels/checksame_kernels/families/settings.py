@@ -53,6 +53,7 @@ class Operands:
     mla: bool = False
     fp8_cache: bool = False
     fused_rope: bool = False
+    general_masks: bool = False  # masks beyond causality and the left window, and ALiBi
 
     @property
     def key_elements(self) -> int:

@@ -65,6 +65,7 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
         "MLA": int(operands.mla),
         "FP8_CACHE": int(operands.fp8_cache),
         "FUSED_ROPE": int(operands.fused_rope),
+        "GENERAL_MASKS": int(operands.general_masks),
         **{name.upper(): value for name, value in vars(tile).items()},
     }
     threads = 2 * tile.rows * tile.key_warps * tile.channel_warps

@@ -66,6 +66,9 @@ def obstacle(settings: Settings, chip: Chip) -> str | None:
     obstacles = {
         "need a GPU of compute capability 9.0": chip.arch not in (HOPPER, HOST),
         "need a positive sm_scale": not settings.sm_scale > 1e-30,
+        "serve no window_right, chunk_size, spans, tree_parents, custom_mask or alibi_slopes": (
+            settings.operands.general_masks
+        ),
     }
     return next((f"the sm90 kernels {reason}" for reason, applies in obstacles.items() if applies), None)
 

@@ -16,7 +16,7 @@ MEMORY_RATE = 23.0
 
 
 class Order(IntEnum):
-    """See csrc/common/job.h."""
+    """See csrc/planner/job.h."""
 
     LONGEST_FIRST = 0
     BLENDED = 1
@@ -25,7 +25,7 @@ class Order(IntEnum):
 
 @dataclass(frozen=True)
 class Costs:
-    """In nanoseconds; see csrc/common/job.h."""
+    """In nanoseconds; see csrc/planner/job.h."""
 
     launch: float
     step: float

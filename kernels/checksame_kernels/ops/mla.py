@@ -6,6 +6,7 @@ from torch import Tensor
 from checksame_kernels.families.settings import Operands, Settings
 from checksame_kernels.ops.pools import MLA_LATENT_DIM, MLA_ROPE_DIM, mla_pools
 from checksame_kernels.ops.wrapper import Wrapper
+from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.page_table import PageTable
 from checksame_kernels.runtime.arguments import HALF_DTYPES, check_choice, check_count, check_finite
 
@@ -44,7 +45,7 @@ class MlaAttention(Wrapper):
             batch_invariant=bool(batch_invariant),
             kernel=kernel,
         )
-        self._finish_plan(host, settings, splits)
+        self._finish_plan(host, settings, splits, Masks())
 
     def run(
         self,

@@ -8,8 +8,9 @@ from torch import Tensor
 from checksame_kernels.families.settings import HEAD_DIMS, Operands, Rope, Settings, check_rope
 from checksame_kernels.ops.pools import CacheShape, PointerPages, kv_pools
 from checksame_kernels.ops.wrapper import Wrapper
+from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.page_table import PageTable
-from checksame_kernels.planning.validation import MAX_KEYS
+from checksame_kernels.planning.structs import MAX_KEYS
 from checksame_kernels.runtime.arguments import (
     FP8,
     HALF_DTYPES,
@@ -40,30 +41,49 @@ class PagedAttention(Wrapper):
         splits: int | None = None,
         batch_invariant: bool = False,
         kernel: str = "auto",
+        window_right: int = -1,
+        chunk_size: int = 0,
+        spans: Tensor | None = None,
+        clamp_spans: bool = False,
+        tree_parents: Tensor | None = None,
+        custom_mask: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
     ) -> None:
-        """Checks the table, copies it and schedules the batch. One plan serves any number of runs.
+        """Checks and copies the page table and the masks, and schedules the batch for any number of runs.
 
-        Query j of m has the position p = keys - m + j. It sees the keys from p - `window_left` (-1: from 0)
-        to p (not `causal`: to the last). `splits` forces that many parts of each tile's keys, as far as
-        there are steps. `batch_invariant` gives a request the same bits whatever its batch mates.
+        Query j of m has the position p = keys - m + j. It sees the key k if k <= p (when `causal`),
+        p - `window_left` <= k <= p + `window_right` (-1 for no limit), and both lie in one chunk of
+        `chunk_size` (0 for no chunks); or else if both lie in one of the request's `spans`.
+        `tree_parents` and `custom_mask` hide further keys, and the latter turns `causal` off.
+        docs/kernels.md defines them all.
+
+        `splits` forces that many split-KV parts, or as many as there are key tiles. `batch_invariant` gives
+        a request the same bits whatever else is in the batch.
         """
         host = self._begin_plan(table)
+        masks = Masks(window_right, chunk_size, spans, clamp_spans, tree_parents, custom_mask, alibi_slopes)
+        causal = bool(causal) and custom_mask is None
+        # A graph that holds the general-mask kernel serves plans without masks too.
+        general_masks = masks.in_use(causal) or bool(
+            self._captured and self._captured.settings.operands.general_masks
+        )
         shape = (q_heads, kv_heads, qk_dim, qk_dim if v_dim is None else v_dim)
         storage = (dtype, kv_dtype or dtype, out_dtype or dtype, host.page_size, host.by_address)
         options = (
-            bool(causal),
+            causal,
             sm_scale,
             window_left,
             logits_soft_cap or 0.0,
             rope,
             bool(batch_invariant),
             kernel,
+            general_masks,
         )
         try:
             settings = _settings(*shape, *storage, *options)
         except TypeError:  # an argument that cannot be hashed, which the checks will name
             settings = _settings.__wrapped__(*shape, *storage, *options)
-        self._finish_plan(host, settings, splits)
+        self._finish_plan(host, settings, splits, masks)
 
     def run(
         self,
@@ -124,6 +144,7 @@ def _settings(
     rope: Rope | None,
     batch_invariant: bool,
     kernel: str,
+    general_masks: bool,
 ) -> Settings:
     check_count("q_heads", q_heads)
     check_count("kv_heads", kv_heads)
@@ -143,7 +164,14 @@ def _settings(
     check_rope(rope, qk_dim)
 
     return Settings(
-        Operands(dtype, qk_dim, v_dim, fp8_cache=kv_dtype == FP8, fused_rope=rope is not None),
+        Operands(
+            dtype,
+            qk_dim,
+            v_dim,
+            fp8_cache=kv_dtype == FP8,
+            fused_rope=rope is not None,
+            general_masks=general_masks,
+        ),
         q_heads=q_heads,
         kv_heads=kv_heads,
         page_size=page_size,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,11 @@ from checksame_kernels.families.variants import Run, Variant
 from checksame_kernels.ops.pools import Pools
 from checksame_kernels.planning import planner, routing
 from checksame_kernels.planning.capacity import WORKSPACE_BYTES, Capacity, graph_workspace_bytes, room_for
+from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.page_table import PageTable
 from checksame_kernels.planning.planner import Room, Schedule
 from checksame_kernels.planning.scanning import scanned
+from checksame_kernels.planning.structs import MAX_SPLITS
 from checksame_kernels.planning.validation import HostTable, to_host
 from checksame_kernels.runtime.arguments import (
     check_count,
@@ -88,22 +91,24 @@ class Wrapper:
                     raise CapacityError(f"the batch has {needs[name]} {name}; the capacity is {limit}")
         return host
 
-    def _finish_plan(self, table: HostTable, settings: Settings, splits: int | None) -> None:
+    def _finish_plan(self, table: HostTable, settings: Settings, splits: int | None, masks: Masks) -> None:
         if splits is not None:
             check_count("splits", splits)
-            splits = min(splits, planner.MAX_SPLITS)
+            splits = min(splits, MAX_SPLITS)
         check_count("tokens x q_heads", table.tokens * settings.q_heads, least=0)
         if self._captured:
             _check_replayable(self._captured, table, settings)
             variants = [self._captured.variant]
         else:
             variants = routing.candidates(settings, self._chip, table)
-        room = self._room()
-        schedule = planner.best_schedule(table, settings, variants, splits, room)
+        general = settings.operands.general_masks
+        section = masks.section(table, settings, self.device) if general else planner.NO_MASKS
+        schedule = planner.best_schedule(table, section, settings, variants, splits, self._room())
         kernels = schedule.variant.load(self.device)
-        self._reserve(schedule, settings, splits)
+        self._reserve(schedule, settings, splits, masks)
         # From pageable memory the driver stages the words before it returns, so they may then be freed.
-        self._words[: len(schedule.words)].copy_(torch.from_numpy(schedule.words), non_blocking=True)
+        words = np.concatenate([schedule.head, section, table.pages.view(np.int32)])
+        self._words[: schedule.words].copy_(torch.from_numpy(words), non_blocking=True)
         self._plan = Plan(table, settings, schedule, kernels, splits)
 
     def _room(self) -> Room:
@@ -111,12 +116,13 @@ class Wrapper:
             return Room(self._words.numel(), self._captured.workspace_bytes)
         return Room(2**31 - 1, WORKSPACE_BYTES if self._owns_workspace else self._workspace.numel())
 
-    def _reserve(self, schedule: Schedule, settings: Settings, splits: int | None) -> None:
-        words, workspace_bytes = len(schedule.words), schedule.workspace_bytes
+    def _reserve(self, schedule: Schedule, settings: Settings, splits: int | None, masks: Masks) -> None:
+        words, workspace_bytes = schedule.words, schedule.workspace_bytes
         if self._captured and words > self._words.numel():
             raise CapacityError(
                 f"the plan takes {4 * words} bytes, and a captured graph holds its buffer at "
                 f"{4 * self._words.numel()}: capture with a wrapper of larger capacity"
+                + (", or with the largest mask" if settings.operands.general_masks else "")
             )
         if (self._captured or not self._owns_workspace) and workspace_bytes > (
             limit := self._room().workspace_bytes
@@ -126,7 +132,7 @@ class Wrapper:
             return
 
         if self.capacity:
-            spare = room_for(self.capacity, settings, schedule.variant, splits)
+            spare = room_for(self.capacity, settings, schedule.variant, splits, masks)
             words, workspace_bytes = max(words, spare.words), max(workspace_bytes, spare.workspace_bytes)
         else:
             words = max(words, planner.likely_words(0, 0, settings, schedule.variant))
@@ -199,6 +205,10 @@ class Wrapper:
 
 
 def _check_replayable(captured: _Captured, table: HostTable, settings: Settings) -> None:
+    if settings.operands.general_masks and not captured.settings.operands.general_masks:
+        raise PlanError(
+            "a graph captured this wrapper without general masks or ALiBi; use another one for them"
+        )
     for name, was in vars(captured.settings).items():
         if (now := getattr(settings, name)) != was:
             raise PlanError(f"a graph captured this wrapper with {name} {was}; use another one for {now}")

@@ -1,6 +1,6 @@
-"""A quick way to `validation.to_host` for the usual table: dense int32 on the host. Mirrors common/scan.h."""
+"""The fast path of `validation.to_host`, in C++, for the usual table: dense int32 tensors on the host."""
 
-from ctypes import Structure, addressof, c_int64, c_uint64
+from ctypes import addressof
 
 import numpy as np
 import torch
@@ -8,15 +8,8 @@ from torch import Tensor
 
 from checksame_kernels.planning.page_table import PageTable
 from checksame_kernels.planning.planner import address_of, library
+from checksame_kernels.planning.structs import Scan
 from checksame_kernels.planning.validation import HostTable
-from checksame_kernels.runtime.params import fields
-
-
-class _Scan(Structure):
-    _fields_ = (
-        *fields(c_uint64, "qo_indptr kv_indptr last_page_len entries copy"),
-        *fields(c_int64, "requests entry_count page_size owned max_queries max_page"),
-    )
 
 
 def scanned(table: PageTable) -> HostTable | None:
@@ -30,7 +23,7 @@ def scanned(table: PageTable) -> HostTable | None:
     if not qo_size == kv_size == n + 1:
         return None
     copy = np.empty(3 * n + 2 + entries, np.int32)
-    scan = _Scan(*map(Tensor.data_ptr, tensors), address_of(copy), n, entries, size)
+    scan = Scan(*map(Tensor.data_ptr, tensors), address_of(copy), n, entries, size)
     if not library().scan(addressof(scan)):
         return None
     parts = (

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from checksame_kernels.errors import PageTableError
 from checksame_kernels.planning.page_table import PageTable
+from checksame_kernels.planning.structs import MAX_KEYS
 from checksame_kernels.runtime.arguments import CHUNK_BYTES, check_count
 
-MAX_KEYS = 2**30  # of one request: positions and their differences are 32-bit in the kernels
 _ARRAYS = ("qo_indptr", "kv_indptr", "kv_last_page_len", "kv_indices")
 
 

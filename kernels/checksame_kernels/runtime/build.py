@@ -68,7 +68,7 @@ def build_kernel(kernel: Specialisation, arch: str) -> Path:
 
 
 def build_planner() -> Path:
-    return _build_library("planner", SOURCES, ["common/planner.cpp"], ["-O3"])
+    return _build_library("planner", SOURCES, ["planner/planner.cpp"], ["-O3"])
 
 
 def _build_library(name: str, root: Path, sources: list[str], flags: list[str]) -> Path:

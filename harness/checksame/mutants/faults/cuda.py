@@ -22,7 +22,7 @@ class CudaWindowOneWider(Edited):
 class CudaMaskSkippedOneEarly(Edited):
     """Skips the mask for a block of keys in which only the last is hidden."""
 
-    edits = (Edit("sm80/attention.cu", "kWarpKeys - 1 > spans[0].last", "kWarpKeys - 2 > spans[0].last"),)
+    edits = (Edit("sm80/masks.cuh", "kWarpKeys - 1 > ranges[0].last", "kWarpKeys - 2 > ranges[0].last"),)
 
 
 @mutant(Kind.CAPACITY)
@@ -67,11 +67,8 @@ class CudaLoadsWholeLastPage(Edited):
 
     edits = (
         Edit(
-            "sm80/loads.cuh",
-            "page_size), key < work.key_end",
-            "page_size), key - key % p.paging.page_size.value < work.key_end",
+            "sm80/loads.cuh", ": key < work.key_end", ": key - key % p.paging.page_size.value < work.key_end"
         ),
-        Edit("sm80/loads.cuh", "live = key < work.key_end", "live = key - slot < work.key_end"),
     )
 
 

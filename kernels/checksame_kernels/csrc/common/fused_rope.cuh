@@ -81,8 +81,8 @@ class FusedRope {
   }
 
   template <class TileType>
-  DEVICE_MEMBER void rotate_keys(const AttentionParams& p, const Work& work, TileType& k, int first_key) const {
-    const int keys = min(work.key_end - first_key, TileType::kHeight);
+  DEVICE_MEMBER void rotate_keys(const AttentionParams& p, TileType& k, int first_key, int end_key) const {
+    const int keys = min(end_key - first_key, TileType::kHeight);
     rotate<true, 4>(p.rotation, k, keys, [&](uint32_t row) { return first_key + row; });
   }
 };

@@ -55,10 +55,10 @@ DEVICE float row_sum(float x) {
 DEVICE float exponent_base(float peak) { return peak == minus_infinity() ? 0.f : peak; }
 
 template <int Keys>
-DEVICE void mask_scores(Accumulator<Keys>& scores, int first_key, const KeySpan (&spans)[2]) {
+DEVICE void mask_scores(Accumulator<Keys>& scores, int first_key, const KeyRange (&ranges)[2]) {
   const int origin = first_key + lane_column();
   scores.each([&](float& x, int half, int column) {
-    if (column < spans[half].first - origin || column > spans[half].last - origin) x = minus_infinity();
+    if (column < ranges[half].first - origin || column > ranges[half].last - origin) x = minus_infinity();
   });
 }
 

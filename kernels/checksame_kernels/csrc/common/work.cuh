@@ -38,11 +38,11 @@ struct RowPlace {
 };
 
 // The keys [first, last] of a work item that one row attends to.
-struct KeySpan {
+struct KeyRange {
   int first, last;
 };
 
-DEVICE KeySpan visible_keys(const AttentionParams& p, const Work& work, int row) {
+DEVICE KeyRange visible_keys(const AttentionParams& p, const Work& work, int row) {
   const int position = RowPlace(p, work, row).position;
   return {p.window_left < 0 ? work.key_begin : max(work.key_begin, position - p.window_left),
           p.causal ? min(position, work.key_end - 1) : work.key_end - 1};

@@ -1,23 +1,23 @@
 // Paged attention and MLA, prefill and decode, on mma.sync. A block runs one work item for one KV head.
 #include "common/partials.cuh"
 #include "sm80/loads.cuh"
-#include "sm80/products.cuh"
+#include "sm80/masks.cuh"
 
-// The mask comes last: a soft cap would turn -inf into a finite logit.
-DEVICE void to_logits(const AttentionParams& p, Scores& scores, int first_key, const KeySpan (&spans)[2]) {
+// Masks must come after this: a soft cap would turn -inf into a finite logit.
+DEVICE void to_logits(const AttentionParams& p, Scores& scores) {
   scores.each([&](float& x, int, int) { x = __fmul_rn(x, p.score_scale); });
   if (p.cap != 0.f) scores.each([&](float& x, int, int) { x = p.cap * fast_tanh(x); });
-  if (first_key < spans[1].first || first_key + kWarpKeys - 1 > spans[0].last) mask_scores(scores, first_key, spans);
 }
 
 DEVICE void attend(const AttentionParams& p, const Work& work, SharedMemory& shared, Output& output,
                    OnlineSoftmax& softmax) {
   const WarpPlace warp;
-  const int steps = ceil_div(work.key_end - work.key_begin, kKeys);
-  const KeySpan spans[2] = {visible_keys(p, work, warp.row + lane_row(0)), visible_keys(p, work, warp.row + lane_row(1))};
+  const KeySteps key_steps(p, work);
+  const int steps = key_steps.count();
+  const Mask mask(p, work, warp.row);
 
   // Every step commits one group of copies, empty or not, so that a fixed count of them is in flight.
-  KeyLoader loader(p, work);
+  KeyLoader loader(p, work, key_steps);
   const auto prefetch = [&](int step) {
     if (step < steps) loader.load_next(shared.loop.ring.stages[step % kStages]);
     commit_copies();
@@ -30,13 +30,15 @@ DEVICE void attend(const AttentionParams& p, const Work& work, SharedMemory& sha
     wait_copies<kStages - 2>();
     __syncthreads();  // this step's keys have landed, and the last step's stage is free
     prefetch(step + kStages - 1);
-    auto& operands = ready_operands(p, work, shared.loop, step);
+    const KeyStep keys = key_steps[step];
+    auto& operands = ready_operands(p, work, shared.loop, step, keys);
     if (warp.row >= work.rows) continue;
 
     Scores scores;
     float decay[2];
     multiply_keys(scores, shared.loop.q, operands.k, warp);
-    to_logits(p, scores, work.key_begin + step * kKeys + warp.key, spans);
+    to_logits(p, scores);
+    mask.apply(scores, keys.first_key + warp.key, keys.end_key);
     softmax.absorb(scores, 1.f, decay);
     output.scale_rows(decay);
     multiply_values(output, scores, operands.values(), warp);

@@ -1,7 +1,6 @@
 // Brings queries, keys and values into shared memory, and readies them for the tensor cores.
 #pragma once
-#include "common/work.cuh"
-#include "sm80/tiles.cuh"
+#include "sm80/steps.cuh"
 
 // Eight neighbouring threads copy 128 bytes of a row at a time.
 constexpr int kRowsAtOnce = kThreads / 8;
@@ -26,27 +25,37 @@ DEVICE void load_queries(const AttentionParams& p, const Work& work, Tile<kRows,
   }
 }
 
-// Walks a work item's keys, one step at a time. Keys past its end become zeros and are never read, so
-// nothing in an unused slot reaches a product. Pages are looked up a step ahead of their use.
+// Loads a work item's K and V with cp.async, one key tile at a time. A key that none of its rows sees becomes zeros
+// and is never read, so NaN in an unused slot cannot reach an mma. Pages are looked up a step ahead of their use.
 class KeyLoader {
-  static constexpr int kTurns = kKeys / kRowsAtOnce;
+  static constexpr int kTurns = kKeys / kRowsAtOnce;  // keys that a thread helps to copy in each step
   static_assert(kKeys % kRowsAtOnce == 0);
   const AttentionParams& p;
   const Work& work;
+  const KeySteps& steps;
   int first_key;  // this thread's, in the coming step
   int64_t pages[kTurns];
+  int next_step = 0, live_turns = 0;  // general masks only; the latter has a bit for each turn
+
+  DEVICE_MEMBER bool is_live(int key, int turn) const { return kGeneralMasks ? live_turns >> turn & 1 : key < work.key_end; }
 
   DEVICE_MEMBER void look_up_pages() {
+    if constexpr (kGeneralMasks) {
+      const KeyStep step = steps[next_step++];
+      first_key = step.first_key + threadIdx.x / 8, live_turns = 0;
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) live_turns |= step.loads(threadIdx.x / 8 + turn * kRowsAtOnce) << turn;
+    }
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int key = first_key + turn * kRowsAtOnce;
-      pages[turn] = page_entry(p, work, quotient(key, p.paging.page_size), key < work.key_end);
+      pages[turn] = page_entry(p, work, quotient(key, p.paging.page_size), is_live(key, turn));
     }
   }
 
  public:
-  DEVICE_MEMBER KeyLoader(const AttentionParams& p, const Work& work)
-      : p(p), work(work), first_key(work.key_begin + threadIdx.x / 8) {
+  DEVICE_MEMBER KeyLoader(const AttentionParams& p, const Work& work, const KeySteps& steps)
+      : p(p), work(work), steps(steps), first_key(work.key_begin + threadIdx.x / 8) {
     look_up_pages();
   }
 
@@ -60,7 +69,7 @@ class KeyLoader {
     for (int turn = 0; turn < kTurns; ++turn) {
       const int key = first_key + turn * kRowsAtOnce;
       const int slot = key - quotient(key, p.paging.page_size) * p.paging.page_size.value;
-      const bool live = key < work.key_end;
+      const bool live = is_live(key, turn);
       sources[turn] = {slot_address(p.k, pages[turn], slot, work.kv_head),
                        slot_address(p.v, pages[turn], slot, work.kv_head), live};
     }
@@ -113,11 +122,11 @@ DEVICE auto& widened(StageRing<Fp8, InRegisters>& ring, int stage) {
 
 // Call from all threads, once the step's copies have landed.
 template <class Loop>
-DEVICE auto& ready_operands(const AttentionParams& p, const Work& work, Loop& loop, int step) {
+DEVICE auto& ready_operands(const AttentionParams& p, const Work& work, Loop& loop, int step, const KeyStep& keys) {
   auto& operands = widened(loop.ring, step % kStages);
   if constexpr (kFusedRope) {
     if (step == 0) loop.rope.rotate_queries(p, work, loop.q);
-    loop.rope.rotate_keys(p, work, operands.k, work.key_begin + step * kKeys);
+    loop.rope.rotate_keys(p, operands.k, keys.first_key, keys.end_key);
     __syncthreads();
   }
   return operands;

@@ -4,7 +4,7 @@
 #include "common/tile.cuh"
 
 constexpr int kQkDim = QK_DIM, kVDim = V_DIM;
-constexpr bool kMla = MLA, kFp8Cache = FP8_CACHE, kFusedRope = FUSED_ROPE;
+constexpr bool kMla = MLA, kFp8Cache = FP8_CACHE, kFusedRope = FUSED_ROPE, kGeneralMasks = GENERAL_MASKS;
 
 // Warps divide a step's work by rows, by keys and by output channels. Warps that differ only in their
 // channels compute the same scores: 16 x 512 outputs would not fit one warp's registers.

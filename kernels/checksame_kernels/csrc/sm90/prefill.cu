@@ -15,7 +15,7 @@ class Consumer {
   const int side;  // 0 or 1
   int turn = -1, first_key, steps_left;
   Ring k_ring, v_ring;
-  KeySpan spans[2];
+  KeyRange ranges[2];
   OnlineSoftmax softmax;
   float decay[2];
   uint32_t queries[kQueriesInRegisters ? kQkDim / 16 : 1][4], weights[kKeys / 16][4];
@@ -34,7 +34,7 @@ class Consumer {
     const Task& task = shared.tasks[turn % kTaskSlots];
     first_key = task.first_key, steps_left = uniform(task.steps);
     if (!steps_left) return false;
-    for (int half = 0; half < 2; ++half) spans[half] = visible_keys(p, task.work, first_row() + lane_row(half));
+    for (int half = 0; half < 2; ++half) ranges[half] = visible_keys(p, task.work, first_row() + lane_row(half));
     softmax = {};
     if constexpr (kQueriesInRegisters) {
       const int lane = threadIdx.x % 32;
@@ -88,7 +88,7 @@ class Consumer {
     if constexpr (!kQueriesInRegisters) shared.q_released.arrive_warp(steps_left == 0);
 
     if constexpr (kSoftCap) scores.each([&](float& x, int, int) { x = fast_tanh(x * p.score_scale); });
-    if (first_key < spans[1].first || first_key + kKeys - 1 > spans[0].last) mask_scores(scores, first_key, spans);
+    if (first_key < ranges[1].first || first_key + kKeys - 1 > ranges[0].last) mask_scores(scores, first_key, ranges);
     softmax.absorb(scores, kSoftCap ? p.cap : p.score_scale, decay);
     first_key += kKeys;
     pin(scores);

@@ -47,7 +47,7 @@ DEVICE void convert_keys(const AttentionParams& p, SharedMemory& shared, const T
   if constexpr (kFp8Cache) widen_rows(shared.k.stages[stage]);
   if constexpr (kFusedRope) {
     sync_named(kLoaderBarrier, kWarpgroup);
-    shared.rope.rotate_keys(p, task.work, shared.k.stages[stage], task.first_key + step * kKeys);
+    shared.rope.rotate_keys(p, shared.k.stages[stage], task.first_key + step * kKeys, task.work.key_end);
   }
   shared.k_barriers.landed[stage].arrive_if(true);
 }

@@ -7,13 +7,15 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/estimate.h"
-#include "common/ordering.h"
-#include "common/scan.h"
+#include "planner/estimate.h"
+#include "planner/masks.h"
+#include "planner/ordering.h"
+#include "planner/scan.h"
+#include "planner/visible_keys.h"
 
 namespace {
 
-constexpr int kHeaderWords = sizeof(PlanHeader) / 4, kItemWords = sizeof(WorkItem) / 4;
+constexpr int kHeaderWords = sizeof(PlanHeader) / 4, kItemWords = sizeof(WorkItem) / 4, kStepWords = sizeof(SparseStep) / 4;
 constexpr int kMaxSplits = 128;
 constexpr int kInvariantKeys = 2048, kInvariantSplits = 16, kInvariantQueries = 4;
 
@@ -33,10 +35,13 @@ std::vector<Tile> cut_tiles(const Job& job) {
       item.key_begin = job.window_left < 0 ? 0 : std::clamp(first - job.window_left, 0, item.key_end);
       item.page_offset = job.kv_indptr[request] * job.page_words;
       item.next = -1;
-      tiles.push_back({item, ceil_div(item.key_end - item.key_begin, job.keys), queries, request});
+      Tile& tile = tiles.emplace_back(Tile{item, queries, request});
+      if (job.masks) find_visible_keys(job, tile);
+      tile.steps = ceil_div(tile.whole.key_end - tile.whole.key_begin, job.keys) + tile.sparse_steps.size();
     }
   }
-  std::stable_sort(tiles.begin(), tiles.end(), [](const Tile& a, const Tile& b) { return a.steps > b.steps; });
+  const auto longer = [](const Tile& a, const Tile& b) { return a.steps > b.steps; };
+  if (!std::is_sorted(tiles.begin(), tiles.end(), longer)) std::stable_sort(tiles.begin(), tiles.end(), longer);
   return tiles;
 }
 
@@ -48,14 +53,17 @@ int first_step(const Tile& tile, int split) { return int64_t{tile.steps} * split
 
 Summary measure(const Job& job, const std::vector<Tile>& tiles) {
   Summary summary = {};
-  int64_t counters = 0;
+  int64_t counters = 0, list_words = 0;
   for (const Tile& tile : tiles) {
     summary.items += tile.splits;
+    if (!tile.sparse_steps.empty()) list_words += tile.splits + tile.sparse_steps.size() * kStepWords;
     if (tile.splits == 1) continue;
     summary.partial_rows += int64_t{tile.splits} * tile.whole.rows * job.kv_heads;
     counters += job.kv_heads;
   }
-  summary.pages_offset = (kHeaderWords + summary.items * kItemWords + counters + 3) / 4 * 4;
+  summary.steps_offset = kHeaderWords + summary.items * kItemWords + counters;
+  summary.masks_offset = (summary.steps_offset + list_words + 3) / 4 * 4;
+  summary.pages_offset = summary.masks_offset + job.mask_words;
   summary.words = summary.pages_offset + int64_t{job.kv_indptr[job.requests]} * job.page_words;
   return summary;
 }
@@ -110,20 +118,34 @@ void split_tiles(const Job& job, std::vector<Tile>& tiles) {
   }
 }
 
+// Gives a work item its share of the tile's keys. Sparse steps are written at `list_offset`, which moves on.
+void assign_keys(const Job& job, const Tile& tile, Item& item, int32_t* words, int& list_offset) {
+  const int begin = first_step(tile, item.split), end = first_step(tile, item.split + 1);
+  const int dense = tile.steps - tile.sparse_steps.size();
+  const auto key_at = [&](int step) { return step < dense ? tile.whole.key_begin + step * job.keys : tile.whole.key_end; };
+  item.steps = end - begin, item.key_begin = key_at(begin), item.key_end = key_at(end);
+  if (end <= dense) return;
+  const int first = std::max(begin - dense, 0), count = end - dense - first;
+  item.steps_offset = list_offset;
+  words[list_offset] = count;
+  memcpy(words + list_offset + 1, &tile.sparse_steps[first], count * sizeof(SparseStep));
+  list_offset += 1 + count * kStepWords;
+}
+
+// Writes the plan up to its mask section, into zeroed words.
 void write_plan(const Job& job, const std::vector<Tile>& tiles, const Summary& summary, int32_t* words) {
-  std::vector<WorkItem> items;
-  PlanHeader header = {static_cast<int32_t>(summary.items), 0, 0};
-  int partial = 0, counter = kHeaderWords + summary.items * kItemWords;
+  Items items;
+  items.reserve(summary.items);
+  PlanHeader header = {static_cast<int32_t>(summary.items), 0, 0, static_cast<int32_t>(summary.masks_offset)};
+  int partial = 0, counter = kHeaderWords + summary.items * kItemWords, list_offset = summary.steps_offset;
   for (const Tile& tile : tiles) {
-    WorkItem item = tile.whole;
+    Item item = {tile.whole};
     item.page_offset += summary.pages_offset;
     item.splits = tile.splits;
     item.first_partial = partial;
     item.counter_offset = counter;
     for (item.split = 0; item.split < tile.splits; ++item.split) {
-      item.key_begin = tile.whole.key_begin + first_step(tile, item.split) * job.keys;
-      item.key_end = std::min(tile.whole.key_end, tile.whole.key_begin + first_step(tile, item.split + 1) * job.keys);
-      items.push_back(item);
+      assign_keys(job, tile, items.emplace_back(item), words, list_offset);
     }
     if (tile.splits == 1) continue;
     header.split_items += tile.splits;
@@ -131,22 +153,30 @@ void write_plan(const Job& job, const std::vector<Tile>& tiles, const Summary& s
     counter += job.kv_heads;
   }
   put_in_order(job, items);
-  memset(words, 0, 4 * summary.pages_offset);
   memcpy(words, &header, sizeof(header));
-  std::copy_n(reinterpret_cast<const char*>(items.data()), items.size() * sizeof(WorkItem),
-              reinterpret_cast<char*>(words + kHeaderWords));
+  for (size_t i = 0; i < items.size(); ++i) {
+    memcpy(words + kHeaderWords + i * kItemWords, static_cast<const WorkItem*>(&items[i]), sizeof(WorkItem));
+  }
 }
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) int32_t scan(Scan* table) { return is_sound(*table); }
+#define EXPORT extern "C" __attribute__((visibility("default")))
 
-// Fills `summary`, and if the plan fits in `room` words writes all of it but the page list.
-extern "C" __attribute__((visibility("default"))) void plan(const Job* job, Summary* summary, int32_t* words,
-                                                            int64_t room, int32_t with_estimate) {
+EXPORT int32_t scan(Scan* table) { return copy_and_check(*table); }
+
+EXPORT void write_masks(const MaskJob* job, int32_t* section) { write_mask_section(*job, section); }
+
+// Fills `summary`, and returns the plan's first `masks_offset` words, which last until this thread's next call.
+// Returns null if the plan is too long for 32-bit offsets.
+EXPORT const int32_t* plan(const Job* job, Summary* summary) {
+  thread_local std::vector<int32_t> words;
   std::vector<Tile> tiles = cut_tiles(*job);
   split_tiles(*job, tiles);
   *summary = measure(*job, tiles);
-  if (with_estimate) summary->nanoseconds = estimate(*job, tiles);
-  if (summary->words <= room) write_plan(*job, tiles, *summary, words);
+  if (summary->words > INT32_MAX) return nullptr;
+  if (job->with_estimate) summary->nanoseconds = estimate(*job, tiles);
+  words.assign(summary->masks_offset, 0);
+  write_plan(*job, tiles, *summary, words.data());
+  return words.data();
 }

@@ -6,16 +6,9 @@
 #include <queue>
 #include <vector>
 
-#include "common/job.h"
-#include "common/plan.h"
+#include "planner/tile.h"
 
 constexpr double kPairedSlowdown = 1.3;
-
-struct Tile {
-  WorkItem whole;
-  int steps, queries, request;
-  int splits = 1;
-};
 
 // The device's time for all steps of one KV head. A request's later tiles find its keys in L2.
 inline double device_time(const Job& job, const std::vector<Tile>& tiles) {
@@ -23,7 +16,7 @@ inline double device_time(const Job& job, const std::vector<Tile>& tiles) {
   std::vector<bool> seen(job.requests);
   for (const Tile& tile : tiles) {
     steps += tile.steps;
-    if (!seen[tile.request]) distinct_keys += tile.whole.key_end - tile.whole.key_begin;
+    if (!seen[tile.request]) distinct_keys += tile.whole.key_end - tile.whole.key_begin + tile.sparse_steps.size() * job.keys;
     seen[tile.request] = true;
   }
   return std::max(steps * job.costs.step_shared, distinct_keys / job.keys * job.costs.step_memory);

@@ -6,14 +6,16 @@
 #include <unordered_map>
 #include <vector>
 
-#include "common/job.h"
+#include "planner/job.h"
 #include "common/plan.h"
 
-using Items = std::vector<WorkItem>;
+struct Item : WorkItem {
+  int steps;
+};
 
-inline int steps_of(const Job& job, const WorkItem& item) { return ceil_div(item.key_end - item.key_begin, job.keys); }
+using Items = std::vector<Item>;
 
-inline double time_of(const Job& job, const WorkItem& item) { return job.costs.item + steps_of(job, item) * job.costs.step; }
+inline double time_of(const Job& job, const Item& item) { return job.costs.item + item.steps * job.costs.step; }
 
 // Each item goes to the worker that is free first.
 inline void deal(const Job& job, Items& items) {
@@ -35,14 +37,14 @@ inline void deal(const Job& job, Items& items) {
 inline void group_by_request(const Job& job, Items& items) {
   constexpr int kWaves = 6;
   std::unordered_map<int, int> items_of, group_of;  // by a request's first token
-  for (const WorkItem& item : items) ++items_of[item.first_token];
+  for (const Item& item : items) ++items_of[item.first_token];
   const int64_t groups = std::max<int64_t>(1, items.size() * job.kv_heads / (kWaves * job.workers));
   int64_t placed = 0;
-  for (const WorkItem& item : items) {
+  for (const Item& item : items) {
     if (group_of.emplace(item.first_token, placed * groups / items.size()).second) placed += items_of[item.first_token];
   }
   std::vector<Items> grouped(groups);
-  for (const WorkItem& item : items) grouped[group_of[item.first_token]].push_back(item);
+  for (const Item& item : items) grouped[group_of[item.first_token]].push_back(item);
   items.clear();
   for (const Items& group : grouped) items.insert(items.end(), group.begin(), group.end());
 }
@@ -52,18 +54,18 @@ inline void group_by_request(const Job& job, Items& items) {
 inline void blend(const Job& job, Items& items) {
   Items lists[2];
   double totals[2] = {};
-  for (const WorkItem& item : items) {
+  for (const Item& item : items) {
     const bool decodes = item.first_row == 0 && item.rows < job.rows / 2;
     lists[decodes].push_back(item);
     totals[decodes] += time_of(job, item);
   }
   group_by_request(job, lists[0]);
   const double duration = (totals[0] + totals[1]) * job.kv_heads / job.workers;
-  std::vector<std::pair<double, WorkItem>> starts;
+  std::vector<std::pair<double, Item>> starts;
   for (int list = 0; list < 2; ++list) {
     const double window = lists[list].empty() ? 0 : std::max(duration - time_of(job, lists[list].back()), 0.0);
     double done = 0;
-    for (const WorkItem& item : lists[list]) {
+    for (const Item& item : lists[list]) {
       starts.push_back({std::min(window * done / totals[list], duration - time_of(job, item)), item});
       done += time_of(job, item);
     }
@@ -73,7 +75,7 @@ inline void blend(const Job& job, Items& items) {
 }
 
 inline void put_in_order(const Job& job, Items& items) {
-  const auto longer = [&](const WorkItem& a, const WorkItem& b) { return steps_of(job, a) > steps_of(job, b); };
+  const auto longer = [](const Item& a, const Item& b) { return a.steps > b.steps; };
   if (!std::is_sorted(items.begin(), items.end(), longer)) std::stable_sort(items.begin(), items.end(), longer);
   if (job.order == kDealt) deal(job, items);
   if (job.order == kBlended) blend(job, items);

@@ -13,7 +13,7 @@ struct Scan {
   int64_t owned, max_queries, max_page;  // results
 };
 
-inline bool is_sound(Scan& scan) {
+inline bool copy_and_check(Scan& scan) {
   const int64_t n = scan.requests;
   int32_t *kv_lens = std::copy_n(scan.kv_indptr, n + 1, std::copy_n(scan.qo_indptr, n + 1, scan.copy));
   bool sound = scan.qo_indptr[0] == 0 && scan.kv_indptr[0] == 0 && scan.kv_indptr[n] <= scan.entry_count;
