@@ -10,7 +10,7 @@ import sys
 
 from checksame.fuzz import Budget, Campaign, Scope
 from checksame.running.isolation import IsolatedRunner
-from checksame.running.jobs import default_jobs
+from checksame.running.pool import default_jobs
 
 
 def main(backend: str = "torch", seconds: str = "20", head_dim: str = "", jobs: str = "") -> None:

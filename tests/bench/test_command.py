@@ -70,7 +70,7 @@ def test_no_failure_is_timed_or_ends_the_run(bench):
         "right_once": "the output of the timed calls",
         "raises": "KeyError",
         "declines": "not today",
-        "crashes": "exit status 7",
+        "crashes": "exited with status 7",
         "hangs": "no result within 2 s",
     }
     result, timings = bench([*failures, "right"], "--timeout=2")

@@ -20,18 +20,19 @@ def test_our_kernels_are_captured_for_one_shape_after_another(monkeypatch):
     assert list(benchmark.unavailable) == ["flashmla"]
 
 
-def test_a_crash_excuses_its_group_and_an_interruption_keeps_the_times(monkeypatch):
+def test_a_crash_skips_its_group_and_an_interruption_keeps_the_times(monkeypatch):
     works = [Work(shape, shape[0], 1, 1) for shape in ("a1", "a2", "b1", "b2")]
 
-    def messages(job, done):
+    def messages(measure, timeout):
+        _, done = measure.args
         yield Benchmark(Machine("CPU", 1, 1, 1), {"mine": ""}, works)
         for shape in (work.shape for work in works if (work.shape, "mine") not in done):
             yield Starting(shape, "mine")
             if shape != "b1":
-                raise KeyboardInterrupt if shape == "b2" else supervisor._Lost("crashed")
+                raise KeyboardInterrupt if shape == "b2" else supervisor.WorkerLost("crashed")
             yield Timing(shape, "mine", "pass", run_us=1.0)
 
-    monkeypatch.setattr(supervisor, "_messages", messages)
+    monkeypatch.setattr(supervisor, "run_in_worker", messages)
     benchmark = supervisor.run_benchmark(Job())
     assert [timing.status for timing in benchmark.timings] == ["fail", "unsupported", "pass"]
     assert benchmark.interrupted

@@ -73,7 +73,7 @@ def test_the_fork_server_does_not_touch_cuda():
     code = (
         "import torch\n"
         "torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None\n"
-        "import checksame.running.worker"
+        "import checksame.running.isolation"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

@@ -41,7 +41,7 @@ class Job:
     backends: tuple[str, ...] = ()  # none: those of `defaults` that are available
     device: str | None = None
     repeats: int = 30
-    timeout: float = 600.0  # seconds for one backend on one shape, compilation included
+    timeout: float = 600.0  # seconds for one backend on one shape, compiling aside
     defaults: tuple[str, ...] = ()  # none: ours and the peers
 
 

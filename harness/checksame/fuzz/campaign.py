@@ -16,7 +16,7 @@ from checksame.fuzz.shrinking import Shrinker
 from checksame.fuzz.stream import Source, stream
 from checksame.fuzz.tally import Summary, Tally
 from checksame.problem import Case
-from checksame.running.jobs import run_all
+from checksame.running.pool import run_all
 from checksame.running.runner import Runner
 
 _MOST_REPEATS = 2000  # in a row, before the cases count as used up

@@ -7,7 +7,7 @@ from typing import Any
 from checksame.backends import Contract
 from checksame.errors import ChecksameError
 from checksame.problem.case import FEATURES, OPTIONS
-from checksame.running.jobs import WORKER_BYTES
+from checksame.running.pool import WORKER_BYTES
 from checksame.spelling import suggestion
 
 

@@ -12,7 +12,7 @@ from checksame.mutants.edited import Edited
 from checksame.mutants.kinds import Mutant
 from checksame.mutants.rivals import HANG_SECONDS
 from checksame.running.isolation import IsolatedRunner
-from checksame.running.jobs import default_jobs
+from checksame.running.pool import default_jobs
 from checksame.running.runner import Runner
 from checksame_kernels import unavailable_reason
 

@@ -1,11 +1,9 @@
-"""Runs the other projects' suites on mutants, in a process that may crash or hang."""
+"""Runs other projects' test suites on the mutants, in a worker process that may crash or hang."""
 
-import multiprocessing
 import random
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import cache, partial
 
 import torch
 
@@ -16,6 +14,8 @@ from checksame.fuzz import Limits
 from checksame.fuzz.cases import Space, draw_case
 from checksame.mutants.kinds import Mutant
 from checksame.mutants.suites import SUITES, Example, Suite, plain
+from checksame.running.worker import WorkerLost, run_in_worker
+from checksame.running.worker_main import Link
 
 HANG_SECONDS = 5.0
 
@@ -28,53 +28,30 @@ def run_suite(
     device: torch.device,
     on_example: Callable[[int], None] = lambda number: None,
 ) -> dict[str, int]:
-    """For each mutant that the suite catches, the number of the example. A crash or a hang is a catch."""
+    """Return the number of the example at which the suite catches each mutant. A crash or a hang counts."""
     caught: dict[str, int] = {}
-    context, number = multiprocessing.get_context("spawn"), 1
+    number = 1
     while left := [mutant for mutant in mutants if mutant.name not in caught]:
-        receiver, sender = context.Pipe(duplex=False)
-        arguments = (sender, suite, left, range(number, examples + 1), seed, str(device))
-        process = context.Process(target=_work, args=arguments, daemon=True)
-        process.start()
-        sender.close()
+        job = partial(_try_mutants, suite, left, range(number, examples + 1), seed, str(device))
+        name, state = "", "passed"
         try:
-            stuck = _follow(receiver, caught, on_example)
-        finally:
-            process.kill()
-            process.join()
-            receiver.close()
-        if stuck is None:
+            with closing(run_in_worker(job, HANG_SECONDS)) as messages:
+                for name, number, state in messages:
+                    on_example(number)
+                    if state == "caught":
+                        caught[name] = number
             break
-        name, number = stuck
-        caught[name] = number
+        except WorkerLost as lost:
+            if state != "running":
+                raise ChecksameError(f"outside any mutant, {lost}") from None
+            caught[name] = number
     return caught
 
 
-def _follow(
-    receiver: Connection, caught: dict[str, int], on_example: Callable[[int], None]
-) -> tuple[str, int] | None:
-    """None at the end; else the mutant and the example on which the process was lost."""
-    running: tuple[str, int] | None = None
-    with suppress(EOFError):
-        while running is None or receiver.poll(HANG_SECONDS):
-            match receiver.recv():
-                case ("running", name, number):
-                    running = (name, number)
-                    on_example(number)
-                case ("ran",):
-                    running = None
-                case ("caught", name, number):
-                    caught[name] = number
-                case ("done",):
-                    return None
-    if running is None:
-        raise ChecksameError("the process that runs the suites ended outside any mutant")
-    return running
-
-
-def _work(
-    sender: Connection, name: str, mutants: list[Mutant], numbers: range, seed: int, where: str
-) -> None:
+def _try_mutants(
+    name: str, mutants: list[Mutant], numbers: range, seed: int, where: str, link: Link
+) -> Iterator[tuple[str, int, str]]:
+    """Runs in the worker. Yields (mutant, example, state) before and after each test."""
     suite, device = SUITES[name], choose_device(where)
 
     @cache
@@ -89,13 +66,13 @@ def _work(
                 continue
             for mutant in [mutant for mutant in mutants if mutant.original is original]:
                 backend = loaded(mutant.kernel)
-                sender.send(("running", mutant.name, number))
+                yield mutant.name, number, "running"
+                link.note_call("the test")
                 accepted = _accepts(suite, backend, example)
-                sender.send(("ran",))
+                link.note_call(None)
+                yield mutant.name, number, "passed" if accepted else "caught"
                 if not accepted:
-                    sender.send(("caught", mutant.name, number))
                     mutants.remove(mutant)
-    sender.send(("done",))
 
 
 def _accepts(suite: Suite, backend: Backend, example: Example) -> bool:

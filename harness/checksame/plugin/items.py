@@ -1,9 +1,9 @@
 """The suite's two kinds of test. Each leaves a record of plain values, for the controller's summary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -23,9 +23,6 @@ from checksame.report.fuzz.terminal import FuzzReport
 from checksame.report.text import printable
 from checksame.running.runner import Runner
 
-if TYPE_CHECKING:
-    from checksame.plugin.suite import BackendTests
-
 PROPERTIES = ("output", *FUZZED, "steps")
 _LACKS = {
     "stream": "needs a GPU",
@@ -39,21 +36,23 @@ def scope_of(choices: Choices) -> Scope:
 
 
 class _Test(pytest.Item):
-    def __init__(self, *, name: str, parent: "BackendTests", **node: Any) -> None:
+    def __init__(
+        self, *, name: str, parent: pytest.Collector, runner: Callable[[], Runner], **node: Any
+    ) -> None:
         # An id that pytest derives keeps the brackets in the name, and --lf then fails to match it.
         super().__init__(name, parent, nodeid=f"{parent.nodeid}::{name}", **node)
-        self._backend, self._choices = parent, self.config.stash[CHOICES]
+        self._backend, self._runner, self._choices = parent.name, runner, self.config.stash[CHOICES]
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.config.rootpath / "checksame", 0, f"{self._backend.name} {self.name}"
+        return self.config.rootpath / "checksame", 0, f"{self._backend} {self.name}"
 
     def runtest(self) -> None:
         self._record = self.stash[RECORD] = Record(
-            backend=self._backend.name, device="", seed=None, compared=0, unchecked={}, findings=[], files={}
+            backend=self._backend, device="", seed=None, compared=0, unchecked={}, findings=[], files={}
         )
         require_gpu_unless_optional(self._choices)
         try:
-            runner = self._backend.runner()
+            runner = self._runner()
             if runner.broken:
                 pytest.fail(runner.broken, pytrace=False)
             emulated = label(runner.backends[0]).removeprefix(runner.backends[0].name)

@@ -60,9 +60,9 @@ class BackendTests(pytest.Collector):
             name = printable(selected.case.name)
             seen[name] += 1
             name += f"-{seen[name]}" * (seen[name] > 1)
-            yield CaseTest.from_parent(self, name=f"case[{name}]", selected=selected)
+            yield CaseTest.from_parent(self, name=f"case[{name}]", runner=self.runner, selected=selected)
         for name in PROPERTIES:
-            yield FuzzTest.from_parent(self, name=f"fuzz[{name}]", subject=name)
+            yield FuzzTest.from_parent(self, name=f"fuzz[{name}]", runner=self.runner, subject=name)
 
     def runner(self) -> Runner:
         if self._runner is None and not self._unavailable:

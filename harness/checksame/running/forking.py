@@ -1,6 +1,7 @@
-"""Starts worker processes from a server that has imported torch, and has touched neither GPU nor threads.
+"""Starts worker processes from a fork server that has imported torch but used neither GPU nor threads.
 
-A new worker then costs a fork. This module imports no torch, so the server can start beside that import.
+A new worker then costs only a fork. This module imports no torch, so the server's import of it can run in
+parallel with the caller's.
 """
 
 import multiprocessing
@@ -15,13 +16,13 @@ CONTEXT = multiprocessing.get_context("forkserver")
 
 
 def warm_up() -> None:
-    """Returns at once."""
-    CONTEXT.set_forkserver_preload(["checksame.running.worker"])
+    """Start the fork server, without waiting for it."""
+    CONTEXT.set_forkserver_preload(["checksame.running.isolation"])
     forkserver.ensure_running()
 
 
 def start(target: Callable[..., None], *arguments: Any) -> BaseProcess:
-    """The worker does not run the caller's main script again, so that needs no `__main__` guard."""
+    """Start a process. It does not import the caller's main script, so that needs no `__main__` guard."""
     warm_up()
     process = CONTEXT.Process(target=target, args=arguments, daemon=True)
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")

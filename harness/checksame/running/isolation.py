@@ -1,19 +1,22 @@
 """A runner whose backends live in a worker process. A crash or a hang is a finding, and costs a restart."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from checksame.backends import Contract
 from checksame.backends.kernel import Backend
 from checksame.checks.results import CaseResult, Finding, Result
 from checksame.errors import ChecksameError
 from checksame.problem import Case
 from checksame.running.known import KnownFault
-from checksame.running.process import Lost, Worker
 from checksame.running.runner import Runner, Setup, Witness
+from checksame.running.triage import match_known
+from checksame.running.worker import Worker, WorkerLost
+from checksame.running.worker_main import Link, picklable
 
 _T = TypeVar("_T")
 
@@ -40,28 +43,28 @@ class IsolatedRunner(Runner):
     def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str]) -> Setup:
         self._options = {"backends": backends, "device": wanted, "also": also}
         self._options |= {"strict": self.strict, "known": self.known}
-        self._worker = Worker(self._options)
+        self._worker = self._new_worker()
         return self._loaded(self._worker)
+
+    def _new_worker(self) -> Worker:
+        return Worker(partial(_serve, self._options))
 
     def _loaded(self, worker: Worker) -> Setup:
         try:
-            setup, _ = worker.answer(float("inf"))
-            if isinstance(setup, Exception):
-                raise setup
+            setup: Setup = worker.receive(float("inf"))
         except BaseException as error:
             self.close()
-            if isinstance(error, Lost):
+            if isinstance(error, WorkerLost):
                 raise ChecksameError(f"while loading the backends, {error}") from None
             raise
-        assert isinstance(setup, Setup)
         return setup
 
     def _living(self) -> Worker:
         """One loss makes another likely, so from then on a spare loads its backends meanwhile."""
         if self._worker is None:
-            self._worker, self._spare = self._spare or Worker(self._options), None
+            self._worker, self._spare = self._spare or self._new_worker(), None
             self._loaded(self._worker)
-            self._spare = Worker(self._options)
+            self._spare = self._new_worker()
         return self._worker
 
     def _drop_worker(self) -> None:
@@ -82,7 +85,7 @@ class IsolatedRunner(Runner):
     def others(self, count: int) -> list["IsolatedRunner"]:
         """Like `another`, but they load at once. Fewer if a backend holds something of which there is one."""
         runners, loaded = [copy(self) for _ in range(count)], []
-        workers = [Worker(self._options) for _ in runners]
+        workers = [self._new_worker() for _ in runners]
         for runner, worker in zip(runners, workers, strict=True):
             runner._worker, runner._spare = worker, None
             with suppress(ChecksameError):
@@ -94,13 +97,13 @@ class IsolatedRunner(Runner):
         raise ChecksameError(f"{name} lives in a worker process: reach it through runner.call")
 
     def _ask(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._living().ask(function, arguments)
+        self._living().send((function, arguments))
 
     def _answer(self) -> tuple[Any, int]:
         """The value; and if the GPU was lost on the way, the place from 1 of the backend that did it."""
         worker = self._living()
         try:
-            value, lost_the_gpu = worker.answer(self.timeout)
+            value, lost_the_gpu = worker.receive(self.timeout)
         except BaseException:  # after Ctrl-C too: its answer would be taken for the next one
             self._drop_worker()
             raise
@@ -110,14 +113,16 @@ class IsolatedRunner(Runner):
             self._drop_worker()
         if isinstance(value, Exception):
             last_line = str(value).strip().rpartition("Error: ")[2].partition("\n")[0]
-            raise Lost("crash", f"the GPU was left unusable: {last_line}", culprit) if culprit else value
+            raise (
+                WorkerLost(f"the GPU was left unusable: {last_line}", "crash", culprit) if culprit else value
+            )
         return value, culprit
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         self._ask(function, *arguments)
         try:
             value: _T = self._answer()[0]
-        except Lost as lost:
+        except WorkerLost as lost:
             raise ChecksameError(f"the worker was lost: {lost}") from None
         return value
 
@@ -144,7 +149,7 @@ class IsolatedRunner(Runner):
 
     def done(self) -> bool:
         """Whether the worker has answered what was submitted, or is lost."""
-        return self._living().done(self.timeout)
+        return self._living().ready(self.timeout)
 
     def _collect(
         self, case: Case, names: list[str], ask: Callable[[list[str]], None], witnessed: bool
@@ -155,7 +160,7 @@ class IsolatedRunner(Runner):
         while True:
             try:
                 answer, culprit = self._answer()
-            except Lost as lost:
+            except WorkerLost as lost:
                 name = self.backends[lost.backend - 1].name if lost.backend else ""
                 if name not in left:
                     raise ChecksameError(f"before any kernel ran on this case, {lost}") from None
@@ -174,19 +179,40 @@ class IsolatedRunner(Runner):
         return replace(ran, results={name: results[name] for name in names})
 
     @staticmethod
-    def _result_of(lost: Lost, name: str, case: Case) -> Result:
+    def _result_of(lost: WorkerLost, name: str, case: Case) -> Result:
         if lost.how == "killed":
             return Result(name, "unsupported", "its process was killed, as for want of memory")
         return Result(name, "fail", finding=Finding(name, lost.how, str(lost), case, cause=lost.how))
 
     def _listed(self, result: Result) -> Result:
         version = next(info.version for info in self.backends if info.name == result.backend)
-        for fault in self.known:
-            if result.finding and fault.matches(result.finding, version):
-                return replace(result, outcome="known", finding=replace(result.finding, known=fault.title))
-        return result
+        return match_known(result, version, self.known, lambda cured: Result(result.backend, "pass"))
 
 
 def wait_for_any(runners: Iterable[IsolatedRunner]) -> None:
     """Until one of them has answered, or for a moment."""
     Worker.wait_for_any(runner._living() for runner in runners)
+
+
+def _serve(options: dict[str, Any], link: Link) -> Iterator[Any]:
+    """Runs in the worker. Yields the Setup, then (value, whether the GPU is lost) for each request."""
+    runner = Runner(**options)
+    for number, info in enumerate(runner.backends, start=1):
+        runner.backend(info.name).on_call = partial(link.note_call, backend=number)
+    backends = [replace(info, contract=_picklable_contract(info.contract)) for info in runner.backends]
+    yield replace(runner.setup, backends=backends)
+    while True:
+        function, arguments = link.receive()
+        try:
+            answer = function(runner, *arguments)
+        except Exception as error:
+            answer = picklable(error)
+            runner.gpu_is_lost("a kernel")
+        yield answer, bool(runner.broken)
+
+
+def _picklable_contract(contract: Contract) -> Contract:
+    """Drop `declines`, which is the backend's own code and stays in the worker."""
+    lists = {name: getattr(contract, name) for name in ("head_dims", "page_sizes", "groups", "same_bits")}
+    plain: dict[str, Any] = {name: tuple(items) for name, items in lists.items() if items is not None}
+    return replace(contract, declines=None, **plain)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import Any, Self, TypeVar
 
@@ -10,16 +11,15 @@ import torch
 
 from checksame.backends.kernel import Backend, Output
 from checksame.backends.registry import choose_device, resolve
-from checksame.checks.flows import FLOW_CHECKS
-from checksame.checks.results import BackendInfo, CaseResult, Finding, Result
+from checksame.checks.results import BackendInfo, CaseResult, Result
 from checksame.checks.table import checks_of
-from checksame.checks.trial import Problem, Trial
-from checksame.judge.explain import explain
+from checksame.checks.trial import Problem
 from checksame.problem import Case
 from checksame.problem.memory import has_vast_pool, is_out_of_memory
 from checksame.problem.size import memory_free, memory_needed, require_room
 from checksame.running.attempt import attempt
 from checksame.running.known import KnownFault, load_faults
+from checksame.running.triage import explained, match_known
 
 _T = TypeVar("_T")
 # Sees a case's tensors where they live, and gives something plain.
@@ -129,13 +129,14 @@ class Runner:
                 results[backend.name] = Result(backend.name, "unsupported", refusal)
             else:
                 problem = problem or Problem(case, self.device)
-                result, trial = attempt(problem, backend, self.strict)
-                if trial and (differences or witness):
-                    outputs[backend.name] = trial.output
-                if result.finding:
-                    result = self._after_failure(result, trial, explaining, self.known)
+                result, output = self._attempt(problem, backend, explaining)
+                if output and (differences or witness):
+                    outputs[backend.name] = output
+                del output
+                if not self.broken:
+                    retry = partial(self._retry, backend, explaining)
+                    result = match_known(result, backend.version, self.known, retry)
                 results[backend.name] = result
-                del trial
         if self.broken or not problem:
             return CaseResult(case, results, {})
         pairs = _differences(problem, outputs) if differences else {}
@@ -145,41 +146,23 @@ class Runner:
         scarce = has_vast_pool(case) and memory_needed(case) > memory_free(self.device)
         return "ran out of memory" if scarce else None
 
-    def _after_failure(
-        self, result: Result, trial: Trial | None, explaining: bool, faults: Sequence[KnownFault]
-    ) -> Result:
-        finding, backend = result.finding, self._backends[result.backend]
-        assert finding
-        if self.gpu_is_lost(backend.name):
-            return result
-        listed = [fault for fault in faults if fault.covers(finding, backend.version)]
-        if explaining or any(fault.causes for fault in listed):
-            result.finding = finding = _explained(finding, backend, trial)
-            if self.gpu_is_lost(backend.name):
-                return result
-        for fault in listed:
-            if fault.matches(finding, backend.version):
-                others = [other for other in faults if other is not fault]
-                hidden = self._beneath(fault, finding, explaining, others)
-                known = replace(result, outcome="known", finding=replace(finding, known=fault.title))
-                return hidden or known
-        return result
+    def _attempt(self, problem: Problem, backend: Backend, explaining: bool) -> tuple[Result, Output | None]:
+        """Run the case's checks. Explain a failure on request, or if a known fault asks for its cause."""
+        result, trial = attempt(problem, backend, self.strict)
+        if (finding := result.finding) and not self.gpu_is_lost(backend.name):
+            needs_cause = any(fault.causes and fault.covers(finding, backend.version) for fault in self.known)
+            if explaining or needs_cause:
+                result.finding = explained(finding, backend, trial)
+                self.gpu_is_lost(backend.name)
+        return result, trial.output if trial else None
 
-    def _beneath(
-        self, fault: KnownFault, finding: Finding, explaining: bool, others: Sequence[KnownFault]
-    ) -> Result | None:
-        """The failure that remains once the listed fault's trigger is taken away, if one does."""
-        backend, cured = self._backends[finding.backend], fault.cure(finding.subject)
-        if cured is None or backend.contract.refusal(cured):
-            return None
-        if cured.unused != finding.subject.unused:  # the poison check would put the trigger back
-            cured = replace(cured, checks=tuple(name for name in cured.checks if name != "poison"))
-        result, trial = attempt(Problem(cured, self.device), backend, self.strict)
-        if result.finding:
-            result = self._after_failure(result, trial, explaining, others)
-        return result if result.outcome == "fail" else None
+    def _retry(self, backend: Backend, explaining: bool, case: Case) -> Result:
+        if refusal := self.broken or backend.contract.refusal(case):
+            return Result(backend.name, "unsupported", refusal)
+        return self._attempt(Problem(case, self.device), backend, explaining)[0]
 
     def gpu_is_lost(self, suspect: str) -> bool:
+        """Return whether CUDA now refuses this process; if so, `broken` blames `suspect`."""
         if self.device.type == "cuda":
             try:
                 torch.ones(1, device=self.device).item()
@@ -201,19 +184,6 @@ def _info(backend: Backend) -> BackendInfo:
     abilities = [step for step in _OPTIONAL_STEPS if backend.has(step)]
     abilities += [keyword for keyword in ("out", "workspace") if backend.accepts(keyword)]
     return BackendInfo(backend.name, backend.version, backend.contract, frozenset(abilities))
-
-
-def _explained(finding: Finding, backend: Backend, trial: Trial | None) -> Finding:
-    """Only a wrong output or LSE of one plain call has an explanation beyond its check's message."""
-    explanation = None
-    if finding.kind in ("output", "lse") and finding.check not in FLOW_CHECKS:
-        first_run = trial and trial.problem.case == finding.case and not finding.symptom
-        output = trial.output if trial and first_run else None
-        explanation = explain(replace(finding.subject, checks=()), backend, output)
-    if explanation is None:
-        return replace(finding, cause=finding.check)
-    message = "\n".join([finding.message, *explanation.lines])
-    return replace(finding, message=message, cause=explanation.cause, seen=explanation.seen)
 
 
 def _differences(problem: Problem, outputs: dict[str, Output]) -> dict[tuple[str, str], float]:

@@ -1,130 +1,132 @@
-"""The worker process: it holds the backends, answers calls, and shows its parent what it is doing."""
+"""A worker process, as its parent sees it. Checks, the fuzzer, the benchmark and mutants all run in these.
 
-import ctypes
-import faulthandler
-import multiprocessing
+A worker runs one job: a generator that takes a `Link`. The parent receives what the job yields, and learns
+of a crash or a hang through `WorkerLost`. This module imports no torch.
+"""
+
 import os
+import re
 import signal
-import sys
-import threading
+import tempfile
 import time
-import traceback
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from multiprocessing.connection import Connection
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from checksame.backends import Contract
-from checksame.errors import ChecksameError, UnavailableError
-from checksame.running.runner import Runner, Setup
+from checksame.running import forking
+from checksame.running.worker_main import Link, Status, kernel_place, main
 
-# A call with one of these in its Python stack is compiling or loading, which is no hang.
-_COMPILERS = (
-    *(
-        "/subprocess.py",
-        "/filelock/",
-        "<frozen importlib",
-        "/checksame_kernels/runtime/build.py",
-        "/cpp_extension.py",
-    ),
-    *("/triton/compiler/", "/triton/runtime/autotuner.py", "/flashinfer/jit/", "/tvm_ffi/cpp/", "/nvrtc"),
-    *("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py", "/numba/core/compiler.py"),
-    *(
-        "/cupy/cuda/compiler.py",
-        "/cutlass/base_dsl/compiler.py",
-        "/tilelang/engine/",
-        "/jax/_src/compiler.py",
-    ),
-)
-_NOT_THE_KERNEL = (str(Path(__file__).parents[1]), os.path.dirname(os.__file__), "site-packages", "<")
-_SAMPLE_SECONDS = 0.2
+_POLL_SECONDS = 0.1
+_LONGEST_GAP = 1.0  # between two polls; nothing is known of what the worker did in a longer one
+_LONGEST_COMPILE = 1800.0
+_STALE_SAMPLE = 120.0  # a compiler that holds the GIL stops the samples, and so may a hang just after it
 
 
-class Status(ctypes.Structure):
-    """In shared memory, so that it outlives a crash."""
+class WorkerLost(Exception):
+    """The worker crashed, hung or was killed. `backend` numbers the one it called last, from 1; or is 0."""
 
-    _fields_ = (
-        ("backend", ctypes.c_int),  # the place, from 1, of the one called last
-        ("step", ctypes.c_char * 32),  # the call under way; empty between calls
-        ("calls", ctypes.c_long),
-        ("compiling_at", ctypes.c_double),  # when the last sample of this call's stack showed a compiler
-        ("place", ctypes.c_char * 256),  # file and line of the kernel's own code at that sample
-    )
+    def __init__(
+        self, message: str, how: Literal["crash", "hang", "killed"] = "crash", backend: int = 0
+    ) -> None:
+        super().__init__(message)
+        self.how, self.backend = how, backend
 
 
-def own_place(frames: list[tuple[str, int]]) -> str:
-    """Of frames from the innermost outwards, the first that is no library's."""
-    own = ((file, line) for file, line in frames if not any(part in file for part in _NOT_THE_KERNEL))
-    return next((f"{Path(file).name}:{line}" for file, line in own), "")
+class Worker:
+    """Starts `job` in a new process at once. `close` ends the process."""
 
+    def __init__(self, job: Callable[[Link], Iterator[Any]]) -> None:
+        self._status = forking.CONTEXT.RawValue(Status)
+        self._pipe, other_end = forking.CONTEXT.Pipe()
+        handle, self._log = tempfile.mkstemp(prefix="checksame-", suffix=".log")
+        os.close(handle)
+        self._process = forking.start(main, other_end, self._status, self._log, dict(os.environ), job)
+        other_end.close()
+        self.slowest_call = 0.0  # seconds, without compiling; accurate to a poll or two
+        self._call, self._polled_at = -1, time.monotonic()
+        self._running = self._compiling = 0.0  # seconds of that call
+        self.close = weakref.finalize(self, _end, self._process, self._log)
 
-def serve(parent: Connection, status: Status, log: str, environment: dict[str, str], options: Any) -> None:
-    """Sends the Setup, and then (value, whether the GPU is lost) for each (function, arguments)."""
-    os.environ.clear()
-    os.environ.update(environment)
-    multiprocessing.current_process().daemon = False  # a kernel's compiler may have processes of its own
-    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the parent to answer
-    threading.Thread(target=_watch, args=(status, threading.get_ident()), daemon=True).start()
-    with open(log, "w") as crashes, suppress(EOFError, BrokenPipeError):
-        faulthandler.enable(crashes, all_threads=False)
+    @property
+    def last_backend(self) -> int:
+        return int(self._status.backend)
+
+    def send(self, message: Any) -> None:
+        with suppress(OSError):  # `receive` will tell how it died
+            self._pipe.send(message)
+
+    def ready(self, timeout: float) -> bool:
+        """Return whether `receive` would end at once. Poll often: the polls time each call of a kernel."""
+        if self._pipe.poll() or not self._process.is_alive():  # its own children may hold the pipe open
+            return True
+        status, now = self._status, time.monotonic()
+        passed, self._polled_at = min(now - self._polled_at, _LONGEST_GAP), now
+        compiling = status.compiling_at and now - status.compiling_at < _STALE_SAMPLE
+        if status.calls != self._call or not status.step:
+            self._call, self._running, self._compiling = status.calls, 0.0, 0.0
+        elif compiling and self._compiling < _LONGEST_COMPILE:
+            self._running, self._compiling = 0.0, self._compiling + passed
+        else:
+            self._running += passed
+        self.slowest_call = max(self.slowest_call, self._running)
+        return self._running > timeout
+
+    @staticmethod
+    def wait_for_any(workers: Iterable["Worker"]) -> None:
+        """Wait until one of the workers has sent something, or it is time to poll again."""
+        wait([worker._pipe for worker in workers], _POLL_SECONDS)
+
+    def receive(self, timeout: float) -> Any:
+        """Return the job's next value, or raise its exception. `timeout` is for each call of a kernel."""
+        while not self.ready(timeout):
+            self.wait_for_any([self])
+        if not self._pipe.poll():
+            raise self._hang(timeout) if self._process.is_alive() else self._death()
         try:
-            runner = Runner(**options)
-        except Exception as error:
-            parent.send((_plain_error(error), False))
-            return
-        for place, info in enumerate(runner.backends, start=1):
-            runner.backend(info.name).on_call = partial(_note_call, status, place)
-        parent.send((_plain_setup(runner.setup), False))
-        while True:
-            function, arguments = parent.recv()
-            try:
-                answer = function(runner, *arguments)
-            except Exception as error:
-                answer = _plain_error(error)
-                runner.gpu_is_lost("a kernel")
-            sys.stdout.flush()
-            parent.send((answer, bool(runner.broken)))
+            message = self._pipe.recv()
+        except (EOFError, OSError):
+            raise self._death() from None
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    def _hang(self, timeout: float) -> WorkerLost:
+        status = self._status
+        place = f" ({status.place.decode(errors='replace')})" if status.place else ""
+        message = f"{status.step.decode()} gave no result within {timeout:.3g} s{place}"
+        return WorkerLost(message, "hang", status.backend)
+
+    def _death(self) -> WorkerLost:
+        self._process.join(10)
+        code, step = self._process.exitcode or 0, self._status.step.decode()
+        how = f"died of {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
+        frames = re.findall(r'File "(.+)", line (\d+)', Path(self._log).read_text(errors="replace"))
+        if place := kernel_place([(file, int(line)) for file, line in frames]):
+            how += f" ({place})"
+        message = f"the process {how}"
+        if step:
+            message = f"in {step}, {message}"
+        elif self._status.backend:
+            message += " after the kernel had returned"
+        return WorkerLost(message, "killed" if code == -signal.SIGKILL else "crash", self._status.backend)
 
 
-def _note_call(status: Status, place: int, step: str | None) -> None:
-    status.calls += 1
-    status.backend, status.compiling_at, status.place, status.step = place, 0.0, b"", (step or "").encode()
+def run_in_worker(job: Callable[[Link], Iterator[Any]], timeout: float) -> Generator[Any, None, None]:
+    """Yield what `job` yields in a new worker. Closing the generator ends the worker."""
+    with closing(Worker(job)) as worker:
+        yield from iter(lambda: worker.receive(timeout), None)
 
 
-def _watch(status: Status, main_thread: int) -> None:
-    parent = multiprocessing.parent_process()
-    while parent and parent.is_alive():
-        time.sleep(_SAMPLE_SECONDS)
-        if status.step:
-            frames = _stack(main_thread)
-            compiling = any(part in file for file, _ in frames for part in _COMPILERS)
-            status.compiling_at = time.monotonic() if compiling else 0.0
-            status.place = own_place(frames).encode(errors="replace")[:255]
-    os._exit(1)
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def _stack(thread: int) -> list[tuple[str, int]]:
-    frames = traceback.walk_stack(sys._current_frames()[thread])
-    return [(frame.f_code.co_filename, line) for frame, line in frames]
-
-
-def _plain_error(error: Exception) -> Exception:
-    if isinstance(error, UnavailableError):
-        return UnavailableError(str(error))
-    if isinstance(error, ChecksameError):
-        return ChecksameError(str(error))
-    return RuntimeError(f"in the worker process:\n{''.join(traceback.format_exception(error))}")
-
-
-def _plain_setup(setup: Setup) -> Setup:
-    """A contract's `declines` is the backend's own code, and stays here."""
-    backends = [replace(info, contract=_plain_contract(info.contract)) for info in setup.backends]
-    return replace(setup, backends=backends)
-
-
-def _plain_contract(contract: Contract) -> Contract:
-    lists = {name: getattr(contract, name) for name in ("head_dims", "page_sizes", "groups", "same_bits")}
-    plain: dict[str, Any] = {name: tuple(items) for name, items in lists.items() if items is not None}
-    return replace(contract, declines=None, **plain)
+def _end(process: BaseProcess, log: str) -> None:
+    if process.is_alive():
+        process.kill()
+    process.join(10)
+    Path(log).unlink(missing_ok=True)

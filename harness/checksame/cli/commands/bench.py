@@ -42,7 +42,7 @@ def bench(
         int, typer.Option(min=1, help="Timed calls, of which the median counts.")
     ] = Job.repeats,
     timeout: Annotated[
-        float, typer.Option(min=0.1, max=86400, help="Seconds for one backend on one shape.")
+        float, typer.Option(min=0.1, max=86400, help="Seconds for one backend on one shape, compiling aside.")
     ] = Job.timeout,
     json: Annotated[Path | None, typer.Option(help="Write the report to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw a chart: .png, .svg or .pdf.")] = None,

@@ -94,7 +94,7 @@ def fuzz(
         from checksame.fuzz.words import scope_from
         from checksame.report.fuzz.terminal import FuzzReport
         from checksame.report.progress import progress_line
-        from checksame.running.jobs import default_jobs
+        from checksame.running.pool import default_jobs
 
         scope = scope_from(dtype, head_dim, page_size, options or None, without, options_at_once)
         seconds = time or (math.inf if examples else _DEFAULT_SECONDS)

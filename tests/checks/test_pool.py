@@ -6,7 +6,7 @@ import pytest
 
 from checksame.problem import Case, Request
 from checksame.running.isolation import IsolatedRunner
-from checksame.running.jobs import default_jobs, run_all
+from checksame.running.pool import default_jobs, run_all
 from checksame.running.runner import Runner
 
 KERNELS = Path(__file__).with_name("faulty_kernels.py")

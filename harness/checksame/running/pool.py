@@ -51,55 +51,55 @@ def run_all(
     if not isinstance(runner, IsolatedRunner):
         yield from ((runner, runner.run(case, list(only), explain=False)) for case in cases)
         return
-    crew = _Crew(runner, jobs)
+    pool = _WorkerPool(runner, jobs)
     try:
-        yield from crew.results(cases, only)
+        yield from pool.results(cases, only)
     finally:
-        crew.dismiss()
+        pool.close()
 
 
-class _Crew:
+class _WorkerPool:
     def __init__(self, first: IsolatedRunner, jobs: int) -> None:
         self._runners, self._jobs = [first], jobs
-        self._line: deque[_Job] = deque()
+        self._queue: deque[_Job] = deque()
         self._given = 0
 
     def results(self, cases: Iterator[Case], only: Collection[str]) -> Iterator[tuple[Runner, CaseResult]]:
         upcoming = next(cases, None)
-        while upcoming or self._line:
+        while upcoming or self._queue:
             self._collect()
             for runner in self._idle():
                 if upcoming and self._has_room_for(upcoming):
                     collect = runner.submit(upcoming, list(only), explain=False)
-                    self._line.append(_Job(upcoming, runner, collect))
+                    self._queue.append(_Job(upcoming, runner, collect))
                     upcoming = next(cases, None)
-            if ran := self._line[0].ran:
-                yield self._line.popleft().runner, ran
+            if ran := self._queue[0].ran:
+                yield self._queue.popleft().runner, ran
                 self._given += 1
                 if self._given == _ALONE and upcoming:
                     self._runners += self._runners[0].others(self._jobs - 1)
             else:
-                wait_for_any([job.runner for job in self._line if job.ran is None])
+                wait_for_any([job.runner for job in self._queue if job.ran is None])
 
     def _collect(self) -> None:
         slowest = max(runner.slowest_call for runner in self._runners)
-        for job in self._line:
+        for job in self._queue:
             job.runner.timeout = max(job.runner.timeout, _PATIENCE * slowest)
             if job.ran is None and job.runner.done():
                 job.ran = job.collect()
 
     def _idle(self) -> list[IsolatedRunner]:
-        taken = [job.runner for job in self._line if job.holds_its_runner]
+        taken = [job.runner for job in self._queue if job.holds_its_runner]
         return [runner for runner in self._runners if runner not in taken]
 
     def _has_room_for(self, case: Case) -> bool:
         """One vast pool at a time."""
-        busy = any(job.ran is None and has_vast_pool(job.case) for job in self._line)
-        return len(self._line) < _MOST_AHEAD * self._jobs and not (busy and has_vast_pool(case))
+        busy = any(job.ran is None and has_vast_pool(job.case) for job in self._queue)
+        return len(self._queue) < _MOST_AHEAD * self._jobs and not (busy and has_vast_pool(case))
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         first, *others = self._runners
         for runner in others:
             runner.close()
-        if any(job.runner is first and job.ran is None for job in self._line):
+        if any(job.runner is first and job.ran is None for job in self._queue):
             first.close()  # or its answer would be taken for the next call's
