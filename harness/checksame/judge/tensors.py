@@ -24,6 +24,7 @@ class Ruling:
     output: Measure
     lse: Measure | None = None  # None if there is no LSE, or the output is already wrong
     explanation: Explanation | None = None  # of the one that is wrong
+    only_imprecise: bool = False  # the output is wrong only because the judge was strict
 
 
 def cached_truth(evidence: Evidence) -> Callable[[Precision], Truth]:
@@ -65,7 +66,7 @@ def judge_tensors(
     if output.lower_precision:
         found = fault_within_wide_bound(narrow := suspect(declared))
         if found or strict:
-            return Ruling(replace(output, lower_precision=False, share=narrow.share), explanation=found)
+            return Ruling(replace(output, lower_precision=False, share=narrow.share), None, found, not found)
 
     lse = None if evidence.lse is None else judge.lse(evidence.lse)
     if lse and (lse.wrong or (strict and lse.fault)):

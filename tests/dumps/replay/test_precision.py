@@ -28,7 +28,7 @@ def test_16_bit_scores_are_no_fault(recorded, seed):
 def test_a_fault_under_the_wider_bound_is_still_named(recorded, monkeypatch):
     folder = recorded(scale=0.1375)
     assert "it used scale 0.13" in checksame.replay(folder).headline()
-    monkeypatch.setattr("checksame.dumps.replay.judging.fault_within_wide_bound", lambda suspect: None)
+    monkeypatch.setattr("checksame.judge.tensors.fault_within_wide_bound", lambda suspect: None)
     assert checksame.replay(folder).counts() == {"lower precision": 1}
 
 
