@@ -71,7 +71,8 @@ def test_fuzz_saves_a_case_that_check_replays(run):
     result, report = run("fuzz", *words, *QUICK)
     assert (result.exit_code, report["verdict"]) == (1, "fail")
     (finding,) = report["findings"]
-    assert set(Path("my failures").iterdir()) == {Path(finding["file"]), Path(finding["script"])}
+    script = Path(finding["script"])
+    assert set(Path("my failures").iterdir()) == {Path(finding["file"]), script, script.with_suffix(".pt.xz")}
 
     command = shlex.split(result.output.split("again: ")[1].splitlines()[0])
     result, replayed = run(*command[1:])

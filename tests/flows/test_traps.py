@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import checksame
 import checksame_kernels as ck
-from checksame.backends.adapters.flashinfer_decode import FlashinferDecode
+from checksame.backends.adapters.flashinfer.contracts import contract_of
 from checksame.backends.adapters.own_kernels import OwnKernels, page_table
 from checksame.backends.adapters.routed import Routed
 from checksame.backends.adapters.triton_decode import TritonDecode
@@ -213,7 +213,7 @@ def test_group_5_goes_on_to_a_kernel_that_serves_it(outcome):
         def __init__(self, device):
             super().__init__(device)
             self._members["flashinfer-decode"] = decode = TritonDecode(device)
-            decode.contract = replace(decode.contract, groups=FlashinferDecode.declare().groups)
+            decode.contract = replace(decode.contract, groups=contract_of("decode").groups)
 
     def decode_route(name):
         result = outcome(WithFlashinfersLimits, name)

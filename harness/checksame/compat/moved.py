@@ -3,6 +3,8 @@
 # Old path: new path, or the path of a stand-in in this package.
 MODULES = {
     "checksame.checks.crew": "checksame.running.pool",
+    "checksame.backends.adapters.flashinfer_decode": "checksame.compat.flashinfer_decode",
+    "checksame.checks.crew": "checksame.running.jobs",
     "checksame.checks.known": "checksame.running.known",
     "checksame.dumps.error_map": "checksame.dumps.compare.error_map",
     "checksame.dumps.formats": "checksame.dumps.read.formats",
@@ -11,7 +13,7 @@ MODULES = {
     "checksame.dumps.producers.general": "checksame.dumps.read.producers.general",
     "checksame.dumps.shapes": "checksame.dumps.pair.shapes",
     "checksame.explain": "checksame.judge.explain",
-    "checksame.explain.script": "checksame.judge.explain.script",
+    "checksame.explain.script": "checksame.compat.script",
     "checksame.problem.tensors": "checksame.basics.tensors",
     "checksame.report.bench_table": "checksame.report.bench.table",
     "checksame.report.diff_terminal": "checksame.report.diff.terminal",

@@ -51,26 +51,26 @@ class Judge:
     qo_lens: Sequence[int]  # to name rows by their request
     declared: Contract  # for the precision, the LSE's base, and what rows without keys hold
 
-    def output(self, out: Tensor) -> Measure:
-        def compare(precision: Precision) -> Comparison:
-            truth = self.truth(precision)
-            return _with_empty_rows(out, truth.out, truth.out_bound, truth, self.declared.empty_out)
+    def compare_output(self, out: Tensor, precision: Precision) -> Comparison:
+        truth = self.truth(precision)
+        return _with_empty_rows(out, truth.out, truth.out_bound, truth, self.declared.empty_out)
 
-        return self.measure("output", compare)
+    def compare_lse(self, lse: Tensor, precision: Precision, base: str = "") -> Comparison:
+        truth, empty = self.truth(precision), self.declared.empty_lse
+        per_nat = LSE_PER_NAT[base or self.declared.lse_base]
+        want, bound = truth.lse * per_nat, truth.lse_bound * per_nat
+        if empty is not None and len(truth.empty_rows) and want[truth.empty_rows[0]].isfinite().any():
+            return Comparison(lse.double(), want, bound)  # a row without keys still has a softmax term
+        return _with_empty_rows(lse, want, bound, truth, empty)
+
+    def output(self, out: Tensor) -> Measure:
+        return self.measure("output", lambda precision: self.compare_output(out, precision))
 
     def lse(self, lse: Tensor) -> Measure:
         """Judge an LSE in the declared base. If it is right in the other base, the fault says so."""
-
-        def compare(precision: Precision, base: str = self.declared.lse_base) -> Comparison:
-            truth, empty = self.truth(precision), self.declared.empty_lse
-            want, bound = truth.lse * LSE_PER_NAT[base], truth.lse_bound * LSE_PER_NAT[base]
-            if empty is not None and len(truth.empty_rows) and want[truth.empty_rows[0]].isfinite().any():
-                return Comparison(lse.double(), want, bound)  # a row without keys still has a softmax term
-            return _with_empty_rows(lse, want, bound, truth, empty)
-
-        measure = self.measure("LSE", compare)
+        measure = self.measure("LSE", lambda precision: self.compare_lse(lse, precision))
         other = "2" if self.declared.lse_base == "e" else "e"
-        if measure.wrong and compare("low", other).largest()[0] <= 1:
+        if measure.wrong and self.compare_lse(lse, "low", other).largest()[0] <= 1:
             hint = f'it is right in base {other}; declare lse_base="{other}" if that is meant'
             return replace(measure, fault=f"{measure.fault}\n{hint}")
         return measure

@@ -120,7 +120,7 @@ class FuzzTest(_Test):
     def _run(self, runner: Runner) -> None:
         summary = self._campaign(runner).run()
         files, (tally,) = self._record["files"], summary.tallies.values()
-        report = FuzzReport(runner, summary, write=lambda path, text: files.update({path.name: text}))
+        report = FuzzReport(runner, summary, write=lambda path, data: files.update({path.name: data}))
         report.save_new_findings(self._choices.save)
         self._record["compared"] = tally.outcomes["pass"] + tally.outcomes["fail"]
         self._record["unchecked"] = dict.fromkeys(tally.applied, "") | tally.never_applied

@@ -8,7 +8,7 @@ import pytest
 
 from checksame.errors import ChecksameError
 from checksame.plugin.choices import Choices
-from checksame.report.files import Verdict, write_json, write_text
+from checksame.report.files import Verdict, write_bytes, write_json
 from checksame.report.text import printable
 
 
@@ -21,7 +21,7 @@ class Record(TypedDict):
     compared: int  # cases that passed or failed
     unchecked: dict[str, str]  # by check: why it did not apply; empty if it did
     findings: list[dict[str, Any]]  # as in the JSON report, with their `lines`
-    files: dict[str, str]  # to save, by name
+    files: dict[str, bytes]  # to save, by name
 
 
 RECORD = pytest.StashKey[Record]()
@@ -54,9 +54,9 @@ class Summary:
         self._tests.append({"id": report.nodeid, "outcome": report.outcome, "worker": worker, **facts})
         for found in record["findings"]:
             self._merge(found, report.nodeid)
-        for name, text in record["files"].items():
+        for name, data in record["files"].items():
             try:
-                write_text(self._choices.working_folder / self._choices.save / Path(name).name, text)
+                write_bytes(self._choices.working_folder / self._choices.save / Path(name).name, data)
             except ChecksameError as error:
                 self._errors.append(str(error))
 

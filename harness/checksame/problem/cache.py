@@ -12,7 +12,7 @@ from checksame.basics.tensors import FP8, FP8_MAX, bits, narrow_to
 from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, Case, Unused
 
 _PERIOD = 65521  # of the noise: a prime, so that it lines up with no page
-_FILLED_BELOW = 2**21  # elements
+FILLED_BELOW = 2**21  # elements
 
 
 def fill_unused(flat: Tensor, unused: Unused) -> Tensor:
@@ -71,7 +71,7 @@ class Cache:
             memory = torch.empty(pages, size + case.page_padding, dtype=dtype, device=device)
             fill_unused(memory[case.first_page :].view(-1), case.unused)
             if case.first_page:
-                fill_unused(memory[: case.first_page].view(-1)[:_FILLED_BELOW], case.unused)
+                fill_unused(memory[: case.first_page].view(-1)[:FILLED_BELOW], case.unused)
             self.memory.append(memory)
             self.pools.append(memory[:, :size].view(pages, case.layers, *shape))
 

@@ -9,8 +9,8 @@ def _entry(target: str, summary: str, default: bool = True, **options: Any) -> B
     return BuiltIn(f"{__name__}.{target}", options, summary, default)
 
 
-_OURS, _SDPA, _FLASH = "own_kernels:OwnKernels", "torch_sdpa:TorchSdpa", "flash_attn:FlashAttn"
-_PREFILL, _DECODE = "flashinfer_prefill:FlashinferPrefill", "flashinfer_decode:FlashinferDecode"
+_OURS, _SDPA = "own_kernels:OwnKernels", "torch_sdpa:TorchSdpa"
+_FLASH, _FLASHINFER = "flash_attn.adapter:FlashAttn", "flashinfer.adapter:Flashinfer"
 
 BUILT_IN: dict[str, BuiltIn] = {
     "checksame": _entry(_OURS, "our CUDA kernels; emulated on a CPU"),
@@ -21,16 +21,16 @@ BUILT_IN: dict[str, BuiltIn] = {
     "torch-fa2": _entry(_SDPA, "SDPA's FlashAttention-2 kernel", kernel="fa2"),
     "torch-cudnn": _entry(_SDPA, "SDPA's cuDNN kernel", kernel="cudnn"),
     "triton": _entry("triton_decode:TritonDecode", "our split-KV decode; interpreted on a CPU"),
-    "flashinfer-fa2": _entry(_PREFILL, "prefill and MLA, mma.sync template", template="fa2"),
-    "flashinfer-fa3": _entry(_PREFILL, "prefill and MLA, Hopper template", template="fa3"),
-    "flashinfer-decode": _entry(_DECODE, "decode on CUDA cores", tensor_cores=False),
-    "flashinfer-decode-tc": _entry(_DECODE, "decode on tensor cores", tensor_cores=True),
+    "flashinfer-fa2": _entry(_FLASHINFER, "prefill and MLA, mma.sync template", kernel="fa2"),
+    "flashinfer-fa3": _entry(_FLASHINFER, "prefill and MLA, Hopper template", kernel="fa3"),
+    "flashinfer-decode": _entry(_FLASHINFER, "decode on CUDA cores", kernel="decode"),
+    "flashinfer-decode-tc": _entry(_FLASHINFER, "decode on tensor cores", kernel="decode-tc"),
     "flash-attn": _entry(_FLASH, "the first installed of the four builds below, paged"),
     "flash-attn-unpaged": _entry(_FLASH, "the same, on K and V read back from the cache", paged=False),
     "flash-attn-vllm-fa3": _entry(_FLASH, "vllm.vllm_flash_attn, FA3", False, build="vllm-fa3"),
     "flash-attn-vllm-fa2": _entry(_FLASH, "vllm.vllm_flash_attn, FA2", False, build="vllm-fa2"),
     "flash-attn-standalone": _entry(_FLASH, "vllm_flash_attn", False, build="standalone"),
     "flash-attn-upstream": _entry(_FLASH, "flash_attn", False, build="upstream"),
-    "flashmla": _entry("flashmla:FlashMla", "flash_mla, or the copy in vllm"),
+    "flashmla": _entry("flashmla.adapter:FlashMla", "flash_mla, or the copy in vllm"),
     "routed": _entry("routed:Routed", "a server's choice among the others, step by step", False),
 }

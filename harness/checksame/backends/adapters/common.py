@@ -1,4 +1,4 @@
-"""What the adapters share."""
+"""Helpers that the adapters share."""
 
 from collections.abc import Mapping
 from importlib import import_module, metadata
@@ -18,6 +18,8 @@ ANY_LENGTHS: Mapping[str, Any] = {"no_queries": True, "no_keys": True, "more_que
 def require_gpu(device: torch.device, hopper: bool = False) -> None:
     if device.type != "cuda":
         raise Unavailable("needs a CUDA device")
+    if hopper and torch.version.hip:  # AMD's gfx90a and gfx942 also report the capability 9.x
+        raise Unavailable("needs Hopper, and this torch is built for ROCm")
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8 or (hopper and major != 9):
         raise Unavailable(f"needs {'Hopper' if hopper else 'Ampere or newer'}, not sm_{major}{minor}")
@@ -40,7 +42,7 @@ def version_of(package: str) -> str:
 
 
 def on_host(*arrays: np.ndarray) -> list[Tensor]:
-    """Parts of the page table as a server holds them, so that planning reads nothing back from the device."""
+    """Return parts of the page table on the CPU, as a server holds them, so that planning does not sync."""
     return [torch.from_numpy(array.astype(np.int32)) for array in arrays]
 
 
@@ -52,19 +54,20 @@ def step_rope_of(batch: Batch) -> Rope:
 
 
 def caches_by_slot(batch: Batch) -> tuple[Tensor, Tensor]:
-    """Views [pages, page_size, kv_heads, dim] of K and V, whatever the layout."""
+    """Return K and V as views of shape [pages, page_size, kv_heads, dim], whatever the layout."""
     k, v = batch.k_cache, batch.v_cache
     return (k.transpose(1, 2), v.transpose(1, 2)) if batch.layout == "HND" else (k, v)
 
 
 def dense_output(batch: Batch, out: Tensor | None) -> Tensor:
-    """For kernels that take no output strides: `out` itself if it is contiguous."""
+    """Return `out` if it is contiguous, else a new buffer. For kernels that take no output strides."""
     if out is not None and out.is_contiguous():
         return out
     return torch.empty(batch.out_shape, dtype=batch.out_dtype, device=batch.device)
 
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """Return the result in `out`, if one was given."""
     if out is None:
         return result
     return out if out.data_ptr() == result.data_ptr() else out.copy_(result)

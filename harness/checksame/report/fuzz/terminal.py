@@ -15,8 +15,9 @@ from checksame.fuzz.reach import EDGES
 from checksame.problem.case import FEATURES
 from checksame.problem.case_file import digest, to_toml
 from checksame.problem.describe import count
-from checksame.report.files import Verdict, write_text
+from checksame.report.files import Verdict, write_bytes
 from checksame.report.findings import again, aligned, finding_json, finding_lines, grouped, label, runner_json
+from checksame.report.script.write import DATA_SUFFIX, write_script
 from checksame.report.text import printable
 from checksame.running.runner import Runner
 
@@ -30,7 +31,7 @@ class FuzzReport:
     summary: Summary
     files: dict[Finding, Path] = field(default_factory=dict)
     scripts: dict[Finding, Path] = field(default_factory=dict)
-    write: Callable[[Path, str], None] = write_text
+    write: Callable[[Path, bytes], None] = write_bytes
 
     def save_new_findings(self, folder: Path) -> None:
         for finding in self.summary.findings:
@@ -38,24 +39,18 @@ class FuzzReport:
                 self._save(finding, folder)
 
     def _save(self, finding: Finding, folder: Path) -> None:
-        """Backends that fail on one case get a pair of files each."""
+        """Write the case file, and a script if one plain call shows the fault. Names include the backend."""
         backend = re.sub(r"[^\w-]+", "-", re.split("[/:]", finding.backend)[-1], flags=re.ASCII)[:40]
         stem = folder / f"{digest(finding.case)}-{backend}"
         comment = "".join(f"# {line}\n" for line in finding_lines(finding))
-        self.write(path := stem.with_suffix(".toml"), comment + to_toml(finding.case))
+        self.write(path := stem.with_suffix(".toml"), (comment + to_toml(finding.case)).encode())
         self.files[finding] = path
-        if text := self._script(finding):
-            self.write(path := stem.with_suffix(".py"), text)
-            self.scripts[finding] = path
-
-    def _script(self, finding: Finding) -> str | None:
-        """Only for what one plain call shows."""
-        if finding.check not in _IN_ONE_CALL or finding.case.checks or finding.case.freed_pages:
-            return None
-        from checksame.judge.explain.script import script
-
-        contract = next(info.contract for info in self.runner.backends if info.name == finding.backend)
-        return script(finding.case, finding.backend, finding.message, contract)
+        if finding.check in _IN_ONE_CALL and not finding.case.checks:
+            info = next(info for info in self.runner.backends if info.name == finding.backend)
+            if script := write_script(finding.case, info.name, finding.message, info.contract, info.version):
+                self.write(stem.with_suffix(DATA_SUFFIX), script.data)
+                self.write(path := stem.with_suffix(".py"), script.text.encode())
+                self.scripts[finding] = path
 
     def progress(self) -> str:
         summary = self.summary

@@ -1,0 +1,1 @@
+"""flash-attn: `call.py` calls it, and `adapter.py` makes that a backend."""

@@ -1,0 +1,1 @@
+"""flashinfer: `call.py` calls it, and `adapter.py` makes that a backend."""

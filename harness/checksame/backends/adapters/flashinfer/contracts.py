@@ -1,0 +1,52 @@
+"""What each of flashinfer's kernels serves, release by release. The limits were read from its source."""
+
+import math
+
+from packaging.version import Version
+
+from checksame.backends.adapters.common import ANY_LENGTHS
+from checksame.backends.protocol import Contract, Unavailable
+from checksame.problem import Case
+
+NEWEST = "0.7.8"
+_OLDEST = (0, 5)
+
+
+def contract_of(kernel: str, version: str = NEWEST) -> Contract:
+    release = Version(version).release
+    if release < _OLDEST:
+        raise Unavailable(f"flashinfer {version} is too old: checksame calls the interface of 0.5 and later")
+    decode, fa3 = kernel.startswith("decode"), kernel == "fa3"
+    head_dims: list[int | tuple[int, int]] = (
+        [64, 128, 192, 256] if kernel in ("fa2", "decode-tc") else [64, 128, 256]
+    )
+    # 192/128 needs K and V with different strides, which paged fa3 never takes.
+    if kernel == "fa2" and release >= (0, 6, 18):
+        head_dims.append((192, 128))
+    return Contract(
+        head_dims=tuple(head_dims),
+        groups=_decode_groups(release) if kernel == "decode" else None,
+        declines=_unserved,
+        **({"prefill": False, "no_keys": True} if decode else ANY_LENGTHS),
+        mla=not decode,
+        window=True,
+        soft_cap=True,
+        rope=not fa3,
+        fp8_cache=not fa3,  # fa3 takes one only with fp8 queries
+        hnd=True,
+        lse_base="2",
+        empty_lse=-math.inf if release >= (0, 7) else None,  # before, anything from -5e4 down
+        same_bits=("rerun", "pages"),
+    )
+
+
+def _decode_groups(release: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the GQA groups that DISPATCH_GQA_GROUP_SIZE in utils.cuh lists."""
+    added_in = {1: _OLDEST, 2: _OLDEST, 3: _OLDEST, 4: _OLDEST, 6: (0, 6, 18), 8: _OLDEST, 16: (0, 7, 1)}
+    return tuple(group for group, first in added_in.items() if release >= first)
+
+
+def _unserved(case: Case) -> str | None:
+    if case.rope and (case.rope.interleaved or case.rope.dim not in (None, case.qk_dim)):
+        return "fuses only RoPE that rotates the halves of the whole head"
+    return None
