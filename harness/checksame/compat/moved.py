@@ -2,9 +2,8 @@
 
 # Old path: new path, or the path of a stand-in in this package.
 MODULES = {
-    "checksame.checks.crew": "checksame.running.pool",
     "checksame.backends.adapters.flashinfer_decode": "checksame.compat.flashinfer_decode",
-    "checksame.checks.crew": "checksame.running.jobs",
+    "checksame.checks.crew": "checksame.running.pool",
     "checksame.checks.known": "checksame.running.known",
     "checksame.dumps.error_map": "checksame.dumps.compare.error_map",
     "checksame.dumps.formats": "checksame.dumps.read.formats",
