@@ -12,6 +12,7 @@ from torch import Tensor
 
 from checksame.backends.loading import summarise
 from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
+from checksame.backends.triton_interpreter import correct_triton_interpreter
 from checksame.errors import ChecksameError
 from checksame.problem import Batch
 from checksame.problem.memory import is_out_of_memory, no_copy_of_the_pool
@@ -112,6 +113,7 @@ class Backend:
 
     def _watched(self, step: str, batch: Batch, call: Callable[[], Any]) -> Any:
         self.on_call(step)
+        correct_triton_interpreter()
         try:
             with torch.no_grad(), no_copy_of_the_pool(batch.case, self.device):
                 result = call()

@@ -33,6 +33,7 @@ def checksame_device(pytestconfig: pytest.Config) -> "torch.device":
 @pytest.fixture(scope="session")
 def checksame_batch(checksame_device: "torch.device") -> Callable[..., "Batch"]:
     """Builds a Batch on that device: from a Case, the keys of a case file, or a Case and changes."""
+    from checksame.backends.triton_interpreter import correct_triton_interpreter
     from checksame.problem import Batch
     from checksame.problem.case_file import from_table, settings_from_table
     from checksame.problem.size import require_room
@@ -42,6 +43,7 @@ def checksame_batch(checksame_device: "torch.device") -> Callable[..., "Batch"]:
             keys["requests"] = [list(r) if isinstance(r, tuple) else r for r in keys["requests"]]
         case = from_table(keys) if case is None else replace(case, **settings_from_table(keys))
         require_room(case, checksame_device)
+        correct_triton_interpreter()  # the test will call its kernel directly
         return Batch(case, checksame_device)
 
     return build

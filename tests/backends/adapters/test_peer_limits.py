@@ -9,6 +9,7 @@ from checksame.backends import Unavailable
 from checksame.backends.adapters.common import require_gpu
 from checksame.backends.adapters.flash_attn.adapter import FlashAttn
 from checksame.backends.adapters.flashinfer.contracts import contract_of
+from checksame.checks.flows.devices import gpus_like
 from checksame.problem import Case, Request
 
 DECODE = Case((Request(1, 40),), q_heads=4, kv_heads=1)
@@ -48,3 +49,10 @@ def test_fa2_takes_an_empty_request_except_in_gqa_decode(build):
     assert "needs a query in every request" in contract.refusal(case)
     assert contract.refusal(replace(case, kv_heads=4)) is None
     assert contract.refusal(replace(case, requests=(Request(2, 40), Request(0, 9)))) is None
+
+
+def test_the_devices_check_keeps_to_the_chosen_model_of_gpu(monkeypatch):
+    names = ["T4", "H100", "A100", "H100"]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: names[device.index])
+    assert [gpu.index for gpu in gpus_like(torch.device("cuda", 3))] == [1, 3]

@@ -43,14 +43,22 @@ class _Share:
         return measure.prefixed(f"on {self.device}, ")
 
 
+def gpus_like(chosen: torch.device) -> list[torch.device]:
+    """Return the GPUs of the same model. A kernel that was built for one model need not run on another."""
+    every = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [gpu for gpu in every if torch.cuda.get_device_name(gpu) == torch.cuda.get_device_name(chosen)]
+
+
 def check(trial: Trial) -> Measure:
     backend, devices = trial.backend, [trial.backend.device]
     loadable = ":" in backend.name or backend.name in registered()  # a closure has only this instance
     if backend.device.type == "cuda" and loadable:
-        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        devices = gpus_like(backend.device)
     shares = PerDevice(lambda device: _Share(backend, device))
     layers = [shares[device] for device in devices]
     shares.plan_all(trial.problem.case)
     worst = max((layer.run() for layer in layers), key=lambda measure: measure.severity)
-    note = f"{len(devices)} GPUs" if len(devices) > 1 else "one device only; the rest needs several GPUs"
+    note = (
+        f"{len(devices)} GPUs" if len(devices) > 1 else "one device only; the rest needs several GPUs alike"
+    )
     return replace(worst, notes=(note,))

@@ -28,8 +28,9 @@ class StandIn(ModuleType):
 def import_kernel(device: torch.device, folder: str, module: str, name: str) -> Any:
     """Import `name` from `module`, which is a file in `folder` or a dotted name."""
     try:
-        importlib.import_module("checksame")
+        correct = importlib.import_module("checksame.backends.triton_interpreter").correct_triton_interpreter
     except ImportError:
+        correct = None
         for part in ("", ".backends", ".problem"):
             sys.modules[f"checksame{part}"] = StandIn("checksame")
     sys.path.append(folder)
@@ -39,6 +40,8 @@ def import_kernel(device: torch.device, folder: str, module: str, name: str) -> 
         spec.loader.exec_module(home)
     else:
         home = importlib.import_module(module)
+    if correct:
+        correct()
     kernel: Any = reduce(getattr, name.split("."), home)
     if isinstance(kernel, type):
         return kernel(device=device) if "device" in inspect.signature(kernel).parameters else kernel()
