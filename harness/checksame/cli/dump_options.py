@@ -28,6 +28,10 @@ KvCache = Annotated[
     Texts, option("DIR", "ktransformers' cache folder, if it is not beside the dump.", RECOMPUTING)
 ]
 Causal = Annotated[bool, option(None, "A logged plan that does not say is causal.", RECOMPUTING, "--causal")]
+Assume = Annotated[
+    Texts,
+    option("NAME=VALUE", "An option of the calls that the log does not show: window_left=4095.", RECOMPUTING),
+]
 Strict = Annotated[bool, option(None, "Fail a call whose scores have only 16 bits.", RECOMPUTING, "--strict")]
 Save = Annotated[Path | None, option("DIR", "Save wrong calls as cases for `check`.", RECOMPUTING)]
 Json = Annotated[Path | None, option("FILE", "Also write the report as JSON.", None, "--json")]

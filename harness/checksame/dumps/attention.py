@@ -49,6 +49,7 @@ class Dumped:
     sinks: Tensor | None = None
     lse_base: str = "e"
     fp32_scores: bool = False  # the kernel is known to have them, so that 16-bit scores excuse nothing
+    unknown: tuple[str, ...] = ()  # the options that the dump cannot show; `settings` has their defaults
 
 
 def integers(tensor: Tensor) -> np.ndarray:

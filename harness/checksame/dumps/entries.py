@@ -76,6 +76,7 @@ class Call:
     constructor: "Call | None" = None
     plan: "Call | None" = None
     captured: bool = False  # in a CUDA graph
+    cut_short: bool = False  # some of its tensors were logged only as text, and not in full
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class Judgement:
     part: str = "out"  # or "lse"
     explained: bool = False  # a hypothesis reproduces the wrong result
     call: str = ""  # its shape and options, in words
+    inferred: str = ""  # options that the dump does not show, with the values that fit the result
 
     @property
     def faulty(self) -> bool:
@@ -32,5 +33,5 @@ class Judgement:
     def __str__(self) -> str:
         if self.cleared:
             bound = "the bound" if self.standing == "right" else "the bound for 16-bit scores"
-            return f"right ({self.share:.2f} of {bound})"
+            return f"right ({self.share:.2f} of {bound})" + (f" if {self.inferred}" if self.inferred else "")
         return self.standing + (f": {self.cause}" if self.cause else "")

@@ -4,10 +4,11 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from typing import Any, Generic, TypeVar
 
+from checksame.dumps.attention import CallOptions
 from checksame.dumps.dtypes import float_named
 from checksame.dumps.entries import Key
 from checksame.errors import ChecksameError
@@ -75,6 +76,7 @@ class Options:
     causal: bool = False
     strict: bool = False
     save: PathLike | None = None
+    assume: str | Sequence[str] | Mapping[str, Any] = ()
 
     def __post_init__(self) -> None:
         self.patterns, self.caches = _listed(self.pattern), _listed(self.cache)
@@ -95,6 +97,10 @@ class Options:
                 f"--kv-layout is {self.kv_layout!r}; use NHD, HND, or one for each side: NHD,HND"
             )
         self.scale = None if self.sm_scale is None else _scale(self.sm_scale)
+        self.assumed = dict(_call_option(name, value) for name, value in _assignments(self.assume))
+        self.assumed |= {"causal": True} if self.causal else {}
+        self.scale = self.assumed.get("sm_scale", self.scale)
+        self.assumed |= {"sm_scale": self.scale} if self.scale else {}
         self.length = None if self.kv_len is None else _length(self.kv_len)
         self.kv_caches = _cache_folders(self.kv_cache)
         self.first_step: int | None = None  # of A, once it has been read
@@ -133,6 +139,24 @@ def _scale(value: float | str) -> float:
     if not 0 < scale < math.inf:
         raise ChecksameError(f"--sm-scale has the value {value!r}; it takes a positive number, or 192**-0.5")
     return scale
+
+
+def _call_option(name: str | None, value: Any) -> tuple[str, Any]:
+    """Parse one --assume, as the type that `CallOptions` gives that name."""
+    kinds = {known.name: known.type for known in fields(CallOptions) if known.type in (bool, int, float)}
+    if name is None or name not in kinds:
+        raise ChecksameError(f"--assume names {name or value!r}; it takes NAME=VALUE, for {', '.join(kinds)}")
+    if name == "sm_scale":
+        return name, _scale(value)
+    kind: Any = kinds[name]
+    try:
+        parsed = {"true": True, "false": False}[str(value).lower()] if kind is bool else kind(str(value))
+    except (KeyError, ValueError):
+        parsed = math.nan
+    if not math.isfinite(parsed):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise ChecksameError(f"--assume {name} has the value {value!r}; it takes {wanted}")
+    return name, parsed
 
 
 def _length(value: int | str) -> tuple[int, int | None]:

@@ -17,7 +17,9 @@ def ints(*values):
 def paged(flashinfer_log, attend, randn):
     """A wrapper's calls, right unless `edit` changes the result. Unused slots and padded rows are NaN."""
 
-    def write(wrapper=PREFILL, layout="NHD", plan=(), run=(), edit=None, constructed=True, **truth):
+    def write(
+        wrapper=PREFILL, layout="NHD", plan=(), run=(), edit=None, constructed=True, unlogged=(), **truth
+    ):
         queries = (3, 2) if wrapper == PREFILL else (1, 1)
         pool, q = randn(6, 2, 16, 2, 64), randn(sum(queries) + 1, 4, 64, seed=1)
         pool[3] = pool[5, :, 7:] = q[-1] = math.nan
@@ -32,6 +34,7 @@ def paged(flashinfer_log, attend, randn):
         out, lse = (torch.cat([*parts, parts[0][:1] * math.nan]) for parts in zip(*results, strict=True))
         table = {"indptr": ints(0, 3, 5), "indices": ints(4, 1, 5, 0, 2, 99), "last_page_len": ints(7, 16)}
         table |= {"qo_indptr": ints(0, 3, 5), "causal": True} if wrapper == PREFILL else {}
+        table = {name: value for name, value in table.items() if name not in unlogged}
         inputs = {"q": q, "paged_kv_cache": pool if layout == "NHD" else pool.transpose(2, 3), **dict(run)}
         return flashinfer_log(
             *[(f"{wrapper}.__init__", {"kv_layout": layout}, None)] * constructed,
@@ -86,6 +89,36 @@ def test_ragged_single_and_mla_calls(flashinfer_log, attend, randn):
         (f"{mla}.run", {"query": absorbed, "kv_cache": c}, attend(absorbed, live, live[..., :512], 0.07)),
     )
     assert checksame.replay(log).counts() == {"right": 3}
+
+
+@pytest.mark.parametrize(
+    ("truth", "inferred"),
+    [
+        ({}, {"causal"}),
+        ({"causal": False}, set()),
+        ({"window": 3}, {"causal", "window_left"}),
+        ({"wrapper": DECODE, "scale": 0.07}, {"sm_scale"}),
+        ({"wrapper": DECODE, "scale": 0.3, "cap": 5}, {"sm_scale", "logits_soft_cap"}),
+        ({"window": 20, "scale": 0.5, "cap": 30}, {"causal", "window_left", "sm_scale", "logits_soft_cap"}),
+        ({"window": 9, "cap": 1.5}, {"causal", "window_left", "logits_soft_cap"}),
+    ],
+)
+def test_options_that_forward_hides_from_the_log_are_inferred(paged, truth, inferred):
+    found = judged(paged(unlogged=["causal"], edit=lambda out, lse: [out], **truth))
+    assert found.cleared
+    assert {option.partition("=")[0] for option in found.inferred.split(", ") if option} == inferred
+    assert (
+        judged(paged(unlogged=["causal"], edit=lambda out, lse: [out.flip(1)], **truth)).standing == "wrong"
+    )
+
+
+def test_an_option_that_is_given_is_held_to(paged):
+    log = paged(window=9, cap=1.5)
+    assert judged(log, assume={"window_left": 9, "logits_soft_cap": 1.5}).inferred == ""
+    assert judged(log, assume=["window_left=8", "logits_soft_cap=1.5"]).standing == "wrong"
+    for bad in ("window=9", "window_left=x", "causal=2", "logits_soft_cap=nan"):
+        with pytest.raises(checksame.ChecksameError, match="--assume"):
+            judged(log, assume=bad)
 
 
 def one_element_off(out, lse):
@@ -176,7 +209,7 @@ def test_soft_cap_rope_and_fp8_are_recomputed(flashinfer_log, attend, randn, fea
     pool = pool.to(getattr(torch, feature)) if "float8" in feature else pool
     k, v = (pool.float()[[2, 0], half].flatten(0, 1)[:21].to(q.dtype) for half in (0, 1))
     if feature == "soft cap":
-        plan, run, right = {"logits_soft_cap": 1.5}, {}, attend(q, k, v, 0.125, cap=1.5)
+        plan, run, right = {"logits_soft_cap": 1.5, "sm_scale": 0.125}, {}, attend(q, k, v, 0.125, cap=1.5)
     elif feature == "rope":
         plan, run = {"pos_encoding_mode": "ROPE_LLAMA", "rope_theta": 500.0, "rope_scale": 2.0}, {}
         right = attend(rotated(q, 18, 500.0, 2), rotated(k, 0, 500.0, 2), v, 0.125)

@@ -8,6 +8,7 @@ import typer
 
 from checksame.cli.dump_options import (
     RECOMPUTING,
+    Assume,
     Causal,
     Json,
     KvCache,
@@ -73,6 +74,7 @@ def diff(
     kv_len: KvLen = None,
     kv_cache: KvCache = None,
     causal: Causal = False,
+    assume: Assume = None,
     strict: Strict = False,
     save: Save = None,
     no_replay: Annotated[bool, option(None, "Only compare.", RECOMPUTING, "--no-replay")] = False,
@@ -124,6 +126,7 @@ def diff(
                 kv_len=kv_len,
                 kv_cache=kv_cache,
                 causal=causal,
+                assume=assume,
                 strict=strict,
                 save=save,
             )

@@ -37,6 +37,7 @@ def replay(
     precision: Annotated[
         str | None, option("TYPE", "What a wider dump was computed in, such as bf16.", shared.RECOMPUTING)
     ] = None,
+    assume: shared.Assume = None,
     strict: shared.Strict = False,
     save: shared.Save = None,
     details: Annotated[int, option("N", "How many wrong calls are explained and saved (5).", None)] = 5,
@@ -66,6 +67,7 @@ def replay(
                 kv_layout=kv_layout,
                 causal=causal,
                 precision=precision,
+                assume=assume,
                 strict=strict,
                 save=save,
                 details=details,

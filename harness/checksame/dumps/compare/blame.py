@@ -4,9 +4,10 @@ torch is imported only once a call has all that it needs.
 """
 
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from checksame.dumps.attention import InvalidCall, Lacking, NotReplayable
+from checksame.dumps.attention import CallOptions, InvalidCall, Lacking, NotReplayable
 from checksame.dumps.compare.results import Comparison, DiffResult, Divergence
 from checksame.dumps.entries import DumpProblem, Side, Site
 from checksame.dumps.judgement import Judgement
@@ -24,6 +25,7 @@ class Blame:
     def __init__(self, report: DiffResult) -> None:
         self._report, self._options = report, report.options
         self._judged: dict[Site, Judgement] = {}
+        self._call_options: dict[Site, CallOptions] = {}  # with those that were inferred
         self._asked = self._options.scale or self._options.length or self._options.kv_caches
         self._complaints: set[str] = set()
         self._explaining = max(self._options.details, 1) * 2
@@ -75,10 +77,10 @@ class Blame:
             return known
         found = self._load(site, side)
         if not isinstance(found, Judgement):
-            from checksame.dumps.replay.judging import Reference
             from checksame.dumps.replay.whole import judge_dumped
 
-            found = judge_dumped(Reference(found, self._options.strict), explain or self._explaining > 0)
+            reference, found = judge_dumped(found, self._options, explain or self._explaining > 0)
+            self._call_options[site] = reference.call.dumped.settings
             self._explaining -= found.faulty
         self._judged[site] = found
         return found
@@ -86,6 +88,7 @@ class Blame:
     def _load(self, site: Site, side: Side) -> "Loaded | Judgement":
         try:
             dumped = read_call(site)
+            dumped = replace(dumped, settings=self._call_options.get(site, dumped.settings))
             import torch
 
             from checksame.dumps.replay.loading import load
@@ -142,7 +145,7 @@ class Blame:
         first, second = self._load(a[0], "a"), self._load(b[0], "b")
         assert not isinstance(first, Judgement)
         assert not isinstance(second, Judgement)
-        return difference(first, second)
+        return difference(first, second)[0]
 
     def _save(self, first: Divergence, sites: dict[Side, Site]) -> None:
         for side, site in sites.items():

@@ -1,5 +1,6 @@
 """Why two calls that are both right gave different results."""
 
+import math
 from dataclasses import fields
 
 import torch
@@ -13,9 +14,10 @@ _NAMES = {"scale": "sm_scale"}
 _LISTED = 8
 
 
-def difference(a: Loaded, b: Loaded) -> str:
+def difference(a: Loaded, b: Loaded) -> tuple[str, float]:
+    """Return how the calls' inputs differ: in words, and as the worst row's error (infinite for options)."""
     if given := _settings(a, b):
-        return f"they were given different {given}"
+        return f"they were given different {given}", math.inf
     others = b.inputs()
     errors = {
         name: _worst_row(tensor, others[name])
@@ -23,16 +25,16 @@ def difference(a: Loaded, b: Loaded) -> str:
         if name in others and tensor.shape == others[name].shape
     }
     if len(errors) < len(others):
-        return "their inputs are laid out differently"
+        return "their inputs are laid out differently", math.inf
     worst = max(errors.values())
     if not worst:
-        return "their inputs are the same, and rounding alone parts them"
+        return "their inputs are the same, and rounding alone parts them", 0.0
     names = [
         name for name in sorted(errors, key=errors.__getitem__, reverse=True) if errors[name] > worst / 4
     ]
     slight = "slightly " if worst < 8 * rounding_in(a.evidence).u else ""
     listed = " and ".join(f"{name} ({percent(errors[name])})" for name in names)
-    return f"their inputs already differ {slight}in {listed}"
+    return f"their inputs already differ {slight}in {listed}", worst
 
 
 def _settings(a: Loaded, b: Loaded) -> str | None:

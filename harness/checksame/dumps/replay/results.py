@@ -83,8 +83,14 @@ class ReplayReport:
         of = f" of {len(self.calls):,}" if judged < len(self.calls) else ""
         low = sum(self.counts(who).get("lower precision", 0) for who in (DUMPED, *self.backends))
         proviso = f"; {low:,} only if scores have 16 bits (see --strict)" * bool(low)
+        if inferred := self._inferred():
+            proviso += f"; {inferred.total():,} only with options that the log does not show (see --assume)"
         calls = "call is" if len(self.calls) == 1 else "calls are"
         return f"PASS {judged:,}{of} attention {calls} right{proviso}"
+
+    def _inferred(self) -> Counter[str]:
+        judgements = (call.judgements[DUMPED] for call in self.calls)
+        return Counter(found.inferred for found in judgements if found.cleared and found.inferred)
 
     def lines(self) -> list[Line]:
         head = Line(self.headline(), self.verdict)
@@ -121,6 +127,8 @@ class ReplayReport:
                 yield Line(
                     f"  calls with requests left out, for inputs that are not finite: {partly:,}", "warning"
                 )
+        for options, number in self._inferred().most_common(_LISTED):
+            yield Line(f"right if given {options} ({number:,})", "warning")
         for problem in self.problems[:_LISTED]:
             yield Line(f"not read: {problem.file}: {problem.cause}", "error")
         yield from (Line(f"note: {note}", "aside") for note in self.dump.notes)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from checksame.dumps.replay.cases import as_case, save
 from checksame.dumps.replay.judging import Reference
 from checksame.dumps.replay.loading import Loaded, load
 from checksame.dumps.replay.results import DUMPED, Replayed, ReplayReport
+from checksame.dumps.replay.unknown_options import candidates
 from checksame.errors import ChecksameError
 from checksame.problem import Batch
 
@@ -79,12 +81,12 @@ def _replay(
         raise ChecksameError(str(error)) from error
     except (NotReplayable, InvalidCall) as error:
         return Replayed(site, {DUMPED: refusal(error)})
-    reference = Reference(call, options.strict)
-    result = Replayed(site, {DUMPED: judge_dumped(reference, explain)})
+    reference, found = judge_dumped(call, options, explain)
+    result = Replayed(site, {DUMPED: found})
     for backend in others:
         result.judgements[backend.name] = _judge_backend(reference, backend, explain)
     if options.save is not None and result.faults and explain:
-        result.saved = saved(call, site, options.save)
+        result.saved = saved(reference.call, site, options.save)
     return result
 
 
@@ -92,10 +94,34 @@ def refusal(error: NotReplayable | InvalidCall) -> Judgement:
     return Judgement("invalid" if isinstance(error, InvalidCall) else "not replayed", str(error))
 
 
-def judge_dumped(reference: Reference, explain: bool) -> Judgement:
-    if reference.call.dumped.out is None:
-        return Judgement("not replayed", "it has no result: the run may have died in it")
-    return reference.judge(reference.call.evidence.out, reference.call.evidence.lse, explain)
+def judge_dumped(call: Loaded, options: Options, explain: bool) -> tuple[Reference, Judgement]:
+    """Judge the dumped result. Options that the dump cannot show get the values that fit it best."""
+
+    def judged(inferred: dict[str, Any], explain: bool) -> tuple[Reference, Judgement]:
+        changed = replace(dumped, settings=replace(dumped.settings, **inferred))
+        own = load(changed, call.evidence.out.device, options.precision) if inferred else call
+        reference = Reference(own, options.strict)
+        found = reference.judge(own.evidence.out, own.evidence.lse, explain)
+        words = (f"{name}={x:.4g}" if type(x) is float else f"{name}={x}" for name, x in inferred.items())
+        return reference, replace(found, inferred=", ".join(words))
+
+    dumped = call.dumped
+    if dumped.out is None:
+        cause = "it has no result: the run may have died in it"
+        return Reference(call, options.strict), Judgement("not replayed", cause)
+    if not dumped.unknown:
+        return judged({}, explain)
+    if (by_default := judged({}, False))[1].standing == "right":
+        return by_default
+    tried = candidates(call) or [{}]
+    for inferred in tried:
+        if (fitted := judged(inferred, False))[1].standing == "right":
+            return fitted
+    reference, found = judged(tried[0], explain)
+    if found.faulty:
+        line = f"the log does not show {', '.join(dumped.unknown)}; no values of them make the result right"
+        found = replace(found, lines=(*found.lines, line))
+    return reference, found
 
 
 def saved(call: Loaded, site: Site, folder: PathLike, side: str = "") -> Path | str:

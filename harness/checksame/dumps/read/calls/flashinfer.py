@@ -60,7 +60,7 @@ def _load(call: Call, options: Options, layout: str | None) -> Dumped:
     if call.function.endswith(".run") and not call.plan:
         raise NotReplayable("its plan was not logged")
     owners = [owner for owner in (call, call.plan, call.constructor) if owner]
-    arguments = ChainMap(*(owner.arguments for owner in owners))
+    arguments = ChainMap(*(owner.arguments for owner in owners), options.assumed)
     tensors = ChainMap(*(owner.tensors for owner in owners))
     for name, value in (*arguments.items(), *tensors.items()):
         if _BEYOND.fullmatch(name) and value is not False:
@@ -81,13 +81,22 @@ def _load(call: Call, options: Options, layout: str | None) -> Dumped:
         k,
         v,
         *_lengths(call, tensors, arguments, len(next(iter(q.values())).raw), len(next(iter(k.values())).raw)),
-        _settings(call, tensors, arguments, options, sum(part.shape[-1] for part in q.values())),
+        _settings(call, tensors, arguments, sum(part.shape[-1] for part in q.values())),
         out,
         swapped(lse, 0, 1) if lse and arguments.get("lse_layout") == "HN" else lse,
         tensors["sinks"].load() if "sinks" in tensors else None,
         lse_base="e" if natural else "2",
         fp32_scores=_has_fp32_scores(arguments, next(iter(k.values()))),
+        unknown=_unknown(call.function, arguments),
     )
+
+
+def _unknown(function: str, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the options that a wrapper's `forward` may have set: SGLang calls it, and it is not logged."""
+    if "KVCacheWrapper" not in function or arguments.get("pos_encoding_mode", "NONE") != "NONE":
+        return ()
+    settable = ("window_left", "logits_soft_cap", "sm_scale", *(["causal"] if "Prefill" in function else []))
+    return tuple(name for name in settable if name not in arguments)
 
 
 def _has_fp32_scores(arguments: Mapping[str, Any], cache: Tensor) -> bool:
@@ -158,6 +167,8 @@ def _lengths(
         return integers(_needed(tensors, "qo_indptr")), integers(_needed(tensors, "kv_indptr"))
     fields = {field: tensors[name].load() for name in tensors if (field := field_of(name))}
     table = Pages.of({field: integers(tensor).reshape(tensor.shape) for field, tensor in fields.items()})
+    if table is None and call.plan and call.plan.cut_short:
+        raise NotReplayable("its plan's page table was logged only as text, and the text is cut short")
     if table is None:
         raise NotReplayable("the log lacks its page table")
     for name in ("qo_indptr", "cum_seq_lens_q"):
@@ -166,11 +177,7 @@ def _lengths(
     return np.arange(len(table.indptr)) * int(arguments.get("q_len_per_req", 1)), table
 
 
-def _settings(
-    call: Call, tensors: Mapping[str, Lazy], arguments: Mapping[str, Any], options: Options, dim: int
-) -> CallOptions:
-    """The deprecated `forward` sets the scale and the mask past the log, so options may fill those in."""
-
+def _settings(call: Call, tensors: Mapping[str, Lazy], arguments: Mapping[str, Any], dim: int) -> CallOptions:
     def factor(name: str) -> float:
         if name not in tensors:
             return float(arguments.get(name, 1.0))
@@ -178,7 +185,7 @@ def _settings(
             raise NotReplayable(f"the reference does not compute a {name} for each head")
         return float(values.item())
 
-    scale = arguments.get("sm_scale", options.scale)
+    scale = arguments.get("sm_scale")
     if scale is None and "MLA" in call.function:
         raise Lacking("its plan names no scale: give --sm-scale X")
     encoding = arguments.get("pos_encoding_mode", "NONE")
@@ -188,7 +195,7 @@ def _settings(
     decode = "decode" in call.function.lower()
     return CallOptions(
         float(dim**-0.5 if scale is None else scale) * factor("q_scale"),
-        bool(arguments.get("is_causal", True) if decode else arguments.get("causal", options.causal)),
+        bool(arguments.get("is_causal", True) if decode else arguments.get("causal")),
         int(arguments.get("window_left", -1)),
         max(float(arguments.get("logits_soft_cap", 0)), 0.0),
         factor("k_scale"),

@@ -29,11 +29,11 @@ def read_dump(
         raise ChecksameError(f"{root} does not exist")
     compiled = [names.compile_pattern(pattern) for pattern in patterns]
     is_folder = os.path.isdir(root)
-    files, manifests = _tensor_files(dump) if is_folder else ([os.path.basename(root)], [])
-    for manifest in manifests:
+    files, bookkeeping = _tensor_files(dump) if is_folder else ([os.path.basename(root)], [])
+    for manifest in (file for file in bookkeeping if file.endswith(recording.MANIFEST)):
         files = recording.add(dump, manifest, files)
         _check_size(root, len(dump.entries))
-    log = flashinfer.Log(dump)
+    log = flashinfer.Log(dump, bookkeeping)
     for done, file in enumerate(files):
         if progress:
             progress(f"reading {dump.label}", done, len(files))
@@ -72,22 +72,22 @@ def number_occurrences(dump: Dump) -> None:
 
 
 def _tensor_files(dump: Dump) -> tuple[list[str], list[str]]:
-    """And the recorder's manifests."""
+    """Return the tensor files, and the files that describe them: manifests and flashinfer's metadata."""
     files: list[str] = []
-    manifests: list[str] = []
+    bookkeeping: list[str] = []
     strays: list[str] = []
     for count, file in enumerate(_walk(dump, "", ())):
         _check_size(dump.root, count)
         if not os.path.basename(file).startswith("._") and file.lower().endswith(SUFFIXES):
             files.append(file)
-        elif os.path.basename(file) == recording.MANIFEST:
-            manifests.append(file)
-        elif not file.endswith(flashinfer.BOOKKEEPING):
+        elif os.path.basename(file) in (recording.MANIFEST, *flashinfer.BOOKKEEPING):
+            bookkeeping.append(file)
+        else:
             strays.append(file)
     if strays:
         examples = ", ".join(sorted(strays)[:3])
         dump.notes.append(f"ignored in {dump.label}, as not tensor files: {len(strays)}, such as {examples}")
-    return sorted(files, key=names.natural), sorted(manifests, key=names.natural)
+    return sorted(files, key=names.natural), sorted(bookkeeping, key=names.natural)
 
 
 def _walk(dump: Dump, folder: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[str]:

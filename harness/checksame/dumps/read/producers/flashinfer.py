@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from checksame.dumps import names
 from checksame.dumps.entries import Call, Dump, DumpProblem, Entry, Key
 from checksame.dumps.read.formats import DAMAGE, Unreadable, cause_of
@@ -15,7 +17,8 @@ from checksame.dumps.read.producers.general import leaves
 from checksame.dumps.tensors import Lazy
 
 BOOKKEEPING = ("metadata.jsonl", "session.jsonl")
-_FILE = re.compile(r"((.*/)?\d[\d_]*_pid(\d+)_([^/]+)_call(\d+))/(inputs|outputs)\.\w+")
+_FILE = re.compile(r"((.*/)?\d[\d_]*_pid(\d+)_([^/]+)_call(\d+))/(inputs|outputs|metadata)\.\w+")
+_PRINTED_INTEGERS = re.compile(r"(\w+)=tensor\((\[[\d\s,-]*\])")
 _ARGUMENT = re.compile(r"(?:arg_(\d+)|kwarg_(.+?))((?:__\d+)*)")
 # Buffers that a call is given to write into hold anything beforehand.
 _UNWRITTEN = re.compile(r".*workspace.*|.*_buffer|out|lse")
@@ -43,9 +46,10 @@ class _Folder:
 class Log:
     """Gathers the calls' files as they are read, in order of time, and links each run to its plan."""
 
-    def __init__(self, dump: Dump) -> None:
+    def __init__(self, dump: Dump, bookkeeping: list[str]) -> None:
+        """`bookkeeping` holds the metadata files: a call without tensor arguments has no other."""
         self._dump = dump
-        self._folders: dict[str, _Folder] = {}
+        self._folders = {match[1]: _Folder(match) for file in bookkeeping if (match := _FILE.fullmatch(file))}
         self._latest: dict[tuple[str, str, str], Call] = {}  # by process, wrapper and method
 
     def add(self, file: str, tree: Any) -> bool:
@@ -56,7 +60,7 @@ class Log:
 
     def finish(self) -> None:
         processes = sorted({int(folder.match[3]) for folder in self._folders.values()})
-        for folder in self._folders.values():
+        for folder in (self._folders[path] for path in sorted(self._folders, key=names.natural)):
             _, parent, process, function, number, _ = folder.match.groups()
             key = names.key_of(f"{parent or ''}/")._replace(name=f"{function}_call{number}")
             if key.rank is None and len(processes) > 1:
@@ -77,6 +81,8 @@ class Log:
             plain = value.get("value") if isinstance(value, dict) else value
             if isinstance(plain, str | int | float):
                 call.arguments[_parameter_name(name, parameters)] = plain
+            elif isinstance(value, dict):
+                _add_printed_tensors(call, str(value.get("repr", "")))
         wrapper, _, method = call.function.rpartition(".")
         owner = (folder.match[3], f"{wrapper} {metadata.get('self_id')}")
         self._latest[(*owner, "plan" if method == "begin_forward" else method)] = call
@@ -109,6 +115,14 @@ class Log:
         except DAMAGE as error:
             self._dump.problems.append(DumpProblem(self._dump.side, file, cause_of(error), key))
             return {}
+
+
+def _add_printed_tensors(call: Call, text: str) -> None:
+    """Read tensors from an argument that was logged as its repr, as MLA's plan metadata is."""
+    whole = _PRINTED_INTEGERS.findall(text)
+    call.cut_short |= len(whole) < text.count("tensor(") or (bool(whole) and not text.endswith(")"))
+    for name, numbers in [] if call.cut_short else whole:
+        call.tensors[name] = Lazy.of(np.array(re.findall(r"-?\d{1,18}", numbers), np.int64))
 
 
 @lru_cache(maxsize=256)
