@@ -9,18 +9,19 @@ from typing import Annotated, Any
 import typer
 
 from checksame.cli.exits import errors_reported
+from checksame.cli.options import RUNNING, option
 from checksame.report.html import page_on_error
 from checksame.settings import find_settings
 
 _NoSettings = Annotated[
-    bool, typer.Option("--no-settings", help="Leave out the table tool.checksame of pyproject.toml.")
+    bool, option(None, "Ignore the table tool.checksame of pyproject.toml.", RUNNING, "--no-settings")
 ]
 _KEY_OF = {"backend": "backends"}  # other parameters have their key's name
 _LENGTH = {"time", "examples"}
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """A flag replaces its setting, lists too."""
+    """Give a command its defaults from the settings. A flag replaces its setting, even a list."""
 
     @wraps(command)
     def run(context: typer.Context, no_settings: bool, **arguments: Any) -> None:
@@ -45,7 +46,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _given(context: typer.Context, arguments: dict[str, Any]) -> set[str]:
-    """Either of --time and --examples replaces both settings."""
+    """Return the parameters given on the command line. Either of --time and --examples counts as both."""
     sources = {name: context.get_parameter_source(name) for name in arguments}
     given = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
     given -= {name for name in given if arguments[name] is None or arguments[name] == []}

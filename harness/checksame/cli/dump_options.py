@@ -3,19 +3,12 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
+from checksame.cli.options import Texts, option
 from checksame.errors import ChecksameError
 
 RECOMPUTING = "Recomputing attention calls"
-Texts = list[str] | None
-
-
-def option(metavar: str | None, text: str, panel: str | None, *flags: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
-
 
 SmScale = Annotated[
     str | None, option("X", "The softmax scale, where the dump lacks it: 0.0722 or 192**-0.5.", RECOMPUTING)
@@ -34,7 +27,6 @@ Assume = Annotated[
 ]
 Strict = Annotated[bool, option(None, "Fail a call whose scores have only 16 bits.", RECOMPUTING, "--strict")]
 Save = Annotated[Path | None, option("DIR", "Save wrong calls as cases for `check`.", RECOMPUTING)]
-Json = Annotated[Path | None, option("FILE", "Also write the report as JSON.", None, "--json")]
 
 
 def keep_out_of_dumps(outputs: Sequence[Path | None], dumps: Sequence[str | None]) -> None:

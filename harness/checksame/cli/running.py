@@ -1,13 +1,12 @@
-"""The options and the ending that `check` and `fuzz` share."""
+"""How the commands that run backends start and end."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
-
-import typer
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from checksame.cli.exits import exit_with
+from checksame.cli.options import TIMEOUT
 from checksame.errors import ChecksameError
 from checksame.report.files import Verdict, write_json
 from checksame.report.junit import Entry, write_junit
@@ -16,37 +15,6 @@ from checksame.report.text import printable
 if TYPE_CHECKING:
     from checksame.checks import Finding
     from checksame.running.runner import Runner
-
-TIMEOUT = 20.0
-
-Backends = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--backend",
-        "-b",
-        help="A name from `checksame backends`, module:function or file.py:function. Repeat it for several. "
-        "By default, all that can run here.",
-    ),
-]
-Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the GPU where there is one.")
-]
-Strict = Annotated[bool, typer.Option("--strict", help="Fail undeclared lower precision.")]
-Known = Annotated[list[Path] | None, typer.Option(help="A file of known faults, beside the built-in list.")]
-NoKnown = Annotated[bool, typer.Option("--no-known", help="Leave out the built-in list of known faults.")]
-Timeout = Annotated[
-    float, typer.Option(help="Seconds for one call of a kernel, compiling aside; longer is a hang.")
-]
-InProcess = Annotated[
-    bool,
-    typer.Option(
-        "--in-process",
-        help="No worker process, for debuggers and sanitizers. Crashes and hangs are not caught.",
-    ),
-]
-Junit = Annotated[Path | None, typer.Option("--junit", help="Also write JUnit XML to this file.")]
-Json = Annotated[Path | None, typer.Option("--json", help="Also write the report to this file.")]
-Html = Annotated[Path | None, typer.Option("--html", help="Also write the findings as one page.")]
 
 
 def start_runner(
@@ -72,7 +40,7 @@ def start_runner(
 
 
 def warm_up(in_process: bool) -> None:
-    """Call it before importing torch: the worker's own import then runs beside that one."""
+    """Start the fork server. Call this before importing torch, so that the two imports overlap."""
     if not in_process:
         from checksame.running import forking
 
@@ -88,7 +56,7 @@ def finish(
     findings: Sequence["Finding"] = (),
     junit: tuple[Path | None, Iterable[Entry]] = (None, ()),
 ) -> NoReturn:
-    """Prints first, so that a report file that cannot be written loses nothing."""
+    """Print the report, write its files and exit. Printing comes first, since a file may be unwritable."""
     try:
         print("\n".join(lines), flush=True)
     finally:

@@ -55,7 +55,7 @@ def add_options(group: pytest.OptionGroup) -> None:
     )
     add("examples", "For each fuzzed property.", type=_positive(int), metavar="N")
     add("time", "For each fuzzed property.", type=_positive(float), metavar="SECONDS")
-    add("seed", "Repeats a run's fuzzing.", type=int, metavar="S")
+    add("seed", "Repeats a run's fuzzing.", type=int, metavar="N")
     add("save", "The folder for failing cases and scripts (failures).", type=Path, metavar="DIR")
     add("json", "Write the findings of all workers to this file.", type=Path, metavar="FILE")
 

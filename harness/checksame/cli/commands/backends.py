@@ -3,7 +3,10 @@
 import typer
 
 from checksame.cli.exits import errors_reported
-from checksame.cli.running import Device, Json
+from checksame.cli.options import (
+    Device,
+    Json,
+)
 from checksame.report.files import write_json
 
 

@@ -12,6 +12,15 @@ from checksame.bench.results import Benchmark, Job, Starting
 from checksame.bench.study import FULL, NAME, SMALL, TILES, Study
 from checksame.bench.supervisor import run_benchmark
 from checksame.cli.exits import errors_reported, exit_with
+from checksame.cli.options import (
+    REPORTS,
+    RUNNING,
+    Device,
+    Json,
+    Texts,
+    backend_option,
+    option,
+)
 from checksame.errors import ChecksameError
 from checksame.report.bench.plot import check_plottable, write_plot
 from checksame.report.bench.saved import read_saved
@@ -28,26 +37,32 @@ def register(app: typer.Typer) -> None:
 
 def bench(
     shapes: Annotated[
-        list[str] | None,
+        Texts,
         typer.Argument(
-            help="Shapes by name or prefix (decode, prefill, mla), named cases or TOML files; "
-            f"or the study {NAME}."
+            metavar="SHAPE",
+            help=f"Shapes by name or prefix (decode, prefill, mla), named cases or case files; or {NAME}.",
+            show_default=False,
         ),
     ] = None,
-    backends: Annotated[
-        list[str] | None, typer.Option("--backend", help="Repeatable. Default: ours and the installed peers.")
-    ] = None,
-    device: Annotated[str | None, typer.Option(help="Default: the GPU. cpu times by the wall clock.")] = None,
+    backends: Annotated[Texts, backend_option("By default, ours and the installed peers.")] = None,
+    device: Device = None,
     repeats: Annotated[
-        int, typer.Option(min=1, help="Timed calls, of which the median counts.")
+        int, option("N", f"Timed calls, of which the median counts ({Job.repeats}).", RUNNING, min=1)
     ] = Job.repeats,
     timeout: Annotated[
-        float, typer.Option(min=0.1, max=86400, help="Seconds for one backend on one shape, compiling aside.")
+        float,
+        option(
+            "SECONDS",
+            f"For one backend on one shape, compiling aside ({Job.timeout:g}).",
+            RUNNING,
+            min=0.1,
+            max=86400,
+        ),
     ] = Job.timeout,
-    json: Annotated[Path | None, typer.Option(help="Write the report to this file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw a chart: .png, .svg or .pdf.")] = None,
+    json: Json = None,
+    plot: Annotated[Path | None, option("FILE", "Draw a chart: .png, .svg or .pdf.", REPORTS)] = None,
     saved: Annotated[
-        Path | None, typer.Option("--from", help="Time nothing: show and draw this saved JSON report.")
+        Path | None, option("FILE", "Time nothing: show and draw this saved JSON report.", REPORTS, "--from")
     ] = None,
 ) -> None:
     """Check each backend's output, then time it against the device's floor and its fastest peer."""

@@ -8,8 +8,10 @@ import typer
 
 from checksame.cli.defaults import with_settings
 from checksame.cli.exits import errors_reported
-from checksame.cli.running import (
+from checksame.cli.options import (
+    JUDGING,
     TIMEOUT,
+    WHAT,
     Backends,
     Device,
     Html,
@@ -19,11 +21,13 @@ from checksame.cli.running import (
     Known,
     NoKnown,
     Strict,
+    Texts,
     Timeout,
-    finish,
-    start_runner,
-    warm_up,
+    Verbose,
+    cases_argument,
+    option,
 )
+from checksame.cli.running import finish, start_runner, warm_up
 from checksame.report.html import page_on_error
 from checksame.report.junit import check_entries
 
@@ -32,30 +36,23 @@ if TYPE_CHECKING:
 
 
 def check(
-    cases: Annotated[
-        list[str] | None,
-        typer.Argument(
-            help="Named cases or groups, case files, or folders of them. By default, all named cases."
-        ),
-    ] = None,
+    cases: Annotated[Texts, cases_argument()] = None,
     backend: Backends = None,
-    device: Device = None,
+    full: Annotated[bool, option(None, "Do not reduce large named cases on a CPU.", WHAT, "--full")] = False,
+    list_only: Annotated[bool, option(None, "Describe the cases, and run nothing.", WHAT, "--list")] = False,
     strict: Strict = False,
     known: Known = None,
     no_known: NoKnown = False,
-    timeout: Timeout = TIMEOUT,
-    in_process: InProcess = False,
-    full: Annotated[bool, typer.Option("--full", help="Do not reduce large named cases on a CPU.")] = False,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Say why cases are unsupported.")] = False,
-    list_only: Annotated[bool, typer.Option("--list", help="Describe the cases, and run nothing.")] = False,
     recorded: Annotated[
-        bool | None,
-        typer.Option(help="Show recorded peers. By default, on a CPU when no backend is named."),
+        bool | None, option(None, "Compare recorded peers. By default, on a CPU with no --backend.", JUDGING)
     ] = None,
     golden: Annotated[
-        Path | None,
-        typer.Option(help="A folder of goldens to show, in place of those that come with checksame."),
+        Path | None, option("DIR", "Your goldens, in place of the built-in ones.", JUDGING)
     ] = None,
+    device: Device = None,
+    timeout: Timeout = TIMEOUT,
+    in_process: InProcess = False,
+    verbose: Verbose = False,
     json_path: Json = None,
     junit_path: Junit = None,
     html: Html = None,

@@ -1,7 +1,6 @@
 """checksame diff"""
 
 from contextlib import closing
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,17 +9,21 @@ from checksame.cli.dump_options import (
     RECOMPUTING,
     Assume,
     Causal,
-    Json,
     KvCache,
     KvLen,
     Save,
     SmScale,
     Strict,
-    Texts,
     keep_out_of_dumps,
-    option,
 )
 from checksame.cli.exits import errors_reported, exit_with
+from checksame.cli.options import (
+    REPORTS,
+    Html,
+    Json,
+    Texts,
+    option,
+)
 from checksame.report.files import write_json
 from checksame.report.html import page_on_error
 
@@ -69,7 +72,7 @@ def diff(
     page_table_b: Annotated[str | None, option("FILE", "B's own.", _CACHES)] = None,
     cache: Annotated[Texts, option("GLOB", "Which tensors are caches, if names do not say.", _CACHES)] = None,
     kv_layout: Annotated[str | None, option("LAYOUT", "NHD (the default), HND, or A's,B's.", _CACHES)] = None,
-    details: Annotated[int, option("N", "How many tensors get full figures (5).", None)] = 5,
+    details: Annotated[int, option("N", "How many tensors get full figures (5).", REPORTS)] = 5,
     sm_scale: SmScale = None,
     kv_len: KvLen = None,
     kv_cache: KvCache = None,
@@ -79,7 +82,7 @@ def diff(
     save: Save = None,
     no_replay: Annotated[bool, option(None, "Only compare.", RECOMPUTING, "--no-replay")] = False,
     json_path: Json = None,
-    html: Annotated[Path | None, option("FILE", "Also write the report as one page.", None)] = None,
+    html: Html = None,
 ) -> None:
     """Show where two folders of dumped tensors, or two files, first part ways.
 

@@ -13,7 +13,9 @@ import typer
 
 from checksame.cli.defaults import with_settings
 from checksame.cli.exits import errors_reported
-from checksame.cli.running import (
+from checksame.cli.options import (
+    REPORTS,
+    RUNNING,
     TIMEOUT,
     Backends,
     Device,
@@ -24,52 +26,57 @@ from checksame.cli.running import (
     Known,
     NoKnown,
     Strict,
+    Texts,
     Timeout,
-    finish,
-    start_runner,
-    warm_up,
+    Verbose,
+    option,
 )
+from checksame.cli.running import finish, start_runner, warm_up
 from checksame.errors import ChecksameError
 from checksame.report.html import page_on_error
 from checksame.report.junit import fuzz_entries
 from checksame.report.text import printable
 
 _DEFAULT_SECONDS = 60.0
-_Words = list[str] | None
-
-
-def _limit(text: str) -> typer.models.OptionInfo:
-    return typer.Option(help=text, rich_help_panel="What to draw (lists may be comma-separated)")
+_LENGTH, _DRAW = "How long", "What to draw (lists may be comma-separated)"
 
 
 def fuzz(
     backend: Backends = None,
-    time: Annotated[float | None, typer.Option(help="Seconds; 60 if --examples is not given either.")] = None,
-    examples: Annotated[int | None, typer.Option(min=1, help="Stop after so many distinct cases.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Repeats a campaign. By default, a new one.")] = None,
-    save: Annotated[Path, typer.Option(help="The folder for failing cases and scripts.")] = Path("failures"),
-    shrink_time: Annotated[float, typer.Option(min=0, help="Seconds for shrinking each failure.")] = 30,
+    time: Annotated[
+        float | None, option("SECONDS", "Stop after this time (60, without --examples).", _LENGTH)
+    ] = None,
+    examples: Annotated[int | None, option("N", "Stop after so many distinct cases.", _LENGTH, min=1)] = None,
+    shrink_time: Annotated[float, option("SECONDS", "For shrinking each failure (30).", _LENGTH, min=0)] = 30,
     max_findings: Annotated[
-        int, typer.Option(min=1, help="A backend leaves after so many findings of different causes.")
+        int, option("N", "Drop a backend after so many findings with different causes (5).", _LENGTH, min=1)
     ] = 5,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, help="Worker processes. By default, 2 on a CPU and up to 6 on a GPU.")
-    ] = None,
-    dtype: Annotated[_Words, _limit("Only these of fp16 and bf16.")] = None,
-    head_dim: Annotated[_Words, _limit("Only these head dims, such as 128 or 192/128 (QK/V).")] = None,
-    page_size: Annotated[_Words, _limit("Only these page sizes.")] = None,
+    seed: Annotated[int | None, option("N", "Repeats a campaign. By default, a new one.", _DRAW)] = None,
+    dtype: Annotated[Texts, option("DTYPES", "Only these, such as bf16.", _DRAW)] = None,
+    head_dim: Annotated[Texts, option("DIMS", "Only these, such as 128 or 192/128 (QK/V).", _DRAW)] = None,
+    page_size: Annotated[Texts, option("SIZES", "Only these page sizes.", _DRAW)] = None,
     options: Annotated[
-        _Words, _limit("Only these of window, soft_cap, sinks, rope, fp8_cache and fp8_out; or none.")
+        Texts, option("OPTIONS", "Only these, such as window, soft_cap or fp8_cache; or none.", _DRAW)
     ] = None,
-    options_at_once: Annotated[int, _limit("At most so many of those options in one case.")] = 2,
-    without: Annotated[_Words, _limit("Never these features, such as mla, paged, hnd or nan_slots.")] = None,
-    max_keys: Annotated[int | None, _limit("At most so many keys in a request.")] = None,
-    device: Device = None,
+    options_at_once: Annotated[int, option("N", "At most so many options in one case (2).", _DRAW)] = 2,
+    without: Annotated[
+        Texts, option("FEATURES", "Never these, such as mla, hnd or nan_slots.", _DRAW)
+    ] = None,
+    max_keys: Annotated[int | None, option("N", "At most so many keys in a request.", _DRAW)] = None,
     strict: Strict = False,
     known: Known = None,
     no_known: NoKnown = False,
+    device: Device = None,
+    jobs: Annotated[
+        int | None,
+        option("N", "Worker processes. By default, 2 on a CPU and up to 6 on a GPU.", RUNNING, min=1),
+    ] = None,
     timeout: Timeout = TIMEOUT,
     in_process: InProcess = False,
+    save: Annotated[Path, option("DIR", "For failing cases and their scripts (failures).", REPORTS)] = Path(
+        "failures"
+    ),
+    verbose: Verbose = False,
     json_path: Json = None,
     junit_path: Junit = None,
     html: Html = None,

@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from checksame.cli.exits import errors_reported, exit_with
-from checksame.cli.running import TIMEOUT, Device, InProcess, Json, Timeout, finish, start_runner, warm_up
+from checksame.cli.options import (
+    TIMEOUT,
+    Device,
+    InProcess,
+    Json,
+    Texts,
+    Timeout,
+    backend_option,
+    cases_argument,
+    option,
+)
+from checksame.cli.running import finish, start_runner, warm_up
 
 PEERS = ("flashinfer", "flash-attn", "flashmla")
 
@@ -17,17 +28,13 @@ golden = typer.Typer(
 
 @golden.command()
 def record(
-    cases: Annotated[
-        list[str] | None,
-        typer.Argument(help="Named cases or groups, or case files. By default, all named cases."),
-    ] = None,
-    backend: Annotated[
-        list[str] | None,
-        typer.Option("--backend", "-b", help=f"Repeat it for several. By default {', '.join(PEERS)}."),
-    ] = None,
-    folder: Annotated[Path, typer.Option("--dir", "--out", help="The folder of goldens.")] = Path("golden"),
+    cases: Annotated[Texts, cases_argument()] = None,
+    backend: Annotated[Texts, backend_option(f"By default, {', '.join(PEERS)}.")] = None,
+    folder: Annotated[
+        Path, option("DIR", "The folder of goldens (golden).", "Goldens", "--dir", "--out")
+    ] = Path("golden"),
     replace: Annotated[
-        bool, typer.Option("--replace", help="Also replace goldens whose inputs have changed.")
+        bool, option(None, "Also replace goldens whose inputs have changed.", "Goldens", "--replace")
     ] = False,
     device: Device = None,
     timeout: Timeout = TIMEOUT,
@@ -67,8 +74,7 @@ def record(
 @golden.command("list")
 def list_(
     folder: Annotated[
-        Path | None,
-        typer.Option("--dir", help="A folder of goldens. By default, those that come with checksame."),
+        Path | None, option("DIR", "A folder of goldens. By default, the built-in ones.", "Goldens", "--dir")
     ] = None,
 ) -> None:
     """Say what was recorded, with which versions and on which device."""

@@ -8,20 +8,30 @@ from typing import Annotated
 import typer
 
 from checksame.cli.exits import errors_reported
-from checksame.cli.running import Device, Json, finish
+from checksame.cli.options import (
+    WHAT,
+    Device,
+    Json,
+    Texts,
+    option,
+)
+from checksame.cli.running import finish
 from checksame.errors import ChecksameError
 
 
 def mutants(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Names or shell patterns. By default, all.")
+        Texts,
+        typer.Argument(
+            metavar="MUTANT", help="Names or shell patterns. By default, all.", show_default=False
+        ),
     ] = None,
-    time: Annotated[float, typer.Option(help="Seconds of fuzzing for each mutant.")] = 20,
-    seed: Annotated[int, typer.Option(help="For the fuzzer and the suites.")] = 0,
+    time: Annotated[float, option("SECONDS", "Of fuzzing for each mutant (20).", WHAT)] = 20,
+    seed: Annotated[int, option("N", "For the fuzzer and the suites (0).", WHAT)] = 0,
     suite_examples: Annotated[
-        int, typer.Option(min=0, help="For each other project's suite; 0 skips them.")
+        int, option("N", "Examples for each other project's suite (100); 0 skips them.", WHAT, min=0)
     ] = 100,
-    listing: Annotated[bool, typer.Option("--list", help="Only list the mutants and their faults.")] = False,
+    listing: Annotated[bool, option(None, "Only list the mutants and their faults.", WHAT, "--list")] = False,
     device: Device = None,
     json_path: Json = None,
 ) -> None:

@@ -6,9 +6,17 @@ from typing import Annotated
 import typer
 
 from checksame.cli import dump_options as shared
-from checksame.cli.dump_options import Texts, keep_out_of_dumps, option
+from checksame.cli.dump_options import keep_out_of_dumps
 from checksame.cli.exits import errors_reported, exit_with
-from checksame.cli.running import Device
+from checksame.cli.options import (
+    REPORTS,
+    RUNNING,
+    Device,
+    Json,
+    Texts,
+    backend_option,
+    option,
+)
 from checksame.report.files import write_json
 
 _CHOOSING = "Choosing calls"
@@ -16,12 +24,7 @@ _CHOOSING = "Choosing calls"
 
 def replay(
     dump: Annotated[str, typer.Argument(metavar="DUMP", help="A folder of dumped attention calls.")],
-    backend: Annotated[
-        Texts,
-        option(
-            "B", "Also run this backend on the same inputs. Repeat it for several.", None, "--backend", "-b"
-        ),
-    ] = None,
+    backend: Annotated[Texts, backend_option("It runs on the same inputs.", RUNNING)] = None,
     device: Device = None,
     layers: Annotated[str | None, option("RANGES", "Only these layers, such as 3,8-11.", _CHOOSING)] = None,
     steps: Annotated[str | None, option("RANGES", "Only these steps.", _CHOOSING)] = None,
@@ -40,8 +43,8 @@ def replay(
     assume: shared.Assume = None,
     strict: shared.Strict = False,
     save: shared.Save = None,
-    details: Annotated[int, option("N", "How many wrong calls are explained and saved (5).", None)] = 5,
-    json_path: shared.Json = None,
+    details: Annotated[int, option("N", "How many wrong calls are explained and saved (5).", REPORTS)] = 5,
+    json_path: Json = None,
 ) -> None:
     """Recompute a dump's attention calls from their own inputs, and say what a wrong one did instead."""
     with errors_reported():
