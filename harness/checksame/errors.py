@@ -7,3 +7,13 @@ class ChecksameError(Exception):
 
 class UnavailableError(ChecksameError):
     """A backend was asked for by name, and cannot run here."""
+
+
+class CaseError(ChecksameError, ValueError):
+    """The fields of a case do not describe an attention call."""
+
+
+def require(holds: object, message: str) -> None:
+    """Raise CaseError with the message unless the condition holds."""
+    if not holds:
+        raise CaseError(message)

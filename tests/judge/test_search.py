@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from checksame.explain import Evidence, Paging, explain_tensors
 
-from checksame.judge.explain import Evidence, Paging, explain_tensors
 from checksame.problem import Tokens
 from checksame.reference import Options, attend
 

@@ -1,5 +1,6 @@
 """Assertions on a user's own tensors and page table. Nothing is assumed of the values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,17 @@ import torch
 from torch import Tensor
 
 from checksame.assertions.verdict import require_right, results
+from checksame.attention import Shape
+from checksame.attention.building import from_arguments
 from checksame.backends import Contract
-from checksame.basics.tensors import FP8, bits, ragged
+from checksame.basics.tensors import FP8, bits, ragged, widen
+from checksame.errors import require
 from checksame.judge.explain import Evidence, Paging
-from checksame.judge.explain.scene import widen
 from checksame.page_tables import PageTable, PageTableError, validate
-from checksame.problem import Case, Request, Rope, Tokens
+from checksame.problem import Tokens
 from checksame.problem.describe import count
-from checksame.reference import Options, Precision, Rounding
+from checksame.reference import Precision, Rounding
+from checksame.reference.call import describe_call
 
 __tracebackhide__ = True
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -31,20 +35,16 @@ def assert_paged_attention(
     causal: bool = True,
     sm_scale: float | None = None,
     layout: str = "NHD",
-    window_left: int = -1,
-    logits_soft_cap: float = 0.0,
-    sinks: Tensor | None = None,
-    rope: Rope | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
     lse: Tensor | None = None,
     lse_base: str | int = "e",
     precision: Precision = "fp32",
     strict: bool = False,
+    **features: Any,
 ) -> float:
-    """As `assert_attention`, on q `[queries, q_heads, dim]` and caches `[pages, page_size, kv_heads, dim]`.
+    """Like `assert_attention`, on q `[queries, q_heads, dim]` and caches `[pages, page_size, kv_heads, dim]`.
 
     In HND the caches' middle axes change places. Without `v_cache`, `k_cache` is one pool `[pages, 2, ...]`.
+    `features` are named as a batch's attributes, such as `window_left`, `sinks` or `k_scale`.
     """
     if layout.upper() not in ("NHD", "HND"):
         raise ValueError(f"layout must be NHD or HND, not {layout!r}")
@@ -55,13 +55,12 @@ def assert_paged_attention(
     q, k, v = _tensor("q", q, 3), _tensor("k_cache", k_cache, 4), _tensor("v_cache", v_cache, 4)
     if layout.upper() == "HND":
         k, v = k.transpose(1, 2), v.transpose(1, 2)
-    if sinks is not None and len(_tensor("sinks", sinks, 1)) != q.shape[1]:
+    if (sinks := features.get("sinks")) is not None and len(_tensor("sinks", sinks, 1)) != q.shape[1]:
         raise ValueError(f"sinks has {len(sinks)} entries for {q.shape[1]} query heads")
     scale = q.shape[2] ** -0.5 if sm_scale is None else sm_scale
-    options = Options(scale, causal, window_left, logits_soft_cap, rope, float(k_scale), float(v_scale))
     contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
-    case, evidence = _evidence((out, lse), q, [k], v, table, options, contract, sinks)
-    return require_right(evidence, strict, _title(case, evidence))
+    evidence = _evidence((out, lse), q, [k], v, table, scale, {"causal": causal, **features}, contract)
+    return require_right(evidence, strict, describe_call(evidence, table.page_size))
 
 
 def assert_mla_attention(
@@ -79,7 +78,7 @@ def assert_mla_attention(
     precision: Precision = "fp32",
     strict: bool = False,
 ) -> float:
-    """For queries `[queries, heads, dim]` and caches `[pages, page_size, dim]`. V is `ckv`."""
+    """Like `assert_attention`, on MLA's q `[queries, heads, dim]` and caches `[pages, page_size, dim]`."""
     named = {"q_nope": q_nope, "q_pe": q_pe, "ckv": ckv, "k_pe": k_pe}
     q_nope, q_pe, ckv, k_pe = (_tensor(name, tensor, 3) for name, tensor in named.items())
     if q_nope.shape[:2] != q_pe.shape[:2] or q_nope.shape[2] != ckv.shape[2]:
@@ -87,8 +86,8 @@ def assert_mla_attention(
         raise ValueError(f"these shapes do not fit: {shapes}")
     q, keys = torch.cat([q_nope, q_pe], dim=-1), [ckv[:, :, None], k_pe[:, :, None]]
     contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
-    case, evidence = _evidence((out, lse), q, keys, keys[0], table, Options(sm_scale, causal), contract)
-    return require_right(evidence, strict, f"MLA, {_title(case, evidence)}")
+    evidence = _evidence((out, lse), q, keys, keys[0], table, sm_scale, {"causal": causal}, contract)
+    return require_right(evidence, strict, describe_call(evidence, table.page_size, mla=True))
 
 
 def _tensor(name: str, value: Any, axes: int) -> Tensor:
@@ -106,17 +105,18 @@ def _evidence(
     keys: list[Tensor],
     v: Tensor,
     table: PageTable,
-    options: Options,
+    scale: float,
+    features: Mapping[str, Any],
     contract: Contract,
-    sinks: Tensor | None = None,
-) -> tuple[Case, Evidence]:
-    """`keys` are the parts of K along its channels. They and `v` are [pages, page_size, kv_heads, dim]."""
+) -> Evidence:
+    """Gather the live keys. `keys` are K's parts by channel, each [pages, page_size, kv_heads, dim]."""
     _check_fit(q, keys, v, table)
     qo_lens, kv_lens = table.qo_indptr.diff().tolist(), table.kv_lens().tolist()
-    requests = tuple(map(Request, qo_lens, kv_lens))
-    shape = {"q_heads": q.shape[1], "kv_heads": v.shape[2], "head_dim": q.shape[2], "page_size": v.shape[1]}
-    settings = {"sm_scale": options.scale, "window_left": options.window_left, "rope": options.rope}
-    case = Case(requests, **shape, **settings, logits_soft_cap=options.logits_soft_cap)  # type: ignore[arg-type]
+    require(len(q), "no request has a query, so there is nothing to compare")
+    heads = f"q_heads ({q.shape[1]}) must be a multiple of kv_heads ({v.shape[2]})"
+    require(v.shape[2] and q.shape[1] % v.shape[2] == 0, heads)
+    attention = from_arguments(scale, features, Shape(tuple(qo_lens), tuple(kv_lens), q.shape[1], q.shape[2]))
+    sinks = features.get("sinks")
 
     starts, indices = table.kv_indptr.cpu().numpy(), table.kv_indices.cpu().numpy()
     request, key = ragged(kv_lens)
@@ -141,7 +141,7 @@ def _evidence(
         raise ValueError(f"the output is {out.dtype}; only assert_attention judges an fp8 output")
     coarsest = max(q.dtype, out.dtype, key=lambda dtype: torch.finfo(dtype).eps)
     rounding = Rounding(coarsest, contract.precision, quantised=v.dtype == FP8)
-    return case, Evidence(tokens, qo_lens, kv_lens, options, rounding, out, lse, paging)
+    return Evidence(tokens, qo_lens, kv_lens, attention, rounding, out, lse, paging)
 
 
 def _check_fit(q: Tensor, keys: list[Tensor], v: Tensor, table: PageTable) -> None:
@@ -158,10 +158,3 @@ def _check_fit(q: Tensor, keys: list[Tensor], v: Tensor, table: PageTable) -> No
         )
     if len(q) != int(table.qo_indptr[-1]):
         raise ValueError(f"q has {len(q)} rows, but the table has {int(table.qo_indptr[-1])} queries")
-
-
-def _title(case: Case, evidence: Evidence) -> str:
-    parts = ["causal" if evidence.options.causal else "non-causal", count(len(case.requests), "request")]
-    parts += [count(case.total_queries, "query", "queries"), count(case.total_keys, "key")]
-    parts += [f"{case.q_heads}/{case.kv_heads} heads", f"page {case.page_size}", f"scale {case.scale:.4g}"]
-    return ", ".join(parts)

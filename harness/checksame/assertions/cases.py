@@ -13,7 +13,7 @@ from checksame.judge.explain import Evidence
 from checksame.judge.explain.finding import paging_of
 from checksame.problem import Batch, Case, Tokens
 from checksame.problem.describe import describe
-from checksame.reference import Options, Precision, rounding_of
+from checksame.reference import Call, Precision
 from checksame.report.findings import finding_lines
 from checksame.running.runner import Runner
 
@@ -41,12 +41,8 @@ def assert_attention(
         raise TypeError(f"batch is a {type(batch).__name__}; for bare tensors use assert_paged_attention")
     contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
     case, tokens = batch.case, Tokens.generate(batch.case, batch.device)
-    evidence = Evidence(
-        *(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding_of(case, tokens, precision)),
-        *results(out, lse, batch.out_shape, batch.device, contract),
-        paging=paging_of(batch),
-        out_scale=case.out_scale if case.fp8_out else None,
-    )
+    out, lse = results(out, lse, batch.out_shape, batch.device, contract)
+    evidence = Evidence(**vars(Call.of(case, tokens, precision)), out=out, lse=lse, paging=paging_of(batch))
     hints = [_CHANGED.format(name) for name in _changed(batch, tokens)]
     return require_right(evidence, strict, describe(case), hints)
 

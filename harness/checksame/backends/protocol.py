@@ -28,11 +28,13 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
+from checksame.attention import REGISTERED
 from checksame.errors import ChecksameError
 from checksame.problem import Case
 from checksame.spelling import suggestion
 
 _Kernel = TypeVar("_Kernel")
+_Class = TypeVar("_Class", bound=type)
 
 
 class Unsupported(Exception):
@@ -52,7 +54,17 @@ class Capacity:
     pages: int  # entries of kv_indices
 
 
+def _with_feature_flags(cls: _Class) -> _Class:
+    """Append a field, off by default, for each registered feature that the class does not list itself."""
+    for kind in REGISTERED:
+        if kind.name not in cls.__annotations__:
+            cls.__annotations__ = {**cls.__annotations__, kind.name: bool}
+            setattr(cls, kind.name, False)
+    return cls
+
+
 @dataclass(frozen=True)
+@_with_feature_flags
 class Contract:
     """What a backend serves and promises. The defaults are what an undecorated function is taken to do."""
 
@@ -63,7 +75,7 @@ class Contract:
     groups: Collection[int] | None = None  # query heads for each KV head; None: any; not for MLA
     declines: Callable[[Case], str | None] | None = None  # any other limit: gives the reason, or None
 
-    # One for each name in Case.features.
+    # One for each name in Case.features. The flags of features that are not listed follow all other fields.
     paged: bool = True
     mla: bool = False
     causal: bool = True

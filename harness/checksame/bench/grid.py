@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 
+from checksame.attention import Rows
+from checksame.basics.tensors import DTYPES
 from checksame.bench.results import Decode, Work
 from checksame.problem import Case, Request
 
@@ -64,19 +67,26 @@ def shapes_named(name: str) -> list[Case]:
 
 
 def work_of(case: Case) -> Work:
-    """Bytes: each key that some query sees, once; the queries; the output."""
-    pairs = live_keys = 0
-    for request in case.requests:
-        position = np.arange(request.keys - request.queries, request.keys, dtype=np.int64)
-        first = (position - case.window_left).clip(0) if case.window_left >= 0 else np.zeros_like(position)
-        end = (position + 1).clip(0) if case.causal else request.keys
-        pairs += int((end - first).sum())
-        live_keys += request.keys - int(first[0]) if request.queries else 0
+    """Count the least work of a case. Bytes are the queries, the output, and each key that is seen, once."""
+    attention, rows = case.attention, Rows.of(case.qo_lens, case.kv_lens)
+    if attention.sees_whole_ranges:
+        first, end = attention.key_range(rows)
+        pairs, first_rows = int((end - first).clip(0).sum()), np.unique(rows.request, return_index=True)[1]
+        live_keys = int((rows.keys - first)[first_rows].sum())
+    else:
+        masks = (
+            attention.request_mask(case.shape, i, torch.device("cpu")) for i in range(len(case.requests))
+        )
+        pairs, live_keys = np.sum([(int(m.sum()), int(m.any(0).sum())) for m in masks], axis=0).tolist()
+    plain = DTYPES[case.dtype]
     key_elements = case.qk_dim if case.kind == "mla" else case.kv_heads * (case.qk_dim + case.v_dim)
-    row_bytes = case.q_heads * (2 * case.qk_dim + (1 if case.fp8_out else 2) * case.v_dim)
+    row_bytes = case.q_heads * (
+        plain.itemsize * case.qk_dim + attention.output.dtype(plain).itemsize * case.v_dim
+    )
     return Work(
         shape=case.name,
         group=case.name.partition("-")[0] if case in GRID else OTHER_GROUP,
         flops=2 * case.q_heads * (case.qk_dim + case.v_dim) * pairs,
-        bytes=live_keys * key_elements * (1 if case.fp8_cache else 2) + case.total_queries * row_bytes,
+        bytes=live_keys * key_elements * attention.cache.dtype(plain).itemsize
+        + case.total_queries * row_bytes,
     )

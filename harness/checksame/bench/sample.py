@@ -1,15 +1,14 @@
 """Judges a large output quickly: every element must be finite, and sampled rows within their bounds."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from checksame.basics.tensors import bits, offsets
-from checksame.problem import Case, Request, Tokens
-from checksame.reference import Precision, expected
+from checksame.basics.tensors import offsets
+from checksame.problem import Case, Tokens
+from checksame.reference import Call, Precision, truth_of
 
 REQUESTS = 5  # evenly spread; the longest and the one with the most queries come on top
 STRETCHES = 4  # in each, from its first rows to its last
@@ -17,28 +16,16 @@ ROWS = 4  # of a stretch
 
 
 class Sample:
-    """A stretch of a causal request is itself a request, which ends at the stretch's last key."""
+    """The reference for a few stretches of rows in a few requests."""
 
     def __init__(self, case: Case, tokens: Tokens) -> None:
-        q_start, k_start = offsets(case.qo_lens), offsets(case.kv_lens)
-        requests, rows, keys = [], [], []
-        for index in _requests(case):
-            for end in _stretch_ends(case, case.qo_lens[index]):
-                later = case.qo_lens[index] - end if case.causal else 0
-                request = Request(min(ROWS, end), max(0, case.kv_lens[index] - later))
-                requests.append(request)
-                rows.append(q_start[index] + np.arange(end - request.queries, end))
-                keys.append(k_start[index] + np.arange(request.keys))
-        self.rows, key_index = (torch.from_numpy(np.concatenate(x)).to(tokens.q.device) for x in (rows, keys))
-        k, v = (bits(x)[key_index].view(x.dtype) for x in (tokens.k, tokens.v))
-        part, part_tokens = (
-            replace(case, requests=tuple(requests)),
-            replace(tokens, q=tokens.q[self.rows], k=k, v=v),
-        )
-        self._truth = cache(lambda precision: expected(part, part_tokens, precision))
+        starts = offsets(case.qo_lens)
+        rows = np.unique(np.concatenate([starts[i] + _rows(case.qo_lens[i]) for i in _requests(case)]))
+        self.rows = torch.from_numpy(rows).to(tokens.q.device)
+        self._truth = cache(lambda precision: truth_of(Call.of(case, tokens, precision), only=rows))
 
     def error_share(self, out: Tensor, precision: Precision) -> float:
-        """The largest error as a share of its bound; infinite if any element at all is not finite."""
+        """Return the largest error / bound of the sampled rows; infinity if any element is not finite."""
         out, truth = out.float(), self._truth(precision)
         if not out.isfinite().all():
             return float("inf")
@@ -51,7 +38,6 @@ def _requests(case: Case) -> list[int]:
     return sorted(spread | {max(live, key=lens.__getitem__) for lens in (case.kv_lens, case.qo_lens)})
 
 
-def _stretch_ends(case: Case, queries: int) -> list[int]:
-    if not case.causal and (case.window_left >= 0 or case.rope):
-        return [queries]  # cutting later rows off would move the others' positions
-    return sorted(set(np.linspace(min(ROWS, queries), queries, STRETCHES, dtype=int).tolist()))
+def _rows(queries: int) -> np.ndarray:
+    length = min(ROWS, queries)
+    return (np.linspace(0, queries - length, STRETCHES, dtype=int)[:, None] + np.arange(length)).ravel()

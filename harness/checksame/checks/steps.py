@@ -11,7 +11,7 @@ from checksame.basics.tensors import bits
 from checksame.checks.trial import Problem, Trial
 from checksame.problem import Batch, Case
 from checksame.problem.cache import Cache
-from checksame.problem.server import Call, serve
+from checksame.problem.server import ServedStep, serve
 
 
 class WrongCache(KernelError):
@@ -26,7 +26,7 @@ def trials(case: Case, backend: Backend, skipped: dict[str, str] | None = None) 
 
 
 class _Server:
-    def __init__(self, backend: Backend, calls: list[Call], skipped: dict[str, str]) -> None:
+    def __init__(self, backend: Backend, calls: list[ServedStep], skipped: dict[str, str]) -> None:
         self._backend, self._skipped = backend, skipped
         self._capacity = Capacity(
             requests=max(len(call.case.requests) for call in calls),
@@ -37,7 +37,7 @@ class _Server:
         self._model: Cache | None = None
         self._replay: Callable[[Batch], Output] | None = None
 
-    def step(self, call: Call) -> Trial:
+    def step(self, call: ServedStep) -> Trial:
         problem = Problem(call.case, self._backend.device)
         if self._first is None:
             pages, dtype = call.host.pool_pages, problem.tokens.k.dtype

@@ -47,7 +47,7 @@ class Problem:
 
     def edited(self, **changes: Any) -> "Problem":
         """Another call, with values and a truth of its own."""
-        return Problem(replace(self.case, checks=(), tensors="", **changes), self.device)
+        return Problem(self.case.edit(checks=(), tensors="", **changes), self.device)
 
     def rearranged(self, **changes: Any) -> "Problem":
         """The same call in other memory. `changes` must leave every value as it is."""

@@ -3,11 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from checksame.attention import Keeps
 from checksame.backends.kernel import KernelError
 from checksame.checks import guards, lse, output
 from checksame.checks.bits import changed_bits, rows_of
 from checksame.checks.trial import CheckFailed, NotApplicable, Problem, Trial
 from checksame.judge.verdict import Measure
+from checksame.problem import Case
+
+
+def require_any_batch(case: Case) -> None:
+    """Raise NotApplicable if a request's exact result depends on its place in the batch."""
+    if lacking := case.attention.lacking(Keeps.ANY_BATCH):
+        raise NotApplicable(f"its {lacking[0].name} may depend on a request's place in the batch")
 
 
 def run_variant(trial: Trial, problem: Problem) -> Trial:

@@ -11,7 +11,7 @@ MODULES = {
     "checksame.dumps.producers": "checksame.dumps.read.producers",
     "checksame.dumps.producers.general": "checksame.dumps.read.producers.general",
     "checksame.dumps.shapes": "checksame.dumps.pair.shapes",
-    "checksame.explain": "checksame.judge.explain",
+    "checksame.explain": "checksame.compat.explain",
     "checksame.explain.script": "checksame.compat.script",
     "checksame.problem.tensors": "checksame.basics.tensors",
     "checksame.report.bench_table": "checksame.report.bench.table",
@@ -21,6 +21,14 @@ MODULES = {
 
 # For a module that exists today, under today's path: each name that has left it, and its "module:name" now.
 NAMES: dict[str, dict[str, str]] = {
+    "checksame.problem.case": {
+        "FEATURES": "checksame.compat.first_features:FEATURES",
+        "OPTIONS": "checksame.compat.first_features:OPTIONS",
+    },
+    "checksame.reference": {
+        "Options": "checksame.compat.options:Options",
+        "attend": "checksame.compat.options:attend",
+    },
     "checksame.checks": {
         "IsolatedRunner": "checksame.running.isolation:IsolatedRunner",
         "Runner": "checksame.running.runner:Runner",

@@ -2,16 +2,19 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from hypothesis import strategies as st
 
+from checksame.attention import Draw, Shape
 from checksame.backends import Contract
-from checksame.fuzz import extremes, settings
-from checksame.fuzz.choosing import Between, drawing, pick, rarely
+from checksame.basics.choices import Between, draw_length, pick, rarely
+from checksame.fuzz import extremes, features, settings
+from checksame.fuzz.choosing import drawing
 from checksame.fuzz.lengths import draw_requests, fit
 from checksame.fuzz.limits import Limits
+from checksame.fuzz.settings import Heads
 from checksame.problem import Case, Request
+from checksame.problem.case import Kind
 from checksame.problem.size import flops
 
 # Most faults show in small cases, which cost less.
@@ -27,10 +30,13 @@ _COSTLY = ("plan-reuse", "twins", "alone", "chunks", "merge", "serving")
 
 
 def rotation(abilities: Collection[str] = ("append", "workspace"), gpu: bool = False) -> tuple[str, ...]:
-    """The checks that take turns, as often as each is listed. `abilities` are a BackendInfo's."""
-    own = [name for name in ("append", "workspace") if name in abilities]
-    serving = ["serving"] * any(name in abilities for name in ("append", "step_metadata", "step_rope"))
-    return (*_FOR_ANY_KERNEL, *own, *own, *["stream"] * gpu, *serving, *serving)
+    """List the checks to draw from; repeats make one likelier. `abilities` are those of a BackendInfo."""
+    checks = [*_FOR_ANY_KERNEL, *[name for name in ("append", "workspace") if name in abilities] * 2]
+    if gpu:
+        checks.append("stream")
+    if any(name in abilities for name in ("append", "step_metadata", "step_rope")):
+        checks += ["serving", "serving"]
+    return tuple(checks)
 
 
 def admits_cases(contract: Contract) -> bool:
@@ -40,7 +46,7 @@ def admits_cases(contract: Contract) -> bool:
 
 @dataclass(frozen=True)
 class Space:
-    """All that may be drawn for one backend."""
+    """The cases that may be drawn for one backend: its contract, size limits and checks."""
 
     contract: Contract = field(default_factory=Contract)
     limits: Limits = field(default_factory=Limits)
@@ -72,9 +78,9 @@ def cases(
 
 
 def draw_case(between: Between, space: Space, options: Sequence[str] = ()) -> Case:
-    """With just these `options`, if any are given."""
+    """Draw one ordinary case. If `options` names features, it has those and no others."""
     contract, limits = space.contract, space.limits
-    kind = "paged" if options else pick(between, settings.kinds(contract))
+    kind: Kind = "paged" if options else pick(between, settings.kinds(contract))
     page_size = settings.draw_page_size(between, contract, limits)
     requests = draw_requests(between, contract, limits, page_size)
     part = pick(between, _PARTS_OF_THE_LIMITS)
@@ -84,34 +90,36 @@ def draw_case(between: Between, space: Space, options: Sequence[str] = ()) -> Ca
         most_heads, part = min(most_heads, max(least, room)), part if room >= least else 1
     heads = settings.draw_heads(between, contract, kind, most_heads)
     requests = _fitted(between, requests, heads, page_size, limits, part)
-    fields = draw_settings(between, space, heads, page_size, max(requests, key=_length), options)
-    return _completed(between, space, requests, fields)
+    return _completed(between, space, draw_settings(between, space, heads, page_size, requests, options))
 
 
 def draw_extreme(between: Between, space: Space, axis: extremes.Axis) -> Case:
+    """Draw a case that goes to the limit along one axis."""
     contract, limits = space.contract, space.limits
     windowed = axis in extremes.WINDOWS
-    kind = "paged" if windowed else pick(between, settings.kinds(contract))
+    kind: Kind = "paged" if windowed else pick(between, settings.kinds(contract))
     page_size = extremes.draw_page_size(between, axis, contract, limits)
     requests = extremes.draw_requests(between, axis, contract, limits, page_size)
     room = limits.elements // 2 // sum(request.keys for request in requests)
     heads = extremes.draw_heads(between, axis, contract, kind, room)
     requests = _fitted(between, requests, heads, page_size, limits, 1, spare_flops=False)
-    longest = max(requests, key=_length)
-    options = max(0, space.options_at_once - windowed)
-    fields = draw_settings(between, replace(space, options_at_once=options), heads, page_size, longest)
-    if space.options_at_once or not windowed:
-        fields |= extremes.draw_changes(between, axis, fields, longest)
-    case = _completed(between, space, requests, fields)
+    fewer = replace(space, options_at_once=max(0, space.options_at_once - windowed))
+    case = draw_settings(between, fewer, heads, page_size, requests, causal=extremes.CAUSAL.get(axis))
+    if space.options_at_once and windowed:
+        width = draw_length(between, max(requests, key=_length).keys // 3 + 1, page_size)
+        case = replace(case, window_left=width - 1)
+    case = _completed(between, space, case)
     needed = [name for name in extremes.needed_checks(axis, case) if name in space.checks]
     needed = [name for name in needed if _has_work(name, case)]
     return replace(case, checks=tuple(needed)) if needed and case.checks else case
 
 
-def _completed(between: Between, space: Space, requests: tuple[Request, ...], fields: dict[str, Any]) -> Case:
+def _completed(between: Between, space: Space, case: Case) -> Case:
+    """Add what depends on the rest of the case: freed pages, a check, high page ids and a serving step."""
     contract, limits = space.contract, space.limits
-    freed = contract.freed_pages and "window_left" in fields and rarely(between, 2)
-    case = Case(requests, freed_pages=freed, **fields)
+    case = replace(
+        case, freed_pages=contract.freed_pages and case.attention.frees_pages and rarely(between, 2)
+    )
     useful = [name for name in space.checks if _has_work(name, case)]
     if max(case.kv_lens) <= _LONG_SUM:
         useful = [name for name in useful if name != "sums"] or useful
@@ -125,21 +133,27 @@ def _completed(between: Between, space: Space, requests: tuple[Request, ...], fi
 def draw_settings(
     between: Between,
     space: Space,
-    heads: dict[str, Any],
+    heads: Heads,
     page_size: int,
-    longest: Request,
+    requests: tuple[Request, ...],
     options: Sequence[str] = (),
-) -> dict[str, Any]:
-    """Every field but the requests and the checks."""
-    contract, dim = space.contract, heads["head_dim"]
-    fields = heads | {"page_size": page_size}
-    if heads["kind"] == "paged":
-        options = options or settings.choose_options(between, contract, space.options_at_once, longest)
-        fields |= settings.draw_options(between, options, dim, longest, page_size)
-    fields |= settings.draw_memory(between, contract, heads["kind"], dim == heads["v_head_dim"])
-    return fields | settings.draw_arithmetic(
-        between, contract, longest.keys, page_size, "logits_soft_cap" in fields
-    )
+    causal: bool | None = None,
+) -> Case:
+    """Draw the features, the memory layout and the values for some requests and heads."""
+    contract, dim, longest = space.contract, heads["head_dim"], max(requests, key=_length)
+    shape = Shape(tuple(r.queries for r in requests), tuple(r.keys for r in requests), heads["q_heads"], dim)
+    allowed = contract if causal is None else replace(contract, causal=causal, non_causal=not causal)
+    kinds = features.named_features(options, shape)
+    if heads["kind"] == "paged" and not options:
+        kinds = features.choose_features(between, allowed, space.options_at_once, shape, longest.queries)
+    draw = Draw(between, longest.queries, longest.keys, heads["q_heads"], dim, page_size, contract.no_keys)
+    keys = {key: value for kind in kinds for key, value in kind.draw(draw).settings().items()}
+    memory = settings.draw_memory(between, contract, heads["kind"], dim == heads["v_head_dim"])
+    telling = [pattern for kind in kinds for pattern in kind.telling_values]
+    arithmetic = settings.draw_arithmetic(between, contract, longest.keys, page_size, telling)
+    if arithmetic["causal"] not in features.causal_choices(allowed, kinds):
+        arithmetic["causal"] = not arithmetic["causal"]
+    return Case(requests, page_size=page_size, **heads, **memory, **arithmetic, **keys)
 
 
 def _length(request: Request) -> tuple[bool, int]:
@@ -147,7 +161,7 @@ def _length(request: Request) -> tuple[bool, int]:
 
 
 def _room_for_heads(requests: Sequence[Request], limits: Limits) -> int:
-    """Of 128 channels, in groups of 2."""
+    """Return how many query heads fit the limits, assuming 128 channels and groups of 2."""
     by_flops = limits.flops / (512 * max(1, sum(r.queries * r.keys for r in requests)))
     by_keys = 2 * limits.elements / (128 * max(1, sum(r.keys for r in requests)))
     by_queries = limits.elements / 4 / (128 * sum(r.queries for r in requests))
@@ -157,7 +171,7 @@ def _room_for_heads(requests: Sequence[Request], limits: Limits) -> int:
 def _fitted(
     between: Between,
     requests: tuple[Request, ...],
-    heads: dict[str, Any],
+    heads: Heads,
     page_size: int,
     limits: Limits,
     part: int,

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
+from checksame.attention import OPTIONAL
+from checksame.basics.choices import below
 from checksame.problem import Case, Request, Rope, Step
 
 Edit = dict[str, Any]
@@ -12,27 +14,19 @@ _PLAIN = {item.name: item.default for item in fields(Case)} | {"unused": "zeros"
 # Fields that go back to their plain values together.
 _RESETS = (
     "serving",
-    *("checks", "first_page", "splits", "window_left", "logits_soft_cap", "sinks", "rope", "sm_scale"),
-    *("k_scale", "v_scale", "fp8_cache k_scale v_scale", "fp8_out out_scale", "pointers pools"),
+    *("checks", "first_page", "splits", "sm_scale", "pointers pools"),
     *("layers layer", "layout", "pools", "page_order", "page_gap", "page_padding", "q_layout", "unused"),
     *("freed_pages", "values focus", "values", "focus", "page_size", "causal", "dtype", "seed"),
 )
 
 
-def _below(number: int, least: int) -> Iterator[int]:
-    """The least first, then ever closer to the number."""
-    step = number - least
-    while step > 0:
-        yield number - step
-        step //= 2
-
-
 def plainer(case: Case) -> Iterator[Edit]:
+    yield from (dict(feature.off()) for feature in case.attention.features if isinstance(feature, OPTIONAL))
     for names in _RESETS:
         yield {name: _PLAIN[name] for name in names.split()}
     if serving := case.serving:
         simpler = (replace(serving, rope=None), replace(serving, rope=Rope() if serving.rope else None))
-        fewer = (replace(serving, decode_steps=steps) for steps in _below(serving.decode_steps, 0))
+        fewer = (replace(serving, decode_steps=steps) for steps in below(serving.decode_steps, 0))
         yield from ({"serving": each} for each in (replace(serving, bias=False), *simpler, *fewer))
     if case.unused == "inf":
         yield {"unused": "nan"}
@@ -41,16 +35,17 @@ def plainer(case: Case) -> Iterator[Edit]:
 
 
 def smaller_numbers(case: Case) -> Iterator[Edit]:
-    for window in _below(case.window_left, 0):
-        yield {"window_left": window}
-    for page in _below(case.first_page, 0):
+    for feature in case.attention.features:
+        yield feature.settings()  # generated values become listed ones, which can then be simplified
+        yield from (simpler.settings() for simpler in feature.simpler(case.shape))
+    for page in below(case.first_page, 0):
         yield {"first_page": page}
 
 
 def fewer_heads(case: Case) -> Iterator[Edit]:
-    for kv_heads in _below(case.kv_heads, 1):
+    for kv_heads in below(case.kv_heads, 1):
         yield {"kv_heads": kv_heads, "q_heads": kv_heads * case.group}
-    for group in dict.fromkeys([*_below(case.group, 1), *range(2, min(case.group, 8))]):
+    for group in dict.fromkeys([*below(case.group, 1), *range(2, min(case.group, 8))]):
         yield {"q_heads": case.kv_heads * group}
 
 
@@ -76,7 +71,7 @@ def fewer_requests(case: Case) -> Iterator[Edit]:
 
 
 def shorter_together(case: Case) -> Iterator[Edit]:
-    """For faults that need several requests, or requests alike."""
+    """Shorten all requests at once, for faults that need several requests or equal ones."""
     for place, requests in enumerate(_batches(case)):
         if len(requests) > 1:
             yield from _with_batch(case, place, tuple(Request(1, 1, r.id) for r in requests))
@@ -89,10 +84,10 @@ def shorter_requests(case: Case) -> Iterator[Edit]:
     for place, requests in enumerate(_batches(case)):
         for at, r in enumerate(requests):
             keys = [r.keys % unit + whole * unit for unit in (size, 64, 256) for whole in range(3)]
-            keys = [n for n in (*keys, *_below(r.keys, 1), r.keys - size) if 0 < n < r.keys]
-            lengths = [(m, r.keys) for m in _below(r.queries, 1)] + [(min(r.queries, n), n) for n in keys]
+            keys = [n for n in (*keys, *below(r.keys, 1), r.keys - size) if 0 < n < r.keys]
+            lengths = [(m, r.keys) for m in below(r.queries, 1)] + [(min(r.queries, n), n) for n in keys]
             lengths += [(r.queries, n) for n in keys if r.queries > r.keys]
-            lengths += [(m, r.keys - r.queries + m) for m in _below(r.queries, 1) if r.queries - m < r.keys]
+            lengths += [(m, r.keys - r.queries + m) for m in below(r.queries, 1) if r.queries - m < r.keys]
             for request in [Request(r.queries, r.keys, r.id), *(_resized(r, m, n) for m, n in lengths)]:
                 yield from _with_batch(case, place, (*requests[:at], request, *requests[at + 1 :]))
 

@@ -4,26 +4,27 @@ A fixed capacity fails every case past it, so one case at an axis's end stands f
 Independent draws would seldom get there; a campaign takes the axes in turn.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from checksame.backends import Contract
+from checksame.basics.choices import Between, draw_length, pick, rarely
 from checksame.fuzz import settings
-from checksame.fuzz.choosing import Between, pick, rarely
-from checksame.fuzz.lengths import draw_length
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Request
+from checksame.problem.case import Kind
 
 Axis = Literal[
     "heads", "edges", "requests", "keys", "pages", "queries", "blind rows", "causal window", "open window"
 ]
 WINDOWS = ("causal window", "open window")  # the second has no causal mask
+CAUSAL = {"causal window": True, "open window": False, "blind rows": True}  # what those axes need
 
 # Query and KV heads of models in use.
 _MODELS = ((32, 8), (32, 8), (28, 4), (40, 8), (48, 8), (64, 8), (64, 4), (32, 32), (71, 1), (128, 8))
 
 
 def axes(contract: Contract) -> list[Axis]:
-    """As often as each should come up."""
+    """List the axes that the contract allows; repeats make one likelier."""
     found: list[Axis] = ["heads", "edges", "requests", "keys", "pages"]
     if contract.prefill:
         found += ["queries", "queries"]
@@ -44,13 +45,14 @@ def draw_page_size(between: Between, axis: Axis, contract: Contract, limits: Lim
     return settings.draw_page_size(between, contract, limits)
 
 
-def draw_heads(between: Between, axis: Axis, contract: Contract, kind: str, room: int) -> dict[str, Any]:
-    """`room` is for the elements of one key, over all its heads."""
+def draw_heads(between: Between, axis: Axis, contract: Contract, kind: Kind, room: int) -> settings.Heads:
+    """Draw few heads, or a real model's for the axis "heads". One key may have `room` elements in all."""
     if axis != "heads":
         heads = settings.draw_heads(between, contract, kind, pick(between, (1, 2, 2, 4)))
         group, kv_heads = heads["q_heads"] // heads["kv_heads"], heads["kv_heads"]
         kv_heads = max(1, min(kv_heads, room // heads["head_dim"]))
-        return heads | {"q_heads": group * kv_heads, "kv_heads": kv_heads}
+        heads["q_heads"], heads["kv_heads"] = group * kv_heads, kv_heads
+        return heads
     heads = settings.draw_heads(between, contract, kind, 512)
     served = [(q, kv) for q, kv in _MODELS if contract.groups is None or q // kv in contract.groups]
     if kind == "mla" or served:
@@ -75,16 +77,8 @@ def draw_requests(
     return tuple(Request(m, n, place) for place, (m, n) in enumerate(lengths[: limits.requests]))
 
 
-def draw_changes(between: Between, axis: Axis, fields: dict[str, Any], longest: Request) -> dict[str, Any]:
-    """The settings under which this axis's faults show."""
-    if axis in WINDOWS:
-        width = draw_length(between, longest.keys // 3 + 1, fields["page_size"])
-        return {"window_left": width - 1, "causal": axis == "causal window"}
-    return {"causal": True} if axis == "blind rows" else {}
-
-
 def needed_checks(axis: Axis, case: Case) -> list[str]:
-    """Such a case is rare, so its values must hide neither a lost key nor a drifting sum."""
+    """List the checks that keep a rare, extreme case from missing a lost key or a drifting sum."""
     if axis in ("heads", "requests"):
         return []
     telling = case.values in ("normal", "flat") and (case.dtype == "fp16" or max(case.kv_lens) < 300)
@@ -115,7 +109,7 @@ def _key_counts(between: Between, axis: Axis, limits: Limits, page_size: int) ->
 
 
 def _long_prefill(between: Between, limits: Limits, page_size: int, after_context: bool) -> tuple[int, int]:
-    """Several tiles of rows; the fewer they are, the longer their context."""
+    """Draw (queries, keys) with several tiles of rows. The fewer the rows, the longer their context."""
     most = min(limits.queries, limits.keys)
     halvings = 0 if after_context else between(0, 2)
     queries = _past_an_edge(between, max(1, most >> halvings))

@@ -6,13 +6,12 @@ from itertools import cycle, islice
 from hypothesis import strategies as st
 
 from checksame.backends import Contract
-from checksame.fuzz.choosing import Between, drawing, pick, rarely
+from checksame.basics.choices import Between, draw_length, pick, rarely
+from checksame.fuzz.choosing import drawing
 from checksame.fuzz.limits import Limits
 from checksame.problem import Request
 
-_TILES = (16, 32, 64, 64, 128, 128, 256, 512, 1024, 2048, 4096)
 _SHAPES = ("decode", "decode", "mixed", "mixed", "mixed", "append", "append", "prompt", "equal")
-_BESIDE = (0, 0, 1, 1, -1)
 # A batch first draws how long its requests may be: each of these lies just past a power of two.
 _KEY_SCALES = (8, 20, 20, 40, 40, 70, 70, 140, 140, 140, 280, 280, 560, 560, 1100, 1100, 2200, 4500)
 _QUERY_SCALES = (4, 4, 9, 9, 20, 20, 40, 40, 70, 70, 140, 140, 300)
@@ -34,21 +33,6 @@ def request_lists(
 ) -> tuple[Request, ...]:
     """Decode steps, prompts, equal query counts or a mixture; at times a crowd, twins or a shared prefix."""
     return draw_requests(drawing(draw), contract or Contract(), limits or Limits(), page_size)
-
-
-def draw_length(between: Between, most: int, page_size: int = 16) -> int:
-    way = pick(between, ("any", "any", "tiny", "long", "long", "page", "page", "tile", "tile", "power"))
-    if way in ("any", "tiny") or most <= 2:
-        return between(1, min(most, 3) if way == "tiny" else most)
-    if way == "long":
-        return between(most // 2, most)
-    if way == "power":
-        edge = 1 << max(0, most.bit_length() - pick(between, (1, 1, 2)))
-    else:
-        unit = page_size if way == "page" else pick(between, [t for t in _TILES if t <= most] or [4])
-        edge = unit * between(1, max(1, most // unit))
-    length = edge + pick(between, _BESIDE)
-    return length if 1 <= length <= most else between(1, most)
 
 
 def _scale(between: Between, scales: tuple[int, ...], most: int, one_in: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from checksame.backends import Contract
 from checksame.errors import ChecksameError
-from checksame.problem.case import FEATURES, OPTIONS
+from checksame.problem.case import FEATURE_NAMES, OPTION_NAMES
 from checksame.running.pool import WORKER_BYTES
 from checksame.spelling import suggestion
 
@@ -42,14 +42,14 @@ class Scope:
     dtypes: Collection[str] = ()
     head_dims: Collection[tuple[int, int]] = ()
     page_sizes: Collection[int] = ()
-    options: Collection[str] | None = None  # of OPTIONS; the others are never drawn
-    without: Collection[str] = ()  # of FEATURES
+    options: Collection[str] | None = None  # of OPTION_NAMES; the others are never drawn
+    without: Collection[str] = ()  # of FEATURE_NAMES
     options_at_once: int = 2
 
     def __post_init__(self) -> None:
         for names, known, what in (
-            (self.options or (), OPTIONS, "option"),
-            (self.without, FEATURES, "feature"),
+            (self.options or (), OPTION_NAMES, "option"),
+            (self.without, FEATURE_NAMES, "feature"),
         ):
             for name in names:
                 if name not in known:
@@ -58,7 +58,7 @@ class Scope:
     def narrow(self, contract: Contract) -> Contract:
         changes: dict[str, Any] = dict.fromkeys(self.without, False)
         if self.options is not None:
-            changes |= {name: False for name in OPTIONS if name not in self.options}
+            changes |= {name: False for name in OPTION_NAMES if name not in self.options}
         if self.dtypes:
             wanted = Contract(dtypes=self.dtypes).dtypes
             changes["dtypes"] = [dtype for dtype in contract.dtypes if dtype in wanted]

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from checksame.backends import Contract
+from checksame.basics.choices import Between, draw_length, pick, rarely
 from checksame.fuzz import settings
 from checksame.fuzz.cases import Space, draw_settings
-from checksame.fuzz.choosing import Between, drawing, pick, rarely
-from checksame.fuzz.lengths import draw_length
+from checksame.fuzz.choosing import drawing
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Request, Step
 
@@ -40,10 +39,9 @@ class Scheduler:
         self._longest = max(1, min(space.limits.keys, room, pick(between, (20, 70, 70, 300, 1100, 4500))))
         rows = space.limits.flops / 16 / (4 * heads["q_heads"] * heads["head_dim"] * self._longest)
         self._chunk = max(2, min(space.limits.queries, int(rows), pick(between, (4, 20, 70))))
-        fields = draw_settings(
-            between, replace(space, contract=contract), heads, self._size, Request(1, self._longest)
-        )
-        self._fields: dict[str, Any] = fields | {"focus": max(0, fields.get("focus", 0))}
+        longest = (Request(1, self._longest),)
+        drawn = draw_settings(between, replace(space, contract=contract), heads, self._size, longest)
+        self._settings = replace(drawn, focus=max(0, drawn.focus))
         self._graphs = graphs and not rarely(between, 6)
         self.live: list[_Live] = []
         self.steps: list[Step] = []
@@ -52,7 +50,7 @@ class Scheduler:
         self.admit(between, pick(between, (self._longest, 4)))  # a graph is often captured on next to nothing
 
     def admit(self, between: Between, most: int = 0) -> None:
-        """What two chunks cannot prefill arrives in the cache, as from another machine."""
+        """Admit a request. Of a prompt longer than two chunks, the beginning is already in the cache."""
         prompt = draw_length(between, min(most or self._longest, self._longest), self._size)
         self._add(max(0, prompt - (2 * self._chunk if self._contract.prefill else 1)), prompt)
 
@@ -73,7 +71,7 @@ class Scheduler:
         self._admitted += 1
 
     def free(self, between: Between) -> None:
-        """One request, or all but a few of a crowd."""
+        """Finish one request, or all but a few if there are many."""
         for _ in range(max(1, len(self.live) - _MOST_LIVE + 3)):
             self._freed.append(self.live.pop(between(0, len(self.live) - 1)).id)
 
@@ -94,7 +92,7 @@ class Scheduler:
         self._freed = []
 
     def case(self) -> Case:
-        return Case(steps=tuple(self.steps), **self._fields)
+        return self._settings.edit(steps=tuple(self.steps))
 
 
 def draw_serving(between: Between, space: Space, graphs: bool = True) -> Case:
@@ -123,7 +121,7 @@ def serving_cases(
 def server_machine(
     check: Callable[[Case], object], space: Space | None = None, graphs: bool = True
 ) -> type[RuleBasedStateMachine]:
-    """At the end of each life `check` gets the steps as a case, and raises if it fails."""
+    """Build a state machine. After each run, `check` gets its steps as a case and raises if it fails."""
 
     class ServerMachine(RuleBasedStateMachine):
         scheduler: Scheduler

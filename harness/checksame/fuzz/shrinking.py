@@ -15,12 +15,12 @@ _ONE_RESULT = ("output", "lse")
 
 
 def kind_of(finding: Finding) -> str:
-    """A wrong LSE and a wrong output are mostly two faces of one fault."""
+    """Return the finding's kind. A wrong LSE counts as a wrong output, since one fault often causes both."""
     return "output" if finding.kind in _ONE_RESULT else finding.kind
 
 
 class Shrinker:
-    """`best` is always a finding that was seen, so it may be taken at any moment."""
+    """Shrinks one finding. `best` is always an observed failure, so shrinking may stop at any time."""
 
     def __init__(self, runner: Runner, finding: Finding, contract: Contract, seconds: float) -> None:
         self.best = finding
@@ -58,7 +58,7 @@ class Shrinker:
             if self._out_of_time():
                 break
             try:
-                case = replace(self.best.case, **edit)
+                case = self.best.case.edit(**edit)
             except CaseError:
                 continue
             if self._try(case):
@@ -83,7 +83,7 @@ class Shrinker:
         return finding if finding and not finding.known and kind_of(finding) == kind_of(self.best) else None
 
     def _confirmed(self, first: Finding) -> Finding:
-        """A failure that comes and goes says how often it came."""
+        """Run the shrunk case again and explain it. For a flaky failure, report how many runs failed."""
         if self.best.kind in ("hang", "crash") and self._out_of_time():
             return self.best
         if again := self._failure(self.best.case, explain=True):

@@ -14,8 +14,8 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from checksame.fuzz.cases import EXTREME_ONE_IN, Space, cases, draw_case, draw_extreme
 from checksame.fuzz.extremes import axes
+from checksame.fuzz.features import feature_pairs
 from checksame.fuzz.machine import draw_serving, server_machine
-from checksame.fuzz.settings import option_pairs
 from checksame.problem import Case
 
 # Parts of the limits: a slow kernel shows its pace before a large case.
@@ -45,7 +45,7 @@ class _Dealer:
     def draw(self, space: Space, number: int) -> Case:
         if number % EXTREME_ONE_IN == 0:
             return draw_extreme(self._dice.randint, space, self._next(space, "axes", axes(space.contract)))
-        pairs = option_pairs(space.contract) if space.options_at_once > 1 else []
+        pairs = feature_pairs(space.contract) if space.options_at_once > 1 else []
         if number % _PAIR_ONE_IN == 1 and len(pairs) > _FEW_PAIRS:
             return draw_case(self._dice.randint, space, self._next(space, "pairs", pairs))
         return draw_case(self._dice.randint, space)

@@ -12,19 +12,22 @@ from checksame.problem import Case, Tokens
 from checksame.problem.named import Selected
 
 _KEPT_VALUES = 8192  # of one output
+# Goldens of format 1 hash these keys in this order, used or not. Other features count only where present.
+_FIRST_KEYS = (
+    *("causal", "sm_scale", "window_left", "logits_soft_cap"),
+    *("k_scale", "v_scale", "fp8_out", "out_scale"),
+)
 
 
 def input_digest(case: Case, tokens: Tokens) -> str:
-    """Of all that decides the exact output. Where pages lie is no part of that."""
-    rope = case.rope and (
-        case.rope.base,
-        case.rope.scale,
-        case.rope.dim or case.qk_dim,
-        case.rope.interleaved,
-    )
-    numbers = [case.causal, case.scale, case.window_left, case.logits_soft_cap, case.k_scale, case.v_scale]
-    numbers += [case.fp8_out, case.out_scale, *(rope or ())]
+    """Hash everything that decides the exact output. The page layout is no part of that."""
+    settings = case.attention.settings()
+    numbers = [settings.pop(key) for key in _FIRST_KEYS]
+    if rope := settings.pop("rope"):
+        numbers += [rope.base, rope.scale, rope.dim or case.qk_dim, rope.interleaved]
     words = [*map(str, (case.qo_lens, case.kv_lens)), *(f"{number:.9g}" for number in numbers)]
+    later = settings.keys() - {"sinks", "fp8_cache"}  # those two show in the tensors
+    words += [repr(feature) for feature in case.attention.features if later & feature.off().keys()]
     digest = hashlib.sha256(" ".join(words).encode())
     for tensor in (tokens.q, tokens.k, tokens.v, tokens.sinks):
         if tensor is not None:

@@ -12,9 +12,9 @@ from checksame.judge.explain.evidence import UNEXPLAINED
 from checksame.judge.explain.low_precision import fault_within_wide_bound
 from checksame.judge.explain.lse import explain_lse
 from checksame.judge.explain.search import search
-from checksame.judge.explain.suspect import Suspect, output_shares, rounding_in, truth_of
+from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.judge.verdict import Judge, Measure
-from checksame.reference import Precision, Truth
+from checksame.reference import Precision, Truth, truth_of
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,7 @@ class Ruling:
 
 def cached_truth(evidence: Evidence) -> Callable[[Precision], Truth]:
     """Return a function that computes the call's reference at a precision, once."""
-    return cache(lambda precision: truth_of(at_precision(evidence, precision)))
-
-
-def at_precision(evidence: Evidence, precision: Precision) -> Evidence:
-    return replace(evidence, rounding=replace(rounding_in(evidence), precision=precision))
+    return cache(lambda precision: truth_of(evidence.at_precision(precision)))
 
 
 @torch.no_grad()
@@ -49,11 +45,11 @@ def judge_tensors(
 
     With `strict`, lower precision is wrong. `paging` builds `evidence.paging` only when it is needed.
     """
-    declared = rounding_in(evidence).precision
+    declared = evidence.rounding.precision
     judge = Judge(truth, evidence.qo_lens, Contract(precision=declared, empty_out=None, empty_lse=None))
 
     def suspect(precision: Precision) -> Suspect:
-        paged = replace(at_precision(evidence, precision), paging=paging() if paging else evidence.paging)
+        paged = replace(evidence.at_precision(precision), paging=paging() if paging else evidence.paging)
         return Suspect(paged, truth(precision), output_shares(paged, truth(precision), paged.out))
 
     output = judge.output(evidence.out)
@@ -71,6 +67,6 @@ def judge_tensors(
     lse = None if evidence.lse is None else judge.lse(evidence.lse)
     if lse and (lse.wrong or (strict and lse.fault)):
         precision = "low" if output.lower_precision else declared
-        found = explain_lse(at_precision(evidence, precision), truth(precision))
+        found = explain_lse(evidence.at_precision(precision), truth(precision))
         return Ruling(output, replace(lse, lower_precision=False), found)
     return Ruling(output, lse)

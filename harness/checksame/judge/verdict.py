@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from checksame.backends import Contract
-from checksame.basics.tensors import to_device
 from checksame.judge.compare import Comparison
 from checksame.problem import Case
 from checksame.reference import Precision, Truth
@@ -59,7 +58,7 @@ class Judge:
         truth, empty = self.truth(precision), self.declared.empty_lse
         per_nat = LSE_PER_NAT[base or self.declared.lse_base]
         want, bound = truth.lse * per_nat, truth.lse_bound * per_nat
-        if empty is not None and len(truth.empty_rows) and want[truth.empty_rows[0]].isfinite().any():
+        if empty is not None and truth.empty is not None and want[truth.empty].isfinite().any():
             return Comparison(lse.double(), want, bound)  # a row without keys still has a softmax term
         return _with_empty_rows(lse, want, bound, truth, empty)
 
@@ -94,10 +93,10 @@ def _with_empty_rows(
 ) -> Comparison:
     """Build a comparison in which rows that see no key must hold `declared`. None allows anything."""
     got = got.to(torch.float64, copy=True)
-    if len(truth.empty_rows):
-        rows, want = to_device(truth.empty_rows, got.device), want.clone()
-        want[rows] = declared or 0.0
+    if truth.empty is not None:
+        empty = truth.empty.view(*truth.empty.shape, *[1] * (got.ndim - 2))
+        want = want.masked_fill(empty, declared or 0.0)
         if declared is None or math.isnan(declared):
-            allowed = got[rows].isnan() | (declared is None)
-            got[rows], want[rows] = (x[rows].masked_fill(allowed, 0) for x in (got, want))
+            allowed = empty & (got.isnan() | (declared is None))
+            got, want = got.masked_fill_(allowed, 0), want.masked_fill_(allowed, 0)
     return Comparison(got, want, bound)

@@ -1,12 +1,13 @@
-"""A Batch: the tensors of a case, in every spelling that kernels ask for."""
+"""A Batch: the paged tensors of a case, in each of the forms that kernels take."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from checksame.basics.tensors import DTYPES, FP8, bits, offsets, to_device, upload
+from checksame.basics.tensors import DTYPES, bits, offsets, to_device, upload
 from checksame.problem.cache import Cache, fill_unused
 from checksame.problem.case import MLA_LATENT_DIM, Case
 from checksame.problem.placement import Placement, freed_keys, place
@@ -17,13 +18,18 @@ _ROW_PADDING = 16  # elements after each head of a padded q; keeps 16-byte align
 
 
 class Batch:
-    """Names and meanings are flashinfer's. Index tensors are int32, on the batch's device.
+    """What a kernel is given. Names and meanings are flashinfer's; index tensors are int32, on the device.
 
     A batch owns its memory, so a kernel that writes to its inputs cannot change what the reference reads.
     With `appended=False` the cache still lacks each request's last `queries` tokens (`k_new`, `v_new`),
     though the page table already counts them. A step of a server brings its own `host` table and the
-    `cache` that outlives it, and nothing is stored.
+    `cache` that outlives it, and nothing is stored. Each feature adds its own attributes, such as `causal`.
     """
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def __init__(
         self,
@@ -40,13 +46,14 @@ class Batch:
         self.q_heads, self.kv_heads = case.q_heads, case.kv_heads
         self.qk_dim, self.v_dim = case.qk_dim, case.v_dim
         self.dtype, self.kv_dtype = DTYPES[case.dtype], tokens.k.dtype
-        self.out_dtype = FP8 if case.fp8_out else self.dtype
+        self.out_dtype = case.attention.output.dtype(self.dtype)
         self.page_size, self.layout, self.layer = case.page_size, case.layout, case.layer
-        self.causal, self.sm_scale, self.rope = case.causal, case.scale, case.rope
-        self.window_left, self.logits_soft_cap = case.window_left, case.logits_soft_cap
-        self.k_scale, self.v_scale, self.out_scale = case.k_scale, case.v_scale, case.out_scale
+        self.sm_scale = case.scale
+        arguments = case.attention.arguments(case.shape, self.device)
+        vars(self).update(arguments)
         self.max_qo_len, self.max_kv_len = max(case.qo_lens), max(case.kv_lens)
         self.sinks = None if tokens.sinks is None else tokens.sinks.clone()
+        self._feature_tensors = [name for name in arguments if isinstance(getattr(self, name), Tensor)]
 
         self.host = host = host or place(case)  # the same table as numpy arrays; read only
         table = [host.qo_indptr, host.kv_indptr, host.kv_indices, host.kv_last_page_len, host.kv_lens]
@@ -65,13 +72,13 @@ class Batch:
         self._lay_out_queries(tokens.q)
 
     def _store_live(self, appended: bool = True) -> None:
-        """All keys but those on freed pages, and the new ones only if they are `appended`."""
+        """Write the keys to the cache, except those on freed pages and, unless `appended`, the new ones."""
         new = np.empty(0, np.int64) if appended else self.host.new_keys()
         absent = np.concatenate([freed_keys(self.case), new])
         self.store(np.setdiff1d(np.arange(self.case.total_keys), absent) if len(absent) else None)
 
     def _runs_of_pages(self) -> tuple[Tensor, ...]:
-        """Single pages, unless there are very many."""
+        """Divide the pool into pointer pages' allocations: one page each, unless there are very many."""
         return self.cache.pools[0].chunk(_MOST_ALLOCATIONS)
 
     @property
@@ -84,7 +91,7 @@ class Batch:
         self._pages, self._allocations = pages, [page[None] for page in pages]
 
     def store(self, keys: np.ndarray | None = None, cache: Cache | None = None) -> None:
-        """Writes these of all keys, or all, to their slots in a cache; by default the batch's own."""
+        """Write the indexed keys (by default all) to their slots in a cache (by default the batch's)."""
         rows = [self._page, self._slot, bits(self._tokens.k), bits(self._tokens.v)]
         if keys is not None:
             index = to_device(keys, self.device)
@@ -92,7 +99,7 @@ class Batch:
         (cache or self.cache).write(*rows)
 
     def inputs(self) -> dict[str, Tensor]:
-        """All memory that a run is given to read, by name."""
+        """Return all memory that a run is given to read, by name."""
         names = ("K", "V") if self.case.kind == "paged" else ("ckv", "k_pe")
         pools = [memory[self.case.first_page :] for memory in self.cache_memory()]
         found = {f"the {name} cache": pool for name, pool in zip(names, pools, strict=False)}
@@ -101,8 +108,13 @@ class Batch:
         found["the page table"] = self._table
         # Reading k_new or v_new for the first time fills that memory, so it then counts as another input.
         beside = "k_new and v_new" if "_new" in vars(self) else "the K and V beside q"
-        others = {"sinks": self.sinks, beside: self._beside_q}
-        return found | {name: tensor for name, tensor in others.items() if tensor is not None}
+        found |= {name: getattr(self, name) for name in self._feature_tensors}
+        return found if self._beside_q is None else found | {beside: self._beside_q}
+
+    def mask(self, request: int, head: int = 0) -> Tensor:
+        """Return booleans [queries, keys]: the keys that each row of a request sees, under all masks."""
+        request = range(len(self.case.requests))[request]
+        return self.case.attention.request_mask(self.case.shape, request, self.device, head)
 
     def _lay_out_queries(self, q: Tensor) -> None:
         rows, heads, dim = q.shape
@@ -134,7 +146,7 @@ class Batch:
             self.q_pe.copy_(q[..., MLA_LATENT_DIM:])
 
     def refill(self, tokens: Tokens) -> None:
-        """Other queries, keys and values, in the same memory."""
+        """Put other queries, keys and values into the same memory."""
         self._tokens = tokens
         self.set_queries(tokens.q)
         self._store_live()
@@ -185,7 +197,7 @@ class Batch:
         return self.cache.halves()
 
     def _current(self) -> Cache:
-        """With pointer pages the pool is only a copy of them."""
+        """Return the cache. With pointer pages the pool only mirrors them, so it is updated first."""
         if self._allocations:
             torch.cat([bits(run) for run in self._allocations], out=bits(self.cache.pools[0]))
         return self.cache
@@ -213,9 +225,8 @@ class Batch:
             raise ValueError("a request with more queries than keys has nothing to append")
         index = to_device(self.host.new_keys(), self.device)
         k, v = (bits(x)[index].view(self.kv_dtype) for x in (self._tokens.k, self._tokens.v))
-        if self.case.fp8_cache:
-            k, v = (k.float() * self.k_scale).to(self.dtype), (v.float() * self.v_scale).to(self.dtype)
-        return k, v
+        cache = self.case.attention.cache
+        return cache.decode(k, "k").float().to(self.dtype), cache.decode(v, "v").float().to(self.dtype)
 
     @cached_property
     def _new(self) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from checksame.basics.hashing import hash_places, normals
-from checksame.basics.tensors import FP8, FP8_MAX, bits, narrow_to
+from checksame.basics.tensors import DTYPES, FP8, FP8_MAX, bits, narrow_to
 from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, Case, Unused
 
 _PERIOD = 65521  # of the noise: a prime, so that it lines up with no page
@@ -40,8 +40,12 @@ def _pattern(unused: Unused, dtype: torch.dtype, device: torch.device) -> Tensor
     return bits(narrow_to(values, dtype)).to(device)
 
 
+def cache_dtype(case: Case) -> torch.dtype:
+    return case.attention.cache.dtype(DTYPES[case.dtype])
+
+
 def page_shapes(case: Case) -> list[tuple[int, ...]]:
-    """Of one layer's page in each pool."""
+    """Return the shape of one layer's page, for each pool."""
     if case.kind == "mla":
         widths = [case.qk_dim] if case.pools == 1 else [MLA_LATENT_DIM, MLA_ROPE_DIM]
         return [(case.page_size, width) for width in widths]
@@ -52,12 +56,12 @@ def page_shapes(case: Case) -> list[tuple[int, ...]]:
 
 
 def page_elements(case: Case) -> int:
-    """The stride from page to page in the first pool."""
+    """Return the stride from page to page in the first pool."""
     return case.layers * math.prod(page_shapes(case)[0]) + case.page_padding
 
 
 class Cache:
-    """Pools of [pages, layers, *page shape], filled as unused.
+    """The pools of a cache, each [pages, layers, *page shape]. They start out holding the `unused` pattern.
 
     Far below a high `first_page` only the lowest pages are filled: padding and wrapped offsets land there.
     """
@@ -76,7 +80,7 @@ class Cache:
             self.pools.append(memory[:, :size].view(pages, case.layers, *shape))
 
     def halves(self) -> tuple[Tensor, Tensor]:
-        """The case's layer: K and V in its layout, or ckv and k_pe."""
+        """Return views of the case's layer: K and V in its layout, or in MLA ckv and k_pe."""
         first, last = self.pools[0][:, self.case.layer], self.pools[-1][:, self.case.layer]
         if self.case.pools == 2:
             return first, last
@@ -85,14 +89,14 @@ class Cache:
         return first[:, 0], first[:, 1]
 
     def halves_by_slot(self) -> tuple[Tensor, Tensor]:
-        """`halves`, indexed by [page, slot]."""
+        """Return `halves` as views that are indexed by [page, slot], whatever the layout."""
         first, second = self.halves()
         return (
             (first.transpose(1, 2), second.transpose(1, 2)) if self.case.layout == "HND" else (first, second)
         )
 
     def write(self, page: Tensor, slot: Tensor, k: Tensor, v: Tensor) -> None:
-        """Requests that share a page write the same bits to it, so their order does not matter."""
+        """Store rows of K and V. Requests that share a page write the same bits to it, in any order."""
         rows = (v[:, 0], k[:, 0, MLA_LATENT_DIM:]) if self.case.kind == "mla" else (k, v)
         for half, values in zip(self.halves_by_slot(), rows, strict=True):
             bits(half)[page, slot] = bits(values)

@@ -1,13 +1,21 @@
 """A Case: everything that decides one attention call, as a small frozen value."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
-from checksame.problem.parts import INT32_MAX, CaseError, Request, Rope, Serving, Step, numbered, require
+from checksame.attention import OPTIONAL, REGISTERED, Attention, Feature, Shape
+from checksame.attention.building import features_in, validate
+from checksame.attention.rotation import Rope, check_rope
+from checksame.basics.tensors import INT32_MAX
+from checksame.errors import CaseError, require
+from checksame.problem.parts import Request, Serving, Step, numbered
 
-__all__ = ["FEATURES", "INT32_MAX", "OPTIONS", "Case", "CaseError", "Request", "Rope", "Serving", "Step"]
+__all__ = ["FEATURE_NAMES", "OPTION_NAMES", "Case", "CaseError", "Request", "Rope", "Serving", "Step"]
+
+_Class = TypeVar("_Class", bound=type)
 
 Kind = Literal["paged", "mla"]
 DType = Literal["fp16", "bf16"]
@@ -22,11 +30,11 @@ Values = Literal[
 MLA_LATENT_DIM = 512
 MLA_ROPE_DIM = 64
 
-# The names that Case.features may hold.
-OPTIONS = ("window", "soft_cap", "sinks", "rope", "fp8_cache", "fp8_out")
-FEATURES = (
-    *("paged", "mla", "causal", "non_causal", "prefill", "no_queries", "no_keys", "more_queries_than_keys"),
-    *OPTIONS,
+OPTION_NAMES = tuple(kind.name for kind in OPTIONAL)
+# The names that Case.features may hold. Each is a field of `Contract`.
+FEATURE_NAMES = (
+    *("paged", "mla", "non_causal", "prefill", "no_queries", "no_keys", "more_queries_than_keys"),
+    *(kind.name for kind in REGISTERED),
     *("nhd", "hnd", "pointers", "strided", "nan_slots"),
 )
 
@@ -42,15 +50,31 @@ _CHOICES = {
 _LEAST = {
     **dict.fromkeys(("q_heads", "kv_heads", "head_dim", "page_size", "layers"), 1),
     **dict.fromkeys(("v_head_dim", "page_gap", "first_page", "page_padding", "layer", "splits"), 0),
-    "window_left": -1,
     "focus": -INT32_MAX,
 }
-_NOT_IN_MLA = {*OPTIONS, "hnd", "pointers"}
+_NOT_IN_MLA = {*(kind.name for kind in REGISTERED if not kind.in_mla), "hnd", "pointers"}
+_APPENDED: dict[str, type[Feature]] = {}  # the keys that `_with_feature_keys` added, and whose they are
+
+
+def _with_feature_keys(cls: _Class) -> _Class:
+    """Append a field for each key of a registered feature that the class does not list itself."""
+    for kind in REGISTERED:
+        for key, off in kind.off().items():
+            if key not in cls.__annotations__:
+                cls.__annotations__ = {**cls.__annotations__, key: kind.key_types()[key]}
+                setattr(cls, key, off)
+                _APPENDED[key] = kind
+    return cls
 
 
 @dataclass(frozen=True)
+@_with_feature_keys
 class Case:
-    """See docs/cases.md for each field. A 0 in `kv_heads`, `head_dim` or `pools` takes the kind's default."""
+    """One attention call with its page layout and its values. docs/cases.md describes each field.
+
+    A 0 in `kv_heads`, `head_dim` or `pools` takes the kind's default. The fields listed here keep their
+    order, since programs pass them by position; the keys of other features follow them.
+    """
 
     requests: tuple[Request, ...] = ()  # with `steps`, those of the last one
     name: str = ""
@@ -110,6 +134,9 @@ class Case:
             "checks": tuple(self.checks),
             "also_on": tuple(self.also_on),
         }
+        for key, kind in _APPENDED.items():
+            if (value := getattr(self, key)) is not kind.off()[key]:
+                settled[key] = kind.off()[key] if value is None else kind.convert(key, value)
         for name, value in settled.items():
             object.__setattr__(self, name, value)
         self._validate_fields()
@@ -123,11 +150,7 @@ class Case:
         for name, least in _LEAST.items():
             value = getattr(self, name)
             require(least <= value <= INT32_MAX, f"{name} must be {least} to 2^31 - 1, not {value}")
-        for name in ("scale", "k_scale", "v_scale", "out_scale"):
-            value, key = getattr(self, name), "sm_scale" if name == "scale" else name
-            require(0 < value < math.inf, f"{key} must be positive and finite, not {value}")
-        cap = self.logits_soft_cap
-        require(0 <= cap < math.inf, f"logits_soft_cap must be positive, or 0 for none, not {cap}")
+        require(0 < self.scale < math.inf, f"sm_scale must be positive and finite, not {self.scale}")
         require(self.pools in (1, 2), f"pools must be 1 or 2, not {self.pools}")
         require(0 <= self.seed < 2**63, f"seed must be 0 to 2^63 - 1, not {self.seed}")
 
@@ -136,11 +159,10 @@ class Case:
         require(self.q_heads % self.kv_heads == 0, heads)
         require(self.total_queries > 0, "no request has a query, so there is nothing to compare")
         require(self.layer < self.layers, f"layer {self.layer} is not among {self.layers} layers")
-        require(self.fp8_cache or self.k_scale == self.v_scale == 1, "k_scale and v_scale need fp8_cache")
-        require(self.fp8_out or self.out_scale == 1, "out_scale needs fp8_out")
+        validate(self._options, self.shape, self.causal)
         if self.kind == "mla":
-            shape = (self.kv_heads, self.qk_dim, self.v_dim)
-            require(shape == (1, 576, 512), "MLA has kv_heads 1, head_dim 576 and v_head_dim 512")
+            dims = (self.kv_heads, self.qk_dim, self.v_dim)
+            require(dims == (1, 576, 512), "MLA has kv_heads 1, head_dim 576 and v_head_dim 512")
             foreign = sorted(self.features & _NOT_IN_MLA)
             require(not foreign, f"an MLA case cannot have {', '.join(foreign)}")
         else:
@@ -162,11 +184,35 @@ class Case:
             require(not (self.rope and self.serving.rope), "RoPE is either fused or in place, not both")
             projected = self.serving.rope or self.serving.bias
             require(self.kind == "paged" or not projected, "an MLA step has no bias and no RoPE")
-        if rope := self.rope or (self.serving and self.serving.rope):
-            dim = self.qk_dim if rope.dim is None else rope.dim
-            require(0 < dim <= self.qk_dim and dim % 2 == 0, f"rope dim {dim} must be even and fit the head")
-            positive = 0 < rope.base < math.inf and 0 < rope.scale < math.inf
-            require(positive, "rope base and scale must be positive and finite")
+            if self.serving.rope:
+                check_rope(self.serving.rope, self.qk_dim)
+
+    @property
+    def shape(self) -> Shape:
+        ids = tuple(request.id for request in self.requests)
+        return Shape(self.qo_lens, self.kv_lens, self.q_heads, self.qk_dim, ids, self.seed)
+
+    @cached_property
+    def _options(self) -> tuple[Feature, ...]:
+        """The features as the fields give them, before generated values are worked out."""
+        return features_in(vars(self))
+
+    @cached_property
+    def attention(self) -> Attention:
+        shape = self.shape
+        return Attention(self.scale, tuple(feature.resolve(shape) for feature in self._options))
+
+    def edit(self, **changes: Any) -> "Case":
+        """Like `dataclasses.replace`, but values listed for each request or head follow the new shape."""
+        shaped = [feature for feature in self._options if type(feature).fit is not Feature.fit]
+        if not shaped:
+            return replace(self, **changes)
+        new = replace(self, **{**changes, **_switched_off(shaped)}).shape
+        fitted = {key: v for feature in shaped for key, v in feature.fit(self.shape, new).settings().items()}
+        return replace(self, **{**fitted, **changes})
+
+    def without(self, *features: Feature) -> "Case":
+        return replace(self, **_switched_off(features))
 
     @property
     def qk_dim(self) -> int:
@@ -182,20 +228,20 @@ class Case:
 
     @property
     def scale(self) -> float:
-        """MLA's default is that of the heads before absorption: 128 + 64 channels, not 576."""
+        """The softmax scale. MLA's default is that of its heads before absorption: 192 channels, not 576."""
         if self.sm_scale is not None:
             return self.sm_scale
         return (192 if self.kind == "mla" else self.head_dim) ** -0.5
 
     @property
     def values_follow_length(self) -> bool:
-        """A key's values depend on how many keys follow it."""
+        """Whether a key's values depend on how many keys follow it, so that no page can be shared."""
         return self.focus < 0 and self.values in ("needle", "census", "tally", "level")
 
     @cached_property
     def calls(self) -> tuple["Case", ...]:
         """Each step as a case of its own. Empty without steps."""
-        return tuple(replace(self, requests=step.requests, steps=()) for step in self.steps)
+        return tuple(self.edit(requests=step.requests, steps=()) for step in self.steps)
 
     @cached_property
     def qo_lens(self) -> tuple[int, ...]:
@@ -215,7 +261,7 @@ class Case:
 
     @cached_property
     def features(self) -> frozenset[str]:
-        """What a backend must have to serve the case. Each name is a field of `Contract`."""
+        """The flags that a backend's contract must have to serve the case."""
         if self.steps:
             return frozenset().union(*(call.features for call in self.calls))
         views = self.q_layout != "contiguous" or self.page_padding > 0
@@ -223,22 +269,19 @@ class Case:
             views |= self.layers > 1 or (self.kind == "paged" and self.pools == 1)
         present = {
             self.kind: True,
-            "causal": self.causal,
             "non_causal": not self.causal,
             "prefill": max(self.qo_lens) > 1,
             "no_queries": 0 in self.qo_lens,
             "no_keys": 0 in self.kv_lens,
             "more_queries_than_keys": any(r.queries > r.keys > 0 for r in self.requests),
-            "window": self.window_left >= 0,
-            "soft_cap": self.logits_soft_cap > 0,
-            "sinks": self.sinks,
-            "rope": self.rope is not None,
-            "fp8_cache": self.fp8_cache,
-            "fp8_out": self.fp8_out,
             "nhd": self.layout == "NHD",
             "hnd": self.layout == "HND",
             "pointers": self.pointers,
             "strided": views,
             "nan_slots": self.unused in ("inf", "nan"),
         }
-        return frozenset(name for name, there in present.items() if there)
+        return frozenset([name for name, there in present.items() if there] + [f.name for f in self._options])
+
+
+def _switched_off(features: Iterable[Feature]) -> dict[str, Any]:
+    return {key: off for feature in features for key, off in feature.off().items()}

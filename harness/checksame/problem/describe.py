@@ -1,6 +1,8 @@
-"""A case in one line."""
+"""Describes a case in one line."""
 
-from dataclasses import fields
+import json
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
 
 from checksame.problem.case import Case
 
@@ -17,6 +19,7 @@ _IN_THE_HEAD = {
 }
 _LEFT_OUT = {*_IN_THE_HEAD, "page_size", "pools", "seed", "checks", "steps", "also_on", "tensors"}
 _LISTED_REQUESTS = 4
+_LISTED_CHARACTERS = 48
 
 
 def count(number: int, one: str, many: str = "") -> str:
@@ -24,7 +27,7 @@ def count(number: int, one: str, many: str = "") -> str:
 
 
 def describe(case: Case) -> str:
-    parts = ["causal" if case.causal else "non-causal", _lengths(case)]
+    parts = ["causal" if case.causal else "non-causal", describe_lengths(case.qo_lens, case.kv_lens)]
     if case.steps:
         replays = sum(step.graph for step in case.steps)
         graphs = f" ({replays} by graph)" if replays else ""
@@ -42,20 +45,26 @@ def describe(case: Case) -> str:
     for item in fields(case):
         value = getattr(case, item.name)
         if item.name not in _LEFT_OUT and value != item.default:
-            shown = f"{value:.4g}" if isinstance(value, float) else value
-            parts.append(
-                item.name if value is True or item.name in ("rope", "serving") else f"{item.name} {shown}"
-            )
+            parts.append(describe_setting(item.name, value))
     return ", ".join(parts)
 
 
-def _lengths(case: Case) -> str:
-    if len(case.requests) <= _LISTED_REQUESTS:
-        if len(case.requests) == 1:
-            return f"{count(case.total_queries, 'query', 'queries')}, {count(case.total_keys, 'key')}"
-        return f"{'+'.join(map(str, case.qo_lens))} queries, {'+'.join(map(str, case.kv_lens))} keys"
-    spans = [f"{min(n)}-{max(n)}" if min(n) < max(n) else str(n[0]) for n in (case.qo_lens, case.kv_lens)]
-    return f"{len(case.requests)} requests of {spans[0]} queries and {spans[1]} keys"
+def describe_setting(key: str, value: object) -> str:
+    if value is True or is_dataclass(value):
+        return key
+    if isinstance(value, tuple):
+        listed = json.dumps(value)
+        return f"{key} {listed}" if len(listed) <= _LISTED_CHARACTERS else key
+    return f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
+
+
+def describe_lengths(qo_lens: Sequence[int], kv_lens: Sequence[int]) -> str:
+    if len(qo_lens) == 1:
+        return f"{count(qo_lens[0], 'query', 'queries')}, {count(kv_lens[0], 'key')}"
+    if len(qo_lens) <= _LISTED_REQUESTS:
+        return f"{'+'.join(map(str, qo_lens))} queries, {'+'.join(map(str, kv_lens))} keys"
+    spans = [f"{min(n)}-{max(n)}" if min(n) < max(n) else str(n[0]) for n in (qo_lens, kv_lens)]
+    return f"{len(qo_lens)} requests of {spans[0]} queries and {spans[1]} keys"
 
 
 def briefly(names: list[str]) -> str:

@@ -1,21 +1,13 @@
-"""The parts of a case that are values of their own."""
+"""The records inside a case: its requests, its steps and its serving settings."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from checksame.errors import ChecksameError
+from checksame.attention.rotation import Rope
+from checksame.basics.tensors import INT32_MAX
+from checksame.errors import require
 
-INT32_MAX = 2**31 - 1
 _ROUTED = ("checksame", "triton", "flashinfer", "flashinfer-decode", "flashinfer-fa2", "flashmla")
-
-
-class CaseError(ChecksameError, ValueError):
-    """The fields of a case do not describe an attention call."""
-
-
-def require(holds: bool, message: str) -> None:
-    if not holds:
-        raise CaseError(message)
 
 
 @dataclass(frozen=True)
@@ -54,18 +46,8 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Rope:
-    """Fused RoPE: pair i of the first `dim` channels turns by position / scale * base^(-2i/dim)."""
-
-    base: float = 1e4
-    scale: float = 1.0
-    dim: int | None = None  # None: the whole head
-    interleaved: bool = False  # pairs are (2i, 2i + 1), not (i, i + dim/2)
-
-
-@dataclass(frozen=True)
 class Serving:
-    """The case is a server's first step, and decode steps follow. See docs/flows.md."""
+    """Settings for running a case as a server's first step, with decode steps after it. See docs/flows.md."""
 
     decode_steps: int = 3
     bias: bool = False  # of the QKV projection

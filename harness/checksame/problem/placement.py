@@ -25,7 +25,7 @@ class Placement:
     positions: np.ndarray  # [queries]; negative for queries that come before the first key
 
     def new_keys(self) -> np.ndarray:
-        """[queries]: each query's own token among all keys, or -1 if it has none."""
+        """Return for each query the index of its own token among all keys, or -1 if it has none."""
         return np.where(self.positions >= 0, offsets(self.kv_lens)[self.batch_indices] + self.positions, -1)
 
 
@@ -37,7 +37,7 @@ def place(case: Case) -> Placement:
 
 
 def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
-    """`entry` says which of so many pages each entry of the table names; the case says where those lie."""
+    """Build a page table. `entry` gives each table entry one of `pages` pages, which the case then places."""
     kv_lens, qo_lens = np.array(case.kv_lens), np.array(case.qo_lens)
     counts = -(-kv_lens // case.page_size)
     kv_indptr = offsets(counts)
@@ -64,11 +64,11 @@ def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
 
 
 def freed_keys(case: Case) -> np.ndarray:
-    """Among all keys: those that a server with a sliding window no longer keeps."""
-    if not case.freed_pages or case.window_left < 0:
+    """Return the indices of the keys on pages that a server with a sliding window has freed."""
+    if not case.freed_pages:
         return np.empty(0, np.int64)
     request, position = ragged(case.kv_lens)
-    first_seen = np.array(case.kv_lens) - np.array(case.qo_lens) - case.window_left
+    first_seen = case.attention.first_kept_keys(case.shape)
     return np.flatnonzero(position < (first_seen // case.page_size * case.page_size)[request])
 
 

@@ -11,8 +11,8 @@ from checksame.problem.placement import Placement, place_at
 
 
 @dataclass(frozen=True)
-class Call:
-    """One step, ready to run."""
+class ServedStep:
+    """One step of a case, with the pages that the server has given its requests."""
 
     case: Case
     host: Placement
@@ -30,7 +30,7 @@ class _Holding:
 
 
 class _Pages:
-    """The page freed last is the next one taken, with its stale keys still in it."""
+    """A page allocator. The page freed last is the next one taken, with its stale keys still in it."""
 
     def __init__(self, page_size: int) -> None:
         self.total = 0
@@ -91,10 +91,13 @@ class _Pages:
         self._resize(self._held.pop(name), 0)
 
 
-def serve(case: Case) -> Iterator[Call]:
-    """Any sequence can be served: context that is missing arrives, and tokens past `keys` are taken back."""
+def serve(case: Case) -> Iterator[ServedStep]:
+    """Assign pages to each of a case's steps.
+
+    Any sequence is valid: context that no step stored is written for it, and tokens past `keys` are dropped.
+    """
     pages = _Pages(case.page_size)
     served = [pages.serve(step) for step in case.steps]
     for step, call, (table, arriving) in zip(case.steps, case.calls, served, strict=True):
         host = place_at(call, np.array(table, np.int64), pages.total)
-        yield Call(call, host, step.graph, np.array(arriving, np.int64))
+        yield ServedStep(call, host, step.graph, np.array(arriving, np.int64))

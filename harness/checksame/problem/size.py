@@ -8,22 +8,23 @@ from pathlib import Path
 
 import torch
 
+from checksame.basics.tensors import INT32_MAX
 from checksame.errors import ChecksameError
-from checksame.problem.cache import page_shapes
-from checksame.problem.case import INT32_MAX, Case
+from checksame.problem.cache import cache_dtype, page_shapes
+from checksame.problem.case import Case
 
 CPU_FLOPS = 4e8  # of a named case on a CPU, where emulated kernels do about 1e9 a second
 
 
 def flops(case: Case) -> int:
-    """Of the two matrix products, without a mask."""
+    """Count the operations of the two matrix products, as if no key were masked."""
     if case.steps:
         return sum(map(flops, case.calls))
     return 2 * case.q_heads * (case.qk_dim + case.v_dim) * sum(r.queries * r.keys for r in case.requests)
 
 
 def _pool_pages(case: Case) -> int:
-    """At most: sharing saves some."""
+    """Return an upper bound on the pages of the pool; shared prefixes need fewer."""
     return case.first_page + sum(-(-n // case.page_size) for n in case.kv_lens) * (1 + case.page_gap) + 1
 
 
@@ -31,7 +32,7 @@ def memory_needed(case: Case) -> int:
     """Bytes to build and judge the case; an estimate, made without allocating."""
     if case.steps:  # as if no page were used again; the model of the cache is a second pool
         return 2 * sum(map(memory_needed, case.calls))
-    item = 1 if case.fp8_cache else 2
+    item = cache_dtype(case).itemsize
     page = sum(case.layers * math.prod(shape) + case.page_padding for shape in page_shapes(case))
     copies = 1 + case.pointers + bool(case.checks) + ("append" in case.checks)
     width, longest = case.qk_dim + case.v_dim, max(case.kv_lens)
@@ -65,11 +66,11 @@ def require_room(case: Case, device: torch.device) -> None:
 
 
 def reduced(case: Case, budget: float = CPU_FLOPS) -> Case:
-    """The case itself if it is within budget. Else fewer heads, then fewer queries, then fewer pages."""
+    """Cut a case down to `budget` operations: first its heads, then its queries, then its pages."""
     if case.steps:
         calls = [reduced(call, budget / len(case.steps)) for call in case.calls]
         steps = [replace(s, requests=call.requests) for s, call in zip(case.steps, calls, strict=True)]
-        return replace(min(calls, key=lambda call: call.q_heads), steps=tuple(steps))
+        return min(calls, key=lambda call: call.q_heads).edit(steps=tuple(steps))
     while flops(case) > budget and (smaller := _halved(case)) != case:
         case = smaller
     return case
@@ -77,14 +78,14 @@ def reduced(case: Case, budget: float = CPU_FLOPS) -> Case:
 
 def _halved(case: Case) -> Case:
     if case.kv_heads > 2:
-        return replace(case, kv_heads=case.kv_heads // 2, q_heads=case.kv_heads // 2 * case.group)
+        return case.edit(kv_heads=case.kv_heads // 2, q_heads=case.kv_heads // 2 * case.group)
     if case.kind == "mla" and case.q_heads > 16:
-        return replace(case, q_heads=max(16, case.q_heads // 2))
+        return case.edit(q_heads=max(16, case.q_heads // 2))
     if max(case.qo_lens) > 16:
         requests = [replace(r, queries=max(min(r.queries, 16), r.queries // 2)) for r in case.requests]
-        return replace(case, requests=tuple(requests))
+        return case.edit(requests=tuple(requests))
     requests = []
     for r in case.requests:  # whole pages go, so the last one keeps its length
         keys = r.keys - max(0, r.keys - r.queries) // case.page_size // 2 * case.page_size
         requests.append(replace(r, keys=keys, prefix=min(r.prefix, keys)))
-    return replace(case, requests=tuple(requests))
+    return case.edit(requests=tuple(requests))

@@ -1,4 +1,4 @@
-"""The values of a case by logical place, before any paging: what the reference reads."""
+"""Generates a case's q, K and V by request and position, before any paging. The reference reads these."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from checksame.basics.hashing import hash_places, normals
-from checksame.basics.tensors import DTYPES, FP8, bits, narrow_to, ragged, to_device, upload
+from checksame.basics.tensors import DTYPES, FP8, bits, ragged, to_device, upload
 from checksame.problem.case import Case
 from checksame.problem.recorded import load_tensors
 
@@ -20,7 +20,7 @@ _TALLY_DEPTH = {"fp16": 128, "bf16": 16}
 
 
 def marked_keys(case: Case) -> int:
-    """How many consecutive keys the case's values single out."""
+    """Return how many consecutive keys, from the focus on, the case's value pattern marks."""
     if case.values in ("tally", "level"):
         return case.v_dim * _TALLY_DEPTH[case.dtype]
     return case.v_dim if case.values == "census" else 1
@@ -34,7 +34,10 @@ def random_v(case: Case) -> bool:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Requests lie end to end. K and V are as the cache stores them: unrotated, and fp8 before its scale."""
+    """The logical tensors of a call, with its requests end to end.
+
+    K and V are as the cache stores them: unrotated, and in an fp8 cache not yet multiplied by their scales.
+    """
 
     q: Tensor  # [queries, q_heads, qk_dim]
     k: Tensor  # [keys, kv_heads, qk_dim]
@@ -48,7 +51,8 @@ class Tokens:
         if case.tensors:
             found = load_tensors(case, device)
             return cls(found["q"], found["k"], found["v"], found.get("sinks"))
-        stored = FP8 if case.fp8_cache else dtype
+        cache = case.attention.cache
+        stored = cache.dtype(dtype)
         stream, position, from_focus = _key_places(case)
         hashes = [hash_places(case.seed, label, stream, position) for label in "kv"]
         k_rows, v_rows, marks = upload([*hashes, from_focus], np.int32, device)
@@ -57,7 +61,7 @@ class Tokens:
             k = _shape_keys(case, normals(k_rows[part], case.kv_heads, case.qk_dim), marks[part])
             if case.kind == "mla":
                 _shape_values(case, k[..., : case.v_dim], marks[part])
-            return k * (1 / case.k_scale) if case.fp8_cache else k
+            return cache.encode(k, "k", dtype)
 
         def values(part: slice) -> Tensor:
             rows, shape = v_rows[part], (case.kv_heads, case.v_dim)
@@ -66,8 +70,7 @@ class Tokens:
                 if case.values in _MARKED
                 else normals(rows, *shape)
             )
-            v = _shape_values(case, v, marks[part])
-            return v * (1 / case.v_scale) if case.fp8_cache else v
+            return cache.encode(_shape_values(case, v, marks[part]), "v", dtype)
 
         k = _in_chunks((case.total_keys, case.kv_heads, case.qk_dim), stored, device, keys)
         if case.kind == "mla":
@@ -80,13 +83,13 @@ class Tokens:
         return replace(self, q=_queries(case, self.q.device, "other q"))
 
     def of_another_layer(self, case: Case) -> "Tokens":
-        """Other queries, and all negated: the scores keep their pattern, though no key or value stays."""
+        """Return new queries, with q, K and V all negated. Every value changes; the score pattern stays."""
         k, v = ((bits(x) ^ 0x80).view(FP8) if x.dtype == FP8 else -x for x in (self.k, self.v))
         return replace(self, q=-self.with_other_queries(case).q, k=k, v=v)
 
 
 def _key_places(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each key: whose values it takes, its position, and its distance past the pattern's focus."""
+    """For each key, return the request id that its values come from, its position, and position - focus."""
     request, position = ragged(case.kv_lens)
     own, prefix, owner, keys = np.array([(r.id, r.prefix, r.prefix_id, r.keys) for r in case.requests]).T
     stream = np.where(position < prefix[request], owner[request], own[request])
@@ -97,13 +100,14 @@ def _key_places(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _queries(case: Case, device: torch.device, label: str) -> Tensor:
-    """A query's place is its position among the keys, so decode has the query of prefill's last row."""
+    """Generate q from each query's position, so that a decode step has the query of prefill's last row."""
     request, row = ragged(case.qo_lens)
     own, cached = np.array([(r.id, r.keys - r.queries) for r in case.requests]).T
     rows = to_device(hash_places(case.seed, label, own[request], cached[request] + row), device)
     shape = (case.total_queries, case.q_heads, case.qk_dim)
+    dtype = DTYPES[case.dtype]
     return _in_chunks(
-        shape, DTYPES[case.dtype], device, lambda part: _shape_queries(case, normals(rows[part], *shape[1:]))
+        shape, dtype, device, lambda part: _shape_queries(case, normals(rows[part], *shape[1:])).to(dtype)
     )
 
 
@@ -117,14 +121,14 @@ def _sinks(case: Case, device: torch.device) -> Tensor | None:
 def _in_chunks(
     shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device, make: Callable[[slice], Tensor]
 ) -> Tensor:
-    """Keeps the float32 temporaries within a CPU's cache, or a small part of a GPU's memory."""
+    """Build a tensor a few rows at a time, so that its float32 temporaries stay small."""
     step = max(1, (2**17 if device.type == "cpu" else 2**25) // (shape[1] * shape[2]))
     if 0 < shape[0] <= step:
-        return narrow_to(make(slice(None)), dtype)
+        return make(slice(None))
     whole = torch.empty(shape, dtype=dtype, device=device)
     for start in range(0, shape[0], step):
         part = slice(start, start + step)
-        bits(whole)[part] = bits(narrow_to(make(part), dtype))
+        bits(whole)[part] = bits(make(part))
     return whole
 
 

@@ -1,126 +1,118 @@
 """Float64 attention over ragged requests, with its error bounds. MLA is the case where V is a part of K."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from checksame.basics.tensors import FP8, bits, ragged, upload
+from checksame.attention import Places, Rows
+from checksame.attention.format import Half
+from checksame.basics.tensors import bits, offsets, upload
 from checksame.problem import Case, Tokens
 from checksame.reference.blocks import Block, Budget, blocks
-from checksame.reference.bounds import Rounding, as_fp8, bounds, lse_floor, output_floor
-from checksame.reference.options import Options, Precision
-from checksame.reference.softmax import Dense, hidden_keys, softmax
+from checksame.reference.bounds import SMALLEST, bounds, lse_floor, output_floor
+from checksame.reference.call import Call, Precision
+from checksame.reference.softmax import Dense, sinks_in, softmax
 
 
 @dataclass(frozen=True)
 class Truth:
-    """A row that sees no key has the output 0, and the LSE -inf or its sink."""
+    """The exact result and its bounds. A row that sees no key gives 0, and the LSE -inf or its sink."""
 
     out: Tensor  # float64 [queries, q_heads, v_dim]
     lse: Tensor  # float64 [queries, q_heads], base e
     out_bound: Tensor  # float32
     lse_bound: Tensor  # float32
-    empty_rows: np.ndarray  # the queries that see no key
-
-
-def rounding_of(case: Case, tokens: Tokens, precision: Precision) -> Rounding:
-    """What the bounds may assume of a case's generated values."""
-    return Rounding(
-        tokens.q.dtype,
-        precision,
-        random_v=tokens.random_v,
-        quantised=case.fp8_cache,
-        equal_scores=case.values in ("census", "tally") and not case.sinks,
-        level_scores=case.values == "level" and not (case.sinks or case.rope),
-    )
+    empty_rows: np.ndarray  # the queries that see no key under any head
+    empty: Tensor | None = None  # bool [queries, q_heads]: where no key is seen; None if nowhere
 
 
 def expected(case: Case, tokens: Tokens | None = None, precision: Precision = "fp32") -> Truth:
-    """What a kernel should give for the case."""
-    tokens = tokens or Tokens.generate(case)
-    rounding = rounding_of(case, tokens, precision)
-    truth = attend(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding)
-    if not case.fp8_out:
-        return truth
-    out, bound = as_fp8(truth.out, truth.out_bound, case.out_scale)
-    return replace(truth, out=out, out_bound=bound.float())
+    """Compute what a kernel should give for the case."""
+    return truth_of(Call.of(case, tokens, precision))
 
 
 @torch.no_grad()
-def attend(
-    tokens: Tokens,
-    qo_lens: Sequence[int],
-    kv_lens: Sequence[int],
-    options: Options,
-    rounding: Rounding | None = None,
-    budget: Budget | None = None,
-) -> Truth:
-    """For any tensors. Without `rounding`, the bounds are the worst case for the dtype of q."""
-    rounding = rounding or Rounding(tokens.q.dtype, quantised=tokens.k.dtype == FP8)
-    (queries, q_heads, dim), (_, kv_heads, v_dim) = tokens.q.shape, tokens.v.shape
-    out = tokens.q.new_zeros((queries, q_heads, v_dim), dtype=torch.float64)
-    lse = out.new_full((queries, q_heads), -math.inf)
-    if tokens.sinks is not None:
-        lse[:] = tokens.sinks
+def truth_of(call: Call, budget: Budget | None = None, only: np.ndarray | None = None) -> Truth:
+    """Compute a call's exact result and bounds: for all queries, or for the ascending indices in `only`."""
+    attention, rows = call.attention, Rows.of(tuple(call.qo_lens), tuple(call.kv_lens))
+    if only is not None:
+        rows = Rows(*(column[only] for column in rows))
+    (_, q_heads, dim), (_, kv_heads, v_dim) = call.tokens.q.shape, call.tokens.v.shape
+    out = call.tokens.q.new_zeros((len(rows.query), q_heads, v_dim), dtype=torch.float64)
+    lse = out.new_full(out.shape[:2], -math.inf)
+    if (sinks := sinks_in(attention, call.tokens.sinks)) is not None:
+        lse[:] = sinks
+    first, end = attention.key_range(rows)
     truth = Truth(
         out,
         lse,
-        torch.full_like(out, max(output_floor(options, rounding), 2.0**-126), dtype=torch.float32),
-        lse_floor(lse, rounding).float(),
-        _empty_rows(qo_lens, kv_lens, options),
+        torch.full_like(out, max(output_floor(attention, call.rounding), SMALLEST), dtype=torch.float32),
+        lse_floor(lse, call.rounding).float(),
+        np.flatnonzero(end <= first),
     )
+    if len(truth.empty_rows) or not attention.sees_whole_ranges:
+        truth = replace(truth, empty=torch.ones_like(lse, dtype=torch.bool))
     shape = (kv_heads, q_heads // kv_heads, dim)
-    for block in blocks(qo_lens, kv_lens, options, shape, budget or Budget.on(out.device.type)):
-        _fill(truth, block, tokens, options, rounding)
-    return truth
+    for block in blocks(rows, first, end, shape, budget or Budget.on(out.device.type)):
+        _fill(truth, block, call)
+    if truth.empty is not None and not attention.sees_whole_ranges:  # this waits for the device
+        empty = truth.empty.cpu().numpy()
+        truth = replace(
+            truth, empty_rows=np.flatnonzero(empty.all(1)), empty=truth.empty if empty.any() else None
+        )
+    out, out_bound = attention.output.store(truth.out, truth.out_bound)
+    return replace(truth, out=out, out_bound=out_bound.float())
 
 
-def _empty_rows(qo_lens: Sequence[int], kv_lens: Sequence[int], options: Options) -> np.ndarray:
-    request, row = ragged(qo_lens)
-    m, n = np.array(qo_lens)[request], np.array(kv_lens)[request]
-    return np.flatnonzero(n - m + row < 0 if options.causal else n == 0)
-
-
-def _fill(truth: Truth, block: Block, tokens: Tokens, options: Options, rounding: Rounding) -> None:
-    q_index, q_position, k_index, k_position, real = upload(block.indices(), np.int64, tokens.q.device)
-    q_position, k_position = q_position[:, None, :, None], k_position[:, None, :]
-    hidden = hidden_keys(q_position[..., None], k_position[:, :, None, None], options)
-    hidden |= (real == 0)[:, None, None, None]
-    kv_heads = tokens.k.shape[1]
+def _fill(truth: Truth, block: Block, call: Call) -> None:
+    """Compute one block, a few KV heads at a time, and store its rows in `truth`."""
+    tokens, attention, device = call.tokens, call.attention, call.tokens.q.device
+    request, slot, query, key, real = block.indices()
+    queries, keys = np.array(call.qo_lens)[request], np.array(call.kv_lens)[request]
+    q_index = offsets(call.qo_lens)[request] + query - (keys - queries)
+    k_index = offsets(call.kv_lens)[request] + key
+    indices = upload([slot, q_index, k_index, request, queries, keys, query, key, real], np.int64, device)
+    slots, q_rows, k_rows = indices[:3]
+    of_request = [x[:, :, None, None, None] for x in indices[3:6]]
+    of_query, of_key, is_real = (
+        indices[6][:, None, :, None, None],
+        *(x[:, None, None, None] for x in indices[7:]),
+    )
+    kv_heads, sinks = tokens.k.shape[1], sinks_in(attention, tokens.sinks)
 
     def grouped(tensor: Tensor) -> Tensor:
-        """[queries, q_heads, ...] as [queries, kv_heads, group, channels]"""
+        """View [queries, q_heads, ...] as [queries, kv_heads, group, channels]."""
         return tensor.view(len(tensor), kv_heads, tensor.shape[1] // kv_heads, -1)
 
+    def cached(stored: Tensor, half: Half) -> Tensor:
+        return attention.cache.decode(_gather(stored, k_rows), half)
+
+    q_head = torch.arange(tokens.q.shape[1], device=device).view(1, kv_heads, 1, -1, 1)
     for first in range(0, kv_heads, block.heads_at_once):
         heads = slice(first, first + block.heads_at_once)
+        places = Places(of_request[0], q_head[:, heads], of_query, of_key, *of_request[1:])
         dense = Dense(
-            q=_gather(grouped(tokens.q)[:, heads], q_index, 1.0),
-            k=_gather(tokens.k[:, heads], k_index, options.k_scale),
-            v=_gather(tokens.v[:, heads], k_index, options.v_scale),
-            q_position=q_position,
-            k_position=k_position,
-            hidden=hidden,
-            sinks=None if tokens.sinks is None else grouped(tokens.sinks[None]).double()[:, heads, None],
+            q=_gather(grouped(tokens.q)[:, heads], q_rows).double(),
+            k=cached(tokens.k[:, heads], "k"),
+            v=cached(tokens.v[:, heads], "v"),
+            places=places,
+            hidden=~attention.visible(places) | (is_real == 0),
+            sinks=None if sinks is None else grouped(sinks[None]).double()[:, heads, None],
         )
-        exact = softmax(dense, options)
-        out_bound, lse_bound = bounds(dense, exact, options, rounding)
-        results = (exact.out, exact.lse, out_bound.clamp_(min=2.0**-126), lse_bound)
-        for whole, part in zip(
-            (truth.out, truth.lse, truth.out_bound, truth.lse_bound), results, strict=True
-        ):
+        exact = softmax(dense, attention)
+        out_bound, lse_bound = bounds(dense, exact, attention, call.rounding)
+        results = [(truth.out, exact.out), (truth.out_bound, out_bound.clamp_(min=SMALLEST))]
+        results += [(truth.lse, exact.lse), (truth.lse_bound, lse_bound)]
+        if truth.empty is not None:
+            results.append((truth.empty, exact.scores.amax(-1, keepdim=True).isneginf()))
+        for whole, part in results:
             # A padded row repeats the last real one, so it does not matter which of them is stored.
-            grouped(whole)[:, heads][q_index] = part.transpose(1, 2).to(whole.dtype)
+            grouped(whole)[:, heads][slots] = part.transpose(1, 2).to(whole.dtype)
 
 
-def _gather(source: Tensor, index: Tensor, scale: float) -> Tensor:
-    """[tokens, heads, ...] and [tiles, n] to float64 [tiles, heads, n, ...]."""
-    rows = bits(source)[index].view(source.dtype).transpose(1, 2)
-    if rows.dtype == FP8:
-        rows = rows.half()
-    wide = rows.to(torch.float64, memory_format=torch.contiguous_format)
-    return wide if scale == 1 else wide.mul_(scale)
+def _gather(source: Tensor, index: Tensor) -> Tensor:
+    """Index [tokens, heads, ...] by [tiles, n], giving a contiguous [tiles, heads, n, ...]."""
+    return bits(source)[index].transpose(1, 2).contiguous().view(source.dtype)

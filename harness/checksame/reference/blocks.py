@@ -1,28 +1,28 @@
-"""Cuts ragged attention into dense blocks: long requests into pieces, and short ones padded together."""
+"""Cuts ragged attention into dense blocks: long requests are split, and short ones are padded together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from checksame.reference.options import Options
+from checksame.attention import Rows
 
 
 class Tile(NamedTuple):
-    """Consecutive queries of one request, and the keys that any of them sees."""
+    """Consecutive queries of one request, and the range of keys that any of them sees."""
 
     keys: int
     queries: int
-    q_start: int  # among all queries
-    k_start: int  # among all keys
-    q_position: int  # of the first query, in its request
-    k_position: int
+    slot: int  # of the first query, among the rows that are computed
+    request: int
+    first_query: int  # a position
+    first_key: int
 
 
 @dataclass(frozen=True)
 class Budget:
-    """In float64 elements."""
+    """Limits on the size of a block, in float64 elements."""
 
     block: int  # of a block's scores, queries or keys; one query and one KV head may exceed it
     padding: int  # the waste that costs as much as another block
@@ -35,56 +35,52 @@ class Budget:
 
 @dataclass(frozen=True)
 class Block:
-    """Padding repeats a tile's last query or key."""
+    """Tiles that are computed together, each padded by repeating its last query and its last key."""
 
     tiles: list[Tile]
     heads_at_once: int
 
     def indices(self) -> list[np.ndarray]:
-        """Index and position of each query ([tiles, m]) and key ([tiles, n]); then which keys are real."""
-        keys, queries, q_start, k_start, q_position, k_position = np.array(self.tiles).T[:, :, None]
+        """Return each tile's request [1], rows' slots and positions [m], keys and their validity [n]."""
+        keys, queries, slot, request, first_query, first_key = np.array(self.tiles).T[:, :, None]
         row = np.minimum(np.arange(queries.max()), queries - 1)
         column = np.arange(keys.max())
-        key = np.minimum(column, keys - 1)
-        return [q_start + row, q_position + row, k_start + key, k_position + key, column < keys]
+        key = first_key + np.minimum(column, keys - 1)
+        return [request, slot + row, first_query + row, key, column < keys]
 
 
-def _tiles(
-    qo_lens: Sequence[int], kv_lens: Sequence[int], options: Options, rows: int, area: int
-) -> Iterator[Tile]:
-    q_start = k_start = 0
-    for m, n in zip(qo_lens, kv_lens, strict=True):
-        step = max(1, min(rows, area // max(n, 1)))
-        for row in range(0, m, step):
-            queries, position = min(step, m - row), n - m + row
-            first = max(0, position - options.window_left) if options.window_left >= 0 else 0
-            end = position + queries if options.causal else n
-            if end > first:
-                yield Tile(end - first, queries, q_start + row, k_start + first, position, first)
-        q_start, k_start = q_start + m, k_start + n
+def _tiles(rows: Rows, first: np.ndarray, end: np.ndarray, most_rows: int, area: int) -> Iterator[Tile]:
+    """Cut each run of consecutive rows into tiles of at most `most_rows` rows and about `area` scores."""
+    slot = np.arange(len(first))
+    begins_run = (np.diff(rows.request, prepend=-1) != 0) | (np.diff(rows.query, prepend=0) != 1)
+    in_run = slot - np.maximum.accumulate(slot * begins_run)
+    starts = np.flatnonzero(in_run % (area // rows.keys.clip(1)).clip(1, max(1, most_rows)) == 0)
+    first_key = np.minimum.reduceat(first, starts)
+    keys, queries = np.maximum.reduceat(end, starts) - first_key, np.diff(starts, append=len(slot))
+    columns = np.stack([keys, queries, starts, rows.request[starts], rows.query[starts], first_key], 1)
+    return map(Tile._make, columns[keys > 0].tolist())
 
 
 def blocks(
-    qo_lens: Sequence[int],
-    kv_lens: Sequence[int],
-    options: Options,
-    shape: tuple[int, int, int],
-    budget: Budget,
+    rows: Rows, first: np.ndarray, end: np.ndarray, shape: tuple[int, int, int], budget: Budget
 ) -> Iterator[Block]:
-    """`shape` is (kv_heads, group, dim). Queries that are in no block see no key."""
+    """Group rows, which see keys from `first` up to `end`, into blocks. `shape` is (kv_heads, group, dim).
+
+    A row that is in no block sees no key.
+    """
     kv_heads, group, dim = shape
 
     def size(queries: int, keys: int) -> int:
-        """For one KV head."""
+        """Count the elements of a tile under one KV head."""
         return queries * group * keys + (queries * group + keys) * dim
 
     def close(tiles: list[Tile], queries: int) -> Block:
         return Block(tiles, max(1, budget.block // (len(tiles) * size(queries, tiles[0].keys))))
 
-    rows = min(budget.queries, budget.block // (group * dim))
+    most_rows = min(budget.queries, budget.block // (group * dim))
     tiles: list[Tile] = []
     queries = useful = 0
-    for tile in sorted(_tiles(qo_lens, kv_lens, options, rows, budget.block // group), reverse=True):
+    for tile in sorted(_tiles(rows, first, end, most_rows, budget.block // group), reverse=True):
         own = kv_heads * size(tile.queries, tile.keys)
         if tiles:
             padded = (len(tiles) + 1) * kv_heads * size(max(queries, tile.queries), tiles[0].keys)

@@ -1,11 +1,11 @@
-"""Joins attention over parts of the keys."""
+"""Merges attention over disjoint parts of the keys, as split-KV kernels do."""
 
 import torch
 from torch import Tensor
 
 
 def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    """[parts, ..., dim] and [parts, ...] in base e. A part whose LSE is -inf counts for nothing."""
+    """Merge outputs [parts, ..., dim] by their base-e LSEs [parts, ...]. A part with LSE -inf is ignored."""
     lse = torch.logsumexp(lses.double(), dim=0)
     empty = lses.isneginf()
     weights = (lses - lse).exp().masked_fill(empty, 0)

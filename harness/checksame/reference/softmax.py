@@ -9,55 +9,59 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from checksame.reference.options import Options
-from checksame.reference.rope import rotate
+from checksame.attention import Attention, Places
+from checksame.attention.score_mod import dots
 
 
 @dataclass(frozen=True)
 class Dense:
-    """A block's inputs, in float64 and unrotated."""
+    """A block's real inputs in float64, before any score mod has transformed them."""
 
     q: Tensor  # bhmgd
     k: Tensor  # bhnd
     v: Tensor  # bhnd
-    q_position: Tensor  # b1m1
-    k_position: Tensor  # b1n
-    hidden: Tensor  # b1m1n
+    places: Places  # bhmgn
+    hidden: Tensor  # bhmgn, broadcast
     sinks: Tensor | None  # 1h1g1
 
 
 @dataclass(frozen=True)
 class Softmax:
-    scores: Tensor  # bhmgn, -inf where hidden
+    stages: list[Tensor]  # bhmgn: the scores before each score mod, then after the last
     weights: Tensor  # bhmgn
     sink_weight: Tensor | None  # bhmg1
     lse: Tensor  # bhmg1
     out: Tensor  # bhmgd
 
-
-def dots(q: Tensor, k: Tensor) -> Tensor:
-    return torch.einsum("bhmgd,bhnd->bhmgn", q, k)
+    @property
+    def scores(self) -> Tensor:
+        """The final scores, with -inf for hidden keys."""
+        return self.stages[-1]
 
 
 def mix(weights: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("bhmgn,bhnd->bhmgd", weights, v)
 
 
-def hidden_keys(q_position: Tensor, k_position: Tensor, options: Options) -> Tensor:
-    """The positions broadcast."""
-    behind = q_position - k_position
-    hidden = behind < 0 if options.causal else torch.zeros_like(behind, dtype=torch.bool)
-    return hidden | (behind > options.window_left) if options.window_left >= 0 else hidden
+def sinks_in(attention: Attention, sinks: Tensor | None) -> Tensor | None:
+    """Return the call's sinks, if the attention uses them."""
+    return next((logits for mod in attention.scores if (logits := mod.extra_logits(sinks)) is not None), None)
 
 
-def softmax(block: Dense, options: Options) -> Softmax:
+def products(block: Dense, attention: Attention) -> Tensor:
+    """Return scale * q . k, before any score mod is applied to it."""
     q, k = block.q, block.k
-    if options.rope:
-        q, k = rotate(q, block.q_position, options.rope), rotate(k, block.k_position, options.rope)
-    scores = dots(q, k).mul_(options.scale)
-    if cap := options.logits_soft_cap:
-        scores.div_(cap).tanh_().mul_(cap)
-    scores.masked_fill_(block.hidden, -math.inf)
+    for mod in attention.scores:
+        q, k = mod.prepare(q, k, block.places)
+    return dots(q, k).mul_(attention.scale)
+
+
+def softmax(block: Dense, attention: Attention, scaled_products: Tensor | None = None) -> Softmax:
+    """Compute a block's attention. `scaled_products`, if given, replaces `products` and is overwritten."""
+    stages = [products(block, attention) if scaled_products is None else scaled_products]
+    for mod in attention.scores:
+        stages.append(mod.apply(stages[-1], block.places))
+    scores = stages[-1].masked_fill_(block.hidden, -math.inf)
 
     top = scores.amax(-1, keepdim=True)
     if block.sinks is not None:
@@ -71,4 +75,4 @@ def softmax(block: Dense, options: Options) -> Softmax:
     lse = top + total.log()
     total.clamp_(min=1)  # only a row that sees nothing is below 1
     weights /= total
-    return Softmax(scores, weights, None if sink is None else sink / total, lse, mix(weights, block.v))
+    return Softmax(stages, weights, None if sink is None else sink / total, lse, mix(weights, block.v))

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from checksame.attention import Places
 from checksame.checks import Finding
 from checksame.problem import Case
 from checksame.problem.case_file import to_toml
@@ -124,25 +127,22 @@ def _keys(case: Case, finding: Finding) -> _Keys:
     number = seen.request if seen else int(np.argmax(np.array(case.qo_lens) > 0))
     queries, keys = case.qo_lens[number], case.kv_lens[number]
     runs = dict(seen.rows) if seen else dict.fromkeys(range(0, queries, -(-queries // _ROWS)))
-    rows = []
-    for row, read in runs.items():
-        position = keys - queries + row
-        first = max(0, position - case.window_left) if case.window_left >= 0 else 0
-        rows.append((row, _spans(first, max(first, position + 1) if case.causal else keys, read)))
+    places = Places.in_request(number, queries, keys, torch.tensor(list(runs)), seen.head if seen else 0)
+    visible = case.attention.visible(places).numpy()
+    rows = [(row, _spans(wanted, read)) for (row, read), wanted in zip(runs.items(), visible, strict=True)]
     return _Keys(number, keys, seen.head if seen else None, seen.source if seen else None, rows)
 
 
-def _spans(first: int, end: int, read: Sequence[tuple[int, int, int]] | None) -> list[Span]:
-    """The row should read `first` to `end`, once each."""
-    if read is None:
-        return [Span(first, end, "expected")] * (end > first)
-    cuts = sorted({first, end, *(edge for run in read for edge in run[:2])})
-    times = np.zeros(len(cuts), int)
-    for start, stop, often in read:
-        times[np.searchsorted(cuts, start) : np.searchsorted(cuts, stop)] = often
-    spans = []
-    for start, stop, often in zip(cuts, cuts[1:], times, strict=False):
-        wanted = first <= start < end
-        if often or wanted:
-            spans.append(Span(start, stop, "seen" if often == wanted else "extra" if often else "missing"))
+def _spans(wanted: np.ndarray, read: Sequence[tuple[int, int, int]] | None) -> list[Span]:
+    """Divide a row's keys into runs of one kind. `wanted` says which of them it should read, once each."""
+    times = np.zeros(len(wanted), int)
+    for start, stop, often in read or ():
+        times[start:stop] = often
+    kinds = np.select([times > wanted, times == 1, wanted], ["extra", "seen", "missing"], "")
+    spans, start = [], 0
+    for kind, run in groupby(np.where(wanted, "expected", "") if read is None else kinds):
+        stop = start + sum(1 for _ in run)
+        if kind:
+            spans.append(Span(start, stop, str(kind)))
+        start = stop
     return spans

@@ -92,7 +92,7 @@ def _serve(case: Case, backend: Backend, strict: bool, result: Result) -> Trial 
             result.measures.setdefault("graph", Measure())
         if found := result.finding:
             message = f"in step {number}{', a replay' * replayed}, {found.message}"
-            upto = replace(case, steps=case.steps[:number])
+            upto = case.edit(steps=case.steps[:number])
             result.finding = replace(found, message=message, case=upto, variant=found.subject)
             return trial if number == len(case.steps) else None
     return trial

@@ -8,7 +8,7 @@ from typing import Any
 
 from checksame.checks.results import Finding
 from checksame.errors import ChecksameError
-from checksame.problem.case import FEATURES, Case, CaseError
+from checksame.problem.case import FEATURE_NAMES, Case, CaseError
 from checksame.problem.case_file import settings_from_table
 from checksame.problem.named import CASES
 from checksame.schema import Schema, read_toml
@@ -73,8 +73,8 @@ def _fault(entry: dict[str, Any], built_in: bool) -> KnownFault:
     if not (fault.title and fault.backends):
         raise ChecksameError("a fault needs a title and backends")
     for name in fault.features:
-        if name not in FEATURES:
-            raise ChecksameError(f"there is no feature {name!r}{suggestion(name, FEATURES)}")
+        if name not in FEATURE_NAMES:
+            raise ChecksameError(f"there is no feature {name!r}{suggestion(name, FEATURE_NAMES)}")
     return fault
 
 

@@ -47,17 +47,18 @@ class TorchSdpa:
         out = torch.zeros(batch.out_shape, dtype=batch.dtype, device=batch.device)
         attend = _attend_in_fp32 if self._kernel == "math" else self._attend_fused
         with sdpa_kernel(_KERNELS[self._kernel]):
-            for rows, keys in zip(_spans(batch.case.qo_lens), _spans(batch.case.kv_lens), strict=True):
+            spans = zip(_spans(batch.case.qo_lens), _spans(batch.case.kv_lens), strict=True)
+            for request, (rows, keys) in enumerate(spans):
                 if rows.stop > rows.start and keys.stop > keys.start:
-                    attend(batch, batch.q[rows], k[keys], v[keys], out[rows])
+                    attend(batch, request, batch.q[rows], k[keys], v[keys], out[rows])
         return out
 
-    def _attend_fused(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    def _attend_fused(self, batch: Batch, request: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         queries, keys = len(q), len(k)
         square = batch.causal and queries == keys  # is_causal aligns top-left, so it serves no other shape
         mask = None
         if batch.causal and 1 < queries < keys:
-            mask = _lower_right(queries, keys) if self._kernel == "fa2" else _visible(batch, queries, keys)
+            mask = _lower_right(queries, keys) if self._kernel == "fa2" else batch.mask(request)
         k, v = (x.repeat_interleave(batch.case.group, dim=1) for x in (k, v))
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         try:
@@ -73,24 +74,17 @@ class TorchSdpa:
         out.copy_(result[0].transpose(0, 1))
 
 
-def _attend_in_fp32(batch: Batch, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-    """A KV head's group is folded into the rows, so that K and V are not repeated."""
-    queries, keys, group = len(q), len(k), batch.case.group
+def _attend_in_fp32(batch: Batch, request: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    """Run SDPA's math path in fp32. A group's heads are folded into the rows, to avoid repeating K and V."""
+    keys, group = len(k), batch.case.group
     k, v = (k.float() * batch.k_scale).transpose(0, 1), (v.float() * batch.v_scale).transpose(0, 1)
     step = max(1, _MOST_SCORES // (batch.q_heads * keys))
-    for first in range(max(0, queries - keys) if batch.causal else 0, queries, step):
-        rows = slice(first, min(first + step, queries))
+    visible = batch.mask(request)
+    for rows in visible.any(1).nonzero().flatten().split(step):  # the others stay 0
         folded = q[rows].float().unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
-        mask = _visible(batch, queries, keys, rows).repeat_interleave(group, dim=0)
+        mask = visible[rows].repeat_interleave(group, dim=0)
         result = scaled_dot_product_attention(folded, k, v, mask, scale=batch.sm_scale)
-        out[rows] = result.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
-
-
-def _visible(batch: Batch, queries: int, keys: int, rows: slice = slice(None)) -> Tensor:
-    position = torch.arange(keys - queries, keys, device=batch.device)[rows, None]
-    age = position - torch.arange(keys, device=batch.device)
-    visible = age >= 0 if batch.causal else torch.ones_like(age, dtype=torch.bool)
-    return visible & (age <= batch.window_left) if batch.window_left >= 0 else visible
+        out[rows] = result.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2).to(out.dtype)
 
 
 def _lower_right(queries: int, keys: int) -> Tensor:

@@ -1,7 +1,7 @@
 """A request has the same result alone as among its batch mates."""
 
 from checksame.checks.trial import NotApplicable, Trial
-from checksame.checks.variants import judge_same, run_variant
+from checksame.checks.variants import judge_same, require_any_batch, run_variant
 from checksame.judge.verdict import Measure
 
 
@@ -9,6 +9,7 @@ def check(trial: Trial) -> Measure:
     case = trial.problem.case
     if len(case.requests) == 1:
         raise NotApplicable("the batch has one request")
+    require_any_batch(case)
     asking = [place for place, queries in enumerate(case.qo_lens) if queries]
     longest = max(asking, key=lambda place: case.kv_lens[place])  # its splits depend most on its company
     measures = []

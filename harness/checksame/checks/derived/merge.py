@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from checksame.attention import Keeps
 from checksame.backends import Unsupported
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.checks.variants import judge_run, run_variant
@@ -21,8 +22,8 @@ def check(trial: Trial) -> Measure:
     case = trial.problem.case
     if trial.output.lse is None:
         raise NotApplicable("returns no LSE")
-    if case.features & {"window", "rope", "sinks", "fp8_out"}:
-        raise NotApplicable("a window, RoPE, sinks or an fp8 output does not divide by keys")
+    if lacking := case.attention.lacking(Keeps.SPLIT_KEYS):
+        raise NotApplicable(f"attention with {lacking[0].name} cannot be run in two parts of the keys")
     request = next((r for r in case.requests if 0 < 2 * r.queries <= r.keys), None)
     if request is None:
         raise NotApplicable("no request has twice as many keys as queries")

@@ -1,7 +1,9 @@
 """A long sum keeps its precision. With even weights and a V that has a mean, its roundings do not hide."""
 
 from dataclasses import replace
+from typing import Any
 
+from checksame.attention import Keeps
 from checksame.checks.trial import NotApplicable, Trial
 from checksame.checks.variants import judge_each
 from checksame.judge.verdict import Measure
@@ -16,7 +18,9 @@ def check(trial: Trial) -> Measure:
     longest = max((r for r in problem.case.requests if r.queries), key=lambda r: r.keys)
     if not longest.keys:
         raise NotApplicable("no query has a key")
-    whole = {"splits": 1, "window_left": -1, "freed_pages": False, "fp8_out": False, "out_scale": 1.0}
+    whole: dict[str, Any] = {"splits": 1, "freed_pages": False}
+    for feature in problem.case.attention.lacking(Keeps.LONG_SUMS):
+        whole |= feature.off()
     even = {"values": "offset", "sm_scale": FLAT_SCALE}
     calls = ((replace(longest, queries=rows),) for rows in sorted({1, min(_ROWS, longest.queries)}))
     how = f"in one long sum over {longest.keys} keys"

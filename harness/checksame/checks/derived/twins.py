@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from checksame.checks.bits import changed_bits, rows_of
 from checksame.checks.trial import Trial
-from checksame.checks.variants import judge_again, run_variant
+from checksame.checks.variants import judge_again, require_any_batch, run_variant
 from checksame.judge.verdict import Measure
 from checksame.problem import Case
 
@@ -15,6 +15,7 @@ def are_twins(case: Case) -> bool:
 
 def check(trial: Trial) -> Measure:
     twins, measure, case = trial, Measure(), trial.problem.case
+    require_any_batch(case)
     if not are_twins(case):
         asking = [place for place, queries in enumerate(case.qo_lens) if queries]
         place = asking[case.seed % len(asking)]

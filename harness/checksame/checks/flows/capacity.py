@@ -42,7 +42,7 @@ def _early(problem: Problem, grown: Batch) -> tuple[Problem, Batch]:
     requests = (
         replace(r, keys=n, prefix=min(r.prefix, n)) for r, n in zip(case.requests, lengths, strict=True)
     )
-    short = replace(case, requests=tuple(requests))
+    short = case.edit(requests=tuple(requests))
     index = torch.from_numpy(keys_within(case, short)).to(problem.device)
     k, v = (bits(x)[index].view(x.dtype) for x in (tokens.k, tokens.v))
     tokens = replace(tokens, k=k, v=v)

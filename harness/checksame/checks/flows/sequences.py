@@ -34,18 +34,16 @@ class Projection:
 
 class Sequences:
     def __init__(self, case: Case, decode_steps: int, device: torch.device) -> None:
-        self._case = replace(case, checks=(), fp8_out=False, out_scale=1.0)
+        self._case = replace(case.without(case.attention.output), checks=())
         self.whole = self._grown(decode_steps, [r.queries + decode_steps for r in case.requests])
         self._stored = Tokens.generate(self.whole, device)  # new keys are replaced as they are appended
-        self._fresh = Tokens.generate(replace(self.whole, fp8_cache=False, k_scale=1.0, v_scale=1.0), device)
+        self._fresh = Tokens.generate(self.whole.without(case.attention.cache), device)
         self._live = Batch(self.whole, tokens=self._stored, appended=False)
         self.model = Batch(self.whole, tokens=self._stored, appended=False).cache  # no kernel sees this one
 
     def _grown(self, steps: int, queries: list[int]) -> Case:
         pairs = zip(self._case.requests, queries, strict=True)
-        return replace(
-            self._case, requests=tuple(replace(r, queries=m, keys=r.keys + steps) for r, m in pairs)
-        )
+        return self._case.edit(requests=tuple(replace(r, queries=m, keys=r.keys + steps) for r, m in pairs))
 
     def step(self, number: int) -> tuple[StepBatch, Projection]:
         """Step 0 is the case itself. In each later one every request has one more token."""

@@ -7,6 +7,7 @@ from dataclasses import fields
 import torch
 from torch import Tensor
 
+from checksame.attention.rotation import channel_angles, pair_norms
 from checksame.backends.kernel import Backend
 from checksame.basics.tensors import FP8_MAX, bits, narrow_to
 from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
@@ -16,7 +17,6 @@ from checksame.judge.verdict import Measure
 from checksame.problem import Rope
 from checksame.problem.describe import count
 from checksame.reference import rotate
-from checksame.reference.rope import channel_angles, pair_norms
 from checksame.serving import Metadata, MetadataBuffers, split_qkv
 
 Ask = Callable[[str, StepBatch], bool]  # has the backend do an optional step, and says whether it could

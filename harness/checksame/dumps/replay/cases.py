@@ -11,19 +11,20 @@ from checksame.basics.tensors import FP8
 from checksame.dumps.attention import NotReplayable
 from checksame.dumps.entries import Key
 from checksame.dumps.replay.loading import Loaded
-from checksame.judge.explain.suspect import rounding_in
 from checksame.problem import Case, CaseError, Request, Tokens
 from checksame.problem.recorded import save_case
 
 
 def as_case(call: Loaded) -> tuple[Case, Tokens]:
     """Only the live keys, on as many pages as they need; those are shuffled unless they were consecutive."""
-    evidence, options, tokens = call.evidence, call.evidence.options, call.evidence.tokens
-    dtype = rounding_in(evidence).dtype
+    evidence, tokens = call.evidence, call.evidence.tokens
+    dtype = evidence.rounding.dtype
     if dtype not in (torch.float16, torch.bfloat16):
         raise NotReplayable("backends and cases take fp16 or bf16, and its tensors are wider")
     q, k, v = (x if x.dtype == FP8 else x.to(dtype) for x in (tokens.q, tokens.k, tokens.v))
     consecutive = call.pages is None or (np.diff(np.concatenate(call.pages)) == 1).all()
+    settings = evidence.attention.settings()
+    settings["fp8_cache"] = k.dtype == FP8
     try:
         case = Case(
             tuple(map(Request, evidence.qo_lens, evidence.kv_lens)),
@@ -33,15 +34,7 @@ def as_case(call: Loaded) -> tuple[Case, Tokens]:
             head_dim=k.shape[2],
             v_head_dim=v.shape[2],
             dtype="fp16" if dtype == torch.float16 else "bf16",
-            causal=options.causal,
-            sm_scale=options.scale,
-            window_left=options.window_left,
-            logits_soft_cap=options.logits_soft_cap,
-            sinks=tokens.sinks is not None,
-            rope=options.rope,
-            fp8_cache=k.dtype == FP8,
-            k_scale=options.k_scale,
-            v_scale=options.v_scale,
+            **settings,
             page_size=call.page_size or 16,
             page_order="consecutive" if consecutive else "shuffled",
         )

@@ -1,16 +1,13 @@
 """Why two calls that are both right gave different results."""
 
 import math
-from dataclasses import fields
 
 import torch
 
+from checksame.basics.tensors import widen
 from checksame.dumps.compare.judge import percent
 from checksame.dumps.replay.loading import Loaded
-from checksame.judge.explain.scene import widen
-from checksame.judge.explain.suspect import rounding_in
 
-_NAMES = {"scale": "sm_scale"}
 _LISTED = 8
 
 
@@ -32,7 +29,7 @@ def difference(a: Loaded, b: Loaded) -> tuple[str, float]:
     names = [
         name for name in sorted(errors, key=errors.__getitem__, reverse=True) if errors[name] > worst / 4
     ]
-    slight = "slightly " if worst < 8 * rounding_in(a.evidence).u else ""
+    slight = "slightly " if worst < 8 * a.evidence.rounding.u else ""
     listed = " and ".join(f"{name} ({percent(errors[name])})" for name in names)
     return f"their inputs already differ {slight}in {listed}", worst
 
@@ -42,11 +39,11 @@ def _settings(a: Loaded, b: Loaded) -> str | None:
     for name in ("qo_lens", "kv_lens"):
         if (x := list(getattr(first, name))) != (y := list(getattr(second, name))):
             return f"{name}: {x} in A, {y} in B" if max(len(x), len(y)) <= _LISTED else name
-    for name in (field.name for field in fields(first.options)):
-        values = (getattr(side.options, name) for side in (first, second))
+    for name, value in first.attention.settings().items():
+        values = (value, second.attention.settings()[name])
         in_a, in_b = (f"{value:.6g}" if isinstance(value, float) else str(value) for value in values)
         if in_a != in_b:
-            return f"{_NAMES.get(name, name)}: {in_a} in A, {in_b} in B"
+            return f"{name}: {in_a} in A, {in_b} in B"
     return None
 
 

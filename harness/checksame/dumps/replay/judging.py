@@ -10,13 +10,12 @@ from checksame.dumps.replay.loading import Loaded
 from checksame.judge.explain.evidence import UNEXPLAINED
 from checksame.judge.explain.finding import paging_of
 from checksame.judge.explain.words import named
-from checksame.judge.tensors import Ruling, at_precision, cached_truth, judge_tensors
+from checksame.judge.tensors import Ruling, cached_truth, judge_tensors
 from checksame.problem import Batch
-from checksame.problem.describe import count
 from checksame.reference import Precision
+from checksame.reference.call import describe_call
 
 _SYMPTOMS = (UNEXPLAINED, "nan", "zeros", "empty-rows", "misplaced-output")
-_LISTED_REQUESTS = 4
 
 
 class Reference:
@@ -38,7 +37,7 @@ class Reference:
     ) -> Judgement:
         """Judge an output and an LSE in base e. Without `explain`, a plainly wrong output gets no cause."""
         evidence = replace(self.call.evidence, out=out, lse=lse)
-        evidence = at_precision(evidence, precision) if precision else evidence
+        evidence = evidence.at_precision(precision) if precision else evidence
         ruling = judge_tensors(
             evidence, self._truth, strict=self._strict, explain=explain, paging=self._paging
         )
@@ -68,19 +67,4 @@ def _in_words(ruling: Ruling) -> Judgement:
 
 
 def described(call: Loaded) -> str:
-    evidence, options = call.evidence, call.evidence.options
-    q, k = evidence.tokens.q, evidence.tokens.k
-    parts = ["MLA"] * call.is_mla + ["causal" if options.causal else "non-causal"]
-    if 1 < len(evidence.qo_lens) <= _LISTED_REQUESTS:
-        lengths = ("+".join(map(str, lens)) for lens in (evidence.qo_lens, evidence.kv_lens))
-        parts.append("{} queries, {} keys".format(*lengths))
-    else:
-        parts += [f"{len(evidence.qo_lens)} requests"] * (len(evidence.qo_lens) > 1)
-        parts += [count(len(q), "query", "queries"), count(len(k), "key")]
-    parts.append(
-        count(q.shape[1], "head") if call.is_mla else f"{q.shape[1]}/{k.shape[1]} heads, dim {q.shape[2]}"
-    )
-    parts += [f"page {call.page_size}"] * bool(call.page_size)
-    parts += [str(q.dtype).removeprefix("torch."), f"scale {options.scale:.4g}"]
-    parts += [f"window_left {options.window_left}"] * (options.window_left >= 0)
-    return ", ".join(parts)
+    return describe_call(call.evidence, call.page_size, call.is_mla)

@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from checksame.basics.tensors import FP8, bits, offsets, ragged
+from checksame.attention import Shape
+from checksame.attention.building import from_arguments
+from checksame.basics.tensors import FP8, bits, offsets, ragged, widen
 from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, indexed
 from checksame.dumps.dtypes import FLOATS, RAW16, coarser, widened_from
 from checksame.dumps.page_table import Pages
 from checksame.dumps.tensors import Tensor
+from checksame.errors import CaseError
 from checksame.judge.explain import Evidence, Paging
-from checksame.judge.explain.scene import widen
 from checksame.page_tables import PageTable, PageTableError, validate
-from checksame.problem import Rope, Tokens
-from checksame.reference import Options, Rounding
+from checksame.problem import Tokens
+from checksame.reference import Rounding
 
 _MOST_POOL_ELEMENTS = 2**25  # that hypotheses on other pages and unused slots get to see
 _QUERY_TYPES = ("bfloat16", "float16", "float32", "float64")
@@ -83,13 +85,15 @@ def load(dumped: Dumped, device: torch.device, precision: str | None = None) -> 
     settings = dumped.settings
     if not 0 < settings.sm_scale < math.inf:
         raise InvalidCall(f"its scale is {settings.sm_scale}")
-    options = Options(
-        *(settings.sm_scale, settings.causal, settings.window_left, settings.logits_soft_cap),
-        *(Rope(**settings.rope) if settings.rope else None, settings.k_scale, settings.v_scale),
-    )
+    arguments = {**vars(settings), "sinks": sinks}
+    try:
+        sizes = Shape(tuple(qo_lens), tuple(kv_lens), q.shape[1], q.shape[2])
+        attention = from_arguments(arguments.pop("sm_scale"), arguments, sizes)
+    except CaseError as error:
+        raise InvalidCall(str(error)) from error
     evidence = Evidence(
         Tokens(q, k, v, None if sinks is None else sinks.float()),
-        *(qo_lens, kv_lens, options, _rounding(dumped, k, precision)),
+        *(qo_lens, kv_lens, attention, _rounding(dumped, k, precision)),
         out=q.new_zeros(len(q), *shape[1:]) if out is None else out[rows],
         lse=None if lse is None else lse[rows].double() * (math.log(2) if dumped.lse_base == "2" else 1),
     )

@@ -1,4 +1,7 @@
-"""The key census. With q = 0 the keys that a row sees weigh the same, and a one-hot V shows which."""
+"""The key census: reruns a kernel so that its output shows which keys each row read, and how often.
+
+With q = 0 all keys that a row sees have the same weight, and a one-hot V gives each key a channel.
+"""
 
 import time
 from dataclasses import dataclass, replace
@@ -6,17 +9,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from checksame.attention import Keeps
 from checksame.backends.kernel import Backend
-from checksame.basics.tensors import bits, ragged
+from checksame.basics.tensors import bits, ragged, widen
 from checksame.judge.explain.evidence import Explanation
+from checksame.judge.explain.excerpt import Excerpt, Guess
 from checksame.judge.explain.masks import key_cause
-from checksame.judge.explain.scene import Hypothesis, Scene, widen
 from checksame.judge.explain.seen import rows_to_draw, seen_keys
 from checksame.judge.explain.suspect import Suspect
 from checksame.judge.explain.words import named, spans
 from checksame.problem import Batch, Case, Tokens
 from checksame.problem.values import CENSUS_MARK
-from checksame.reference.softmax import hidden_keys
 
 _MOST_WEIGHTS = 2**25
 _NO_SINK = -64.0  # weighs nothing beside a score of 0
@@ -25,34 +28,36 @@ _SLACK = 0.1  # of one key's weight
 
 @dataclass(frozen=True)
 class Census:
-    """Of the suspect's request under its worst head: [rows, keys]."""
+    """The keys read in the suspect's request, under its worst head. Both tensors are [rows, keys]."""
 
     counts: Tensor  # how often a row read a key
     expected: Tensor  # bool
 
 
 def take_census(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Census | None:
-    """None if it would not end in time, or if the weights are no whole multiples of one weight."""
-    if not 0 < suspect.queries * suspect.keys <= _MOST_WEIGHTS:
+    """Count the keys that each row reads. Return None if time runs out or the weights are not equal."""
+    attention = case.attention
+    sinks = [mod for mod in attention.scores if mod.extra_logits(suspect.evidence.tokens.sinks) is not None]
+    biases = [feature for feature in attention.lacking(Keeps.ZERO_SCORES) if feature not in sinks]
+    if not 0 < suspect.queries * suspect.keys <= _MOST_WEIGHTS or any(bias.from_backend for bias in biases):
         return None
-    weights = _sweep(replace(case, unused="zeros", fp8_out=False, out_scale=1.0), backend, suspect, deadline)
+    case = replace(case.without(attention.output, *biases), unused="zeros")
+    weights = _sweep(case, backend, suspect, deadline)
     if weights is None or not weights.isfinite().all():
         return None
     unit = weights.masked_fill(weights <= 0, torch.inf).amin(1, keepdim=True)
     counts = (weights / unit).round()
-    total = weights.sum(1) / (CENSUS_MARK * case.v_scale)
+    total = weights.sum(1) / (CENSUS_MARK * attention.cache.scale("v"))
     whole = ((weights / unit - counts).abs() <= _SLACK).all() and (
         (total == 0) | ((total - 1).abs() < _SLACK)
     ).all()
     if not whole:
         return None
-    keys = torch.arange(suspect.keys, device=weights.device)
-    positions = torch.arange(suspect.keys - suspect.queries, suspect.keys, device=weights.device)
-    return Census(counts, ~hidden_keys(positions[:, None], keys, suspect.evidence.options))
+    return Census(counts, attention.request_mask(case.shape, suspect.request, weights.device, suspect.head))
 
 
 def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Tensor | None:
-    """One run for each `v_dim` keys. Keys are marked by position, so that shared pages agree."""
+    """Return the weights [rows, keys], from one run for each `v_dim` keys. Marks go by position alone."""
     tokens, parts = suspect.evidence.tokens, []
     position = torch.from_numpy(ragged(case.kv_lens)[1]).to(tokens.q.device)
     sinks = None if tokens.sinks is None else torch.full_like(tokens.sinks, _NO_SINK)
@@ -71,7 +76,7 @@ def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> T
 
 
 def read_census(census: Census, suspect: Suspect) -> Explanation | None:
-    """None if every row saw its own keys."""
+    """Say which rows saw the wrong keys, or return None if none did."""
     counts, expected = census.counts, census.expected
     differs = (counts != expected).any(1)
     if not suspect.evidence.judge_empty_rows:
@@ -92,7 +97,7 @@ def read_census(census: Census, suspect: Suspect) -> Explanation | None:
 
 def accounts_for_output(census: Census, suspect: Suspect) -> bool:
     """Whether the counted keys, under the case's own values, reproduce the wrong output."""
-    return suspect.reproduced_by(Hypothesis("", "", lambda scene: _as_counted(scene, census.counts)))
+    return suspect.reproduced_by(Guess("", "", lambda excerpt: _as_counted(excerpt, census.counts)))
 
 
 def _keys(chosen: Tensor) -> list[int]:
@@ -105,7 +110,8 @@ def _row(census: Census, suspect: Suspect, row: int) -> str:
     if repeated := _keys(counts > 1):
         text += f" ({spans(repeated, '..')} more than once)"
     due = _keys(expected)
-    text += f", expected {due[0]}..{due[-1]}" if due else ", expected none"
+    ends = f"{due[0]}..{due[-1]}" if due else "none"
+    text += f", expected {spans(due, '..') if due and len(due) <= due[-1] - due[0] else ends}"
     if paging := suspect.evidence.paging:
         key = _keys(counts != expected)[0]
         kind = "missing" if counts[key] == 0 else "extra"
@@ -113,11 +119,11 @@ def _row(census: Census, suspect: Suspect, row: int) -> str:
     return text
 
 
-def _as_counted(scene: Scene, counts: Tensor) -> Scene:
-    """A key that some row read twice is there twice."""
-    counts = counts[scene.rows]
-    edited = replace(scene, hidden=counts == 0)
+def _as_counted(excerpt: Excerpt, counts: Tensor) -> Excerpt:
+    """Edit an excerpt to use the counted keys. One that some row read twice is appended again."""
+    counts = counts[excerpt.rows]
+    edited = replace(excerpt, hidden=counts == 0)
     for times in range(2, min(int(counts.max()), 4) + 1):
         again = (counts >= times).any(0)
-        edited = edited.with_more_keys(scene.k[again], scene.v[again], counts[:, again] < times)
+        edited = edited.with_more_keys(excerpt.k[again], excerpt.v[again], counts[:, again] < times)
     return edited

@@ -1,19 +1,19 @@
-"""Experiments: the same values again, with one thing changed that must not matter."""
+"""Control experiments: reruns a failing case with one thing changed that should not matter."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from checksame.attention import Keeps
 from checksame.backends.kernel import Backend, KernelError
-from checksame.basics.tensors import bits
+from checksame.basics.tensors import bits, widen
 from checksame.judge.explain.evidence import Explanation
-from checksame.judge.explain.scene import widen
-from checksame.judge.explain.suspect import Suspect, output_shares, shares, truth_of
+from checksame.judge.explain.suspect import Suspect, output_shares, shares
 from checksame.judge.explain.words import named
 from checksame.problem import Batch, Case, Tokens
 from checksame.problem.cache import page_elements
-from checksame.reference import rounding_of
+from checksame.reference import rounding_of, truth_of
 
 _HIGH_PAGE = 64
 _MARKS = (-208.0, 352.0)  # exact in every output dtype
@@ -29,7 +29,7 @@ class Controls:
         return Batch(case, tokens=self.suspect.evidence.tokens)
 
     def _is_right(self, batch: Batch, rows: slice | None = None) -> bool:
-        """Where the suspect was wrong."""
+        """Run the batch, and return whether the rows and heads that were wrong are right now."""
         suspect, span = self.suspect, self.suspect.query_span
         self.backend.plan(batch)
         got = widen(self.backend.run(batch).out[rows or span])
@@ -37,7 +37,7 @@ class Controls:
         return bool((share[suspect.wrong] <= 1).all())
 
     def _cured_by(self, case: Case) -> bool:
-        """The case itself must then fail again, or a fault that comes and goes would seem cured."""
+        """Return whether this variant passes while the case still fails, which rules out a flaky fault."""
         if case == self.case or self.backend.contract.refusal(case):
             return False
         return self._is_right(self._batch(case)) and self.recurs()
@@ -46,7 +46,7 @@ class Controls:
         return not self._is_right(self._batch(self.case))
 
     def unwritten(self) -> Explanation | None:
-        """Two different marks, both of which must survive."""
+        """Test for output that is never written: prefill the buffer twice, with two different marks."""
         suspect, batch = self.suspect, self._batch(self.case)
         kept = torch.ones_like(suspect.got, dtype=torch.bool)
         self.backend.plan(batch)
@@ -75,7 +75,7 @@ class Controls:
         )
 
     def _tail(self, fill: str) -> list[str]:
-        """Whether the last page's unused slots are enough, and in which half of the cache."""
+        """Test whether the unused slots of the last page cause the fault, and whether in K or in V."""
         suspect, size, paging = self.suspect, self.case.page_size, self.suspect.evidence.paging
         used = suspect.keys % size
         if not used or self.case.pointers or not (paging and paging.pages):
@@ -97,7 +97,7 @@ class Controls:
         return lines or ["the unused slots of the request's last page are not enough"]
 
     def high_pages(self) -> Explanation | None:
-        """Against a low first page rather than none, so that page 0 stays unused in both."""
+        """Test whether high page ids cause the fault. The control starts at page 1, leaving 0 unused."""
         first = self.case.first_page
         if first < _HIGH_PAGE or not self._cured_by(replace(self.case, first_page=1)):
             return None
@@ -108,7 +108,7 @@ class Controls:
         return Explanation("page-placement", "is right only on low pages", (line,))
 
     def ordinary_values(self) -> Explanation | None:
-        """The one control that has other values, and so a truth of its own."""
+        """Test whether extreme values cause the fault, by running the case on standard normal ones."""
         suspect, case = self.suspect, replace(self.case, values="normal")
         if self.case.values not in _EXTREME_VALUES or not suspect.keys or self.backend.contract.refusal(case):
             return None
@@ -117,10 +117,10 @@ class Controls:
         evidence = replace(suspect.evidence, tokens=tokens, rounding=rounding)
         self.backend.plan(batch)
         largest = output_shares(evidence, truth_of(evidence), self.backend.run(batch).out)
-        scene = suspect.scene(
+        excerpt = suspect.excerpt(
             *(suspect.wrong.new_tensor([n], dtype=torch.long) for n in (suspect.row, suspect.head))
         )
-        scores = scene.with_options(logits_soft_cap=0.0).scores()[0, 0][~scene.hidden[0]]
+        scores = excerpt.products()[0, 0][~excerpt.hidden[0]]
         if (largest[suspect.query_span] > 1).any() or not len(scores) or not self.recurs():
             return None
         least, most = f"{float(scores.min()):.5g}", f"{float(scores.max()):.5g}"
@@ -144,8 +144,8 @@ class Controls:
                 return Explanation(
                     cause, f"is right only {change}", (f"the same values come out right {change}",)
                 )
-        alone = replace(case, requests=(case.requests[self.suspect.request],))
-        if alone == case or self.backend.contract.refusal(alone):
+        alone = case.edit(requests=(case.requests[self.suspect.request],))
+        if alone == case or case.attention.lacking(Keeps.ANY_BATCH) or self.backend.contract.refusal(alone):
             return None
         if self._is_right(Batch(alone, self.backend.device), slice(0, None)) and self.recurs():
             line = f"request {self.suspect.request} comes out right when it is alone in the batch"

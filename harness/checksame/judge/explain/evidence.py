@@ -6,8 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from checksame.problem import Tokens
-from checksame.reference import Options, Rounding
+from checksame.reference import Call
 
 UNEXPLAINED = "unexplained"
 Runs = tuple[tuple[int, int, int], ...]  # the first key, one past the last, and how often each was read
@@ -15,7 +14,7 @@ Runs = tuple[tuple[int, int, int], ...]  # the first key, one past the last, and
 
 @dataclass(frozen=True)
 class SeenKeys:
-    """What some rows of one request read under one head."""
+    """The keys that some rows of one request read under one head, for a report to draw."""
 
     request: int
     head: int
@@ -33,7 +32,7 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Paging:
-    """As much as is known of where the keys lie."""
+    """Where a call's keys lie in the paged cache, as far as that is known."""
 
     page_size: int
     pages: Sequence[Sequence[int]] | None = None  # each request's page ids
@@ -48,16 +47,10 @@ class Paging:
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """One attention call and its result. The first five fields are the arguments of `reference.attend`."""
+class Evidence(Call):
+    """A call together with the result that a kernel gave for it."""
 
-    tokens: Tokens
-    qo_lens: Sequence[int]
-    kv_lens: Sequence[int]
-    options: Options
-    rounding: Rounding | None  # None: the worst case for the dtype of q, which suits real activations
     out: Tensor  # [queries, q_heads, v_dim]
     lse: Tensor | None = None  # [queries, q_heads], base e
     paging: Paging | None = None
-    out_scale: float | None = None  # of an fp8 output
     judge_empty_rows: bool = False  # whether rows that see no key must be 0

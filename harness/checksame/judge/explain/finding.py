@@ -16,9 +16,9 @@ from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation,
 from checksame.judge.explain.lse import explain_lse
 from checksame.judge.explain.masks import KEY_CAUSES
 from checksame.judge.explain.search import search, unexplained
-from checksame.judge.explain.suspect import Suspect, output_shares, rounding_in, truth_of
+from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.problem import Batch, Case, Tokens
-from checksame.reference import Options, rounding_of
+from checksame.reference import Call, truth_of
 
 _Found = TypeVar("_Found")
 _SYMPTOMS = (UNEXPLAINED, "nan", "zeros", "empty-rows", "misplaced-output")
@@ -33,7 +33,7 @@ def explain(
     tokens: Tokens | None = None,
     seconds: float = 5.0,
 ) -> Explanation | None:
-    """None if the output and the LSE are within their bounds. Replaces the backend's plan.
+    """Explain the backend's result, or return None if it is within its bounds. This replaces its plan.
 
     `seconds` limits the key census, whose cost grows with the square of the length.
     """
@@ -91,8 +91,8 @@ def _with_line(explanation: Explanation, line: str) -> Explanation:
 
 
 def _with_16_bit_scores(evidence: Evidence) -> tuple[Suspect, Explanation] | None:
-    """A kernel may have a fault, and be less precise than it declares as well."""
-    evidence = replace(evidence, rounding=replace(rounding_in(evidence), precision="low"))
+    """Search again with the bound for 16-bit scores: a faulty kernel may also be imprecise."""
+    evidence = evidence.at_precision("low")
     truth = truth_of(evidence)
     largest = output_shares(evidence, truth, evidence.out)
     if not (largest > 1).any():
@@ -105,7 +105,7 @@ def _with_16_bit_scores(evidence: Evidence) -> tuple[Suspect, Explanation] | Non
 
 
 def _tried(experiment: Callable[[], _Found]) -> _Found | None:
-    """An experiment that the kernel declines, or fails in, shows nothing."""
+    """Run an experiment. Return None if the kernel declines it or raises, since that shows nothing."""
     try:
         return experiment()
     except (KernelError, Unsupported, Unavailable):
@@ -119,14 +119,12 @@ def _run(backend: Backend, batch: Batch) -> Output:
 
 def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> Evidence:
     contract = backend.contract
-    rounding = rounding_of(case, tokens, contract.precision)
     nats = math.log(2) if contract.lse_base == "2" else 1.0
     return Evidence(
-        *(tokens, case.qo_lens, case.kv_lens, Options.of(case), rounding),
+        **vars(Call.of(case, tokens, contract.precision)),
         out=output.out.clone(),  # a kernel may give the same buffer again
         lse=None if output.lse is None else output.lse.double() * nats,
         paging=paging_of(Batch(case, tokens=tokens)),
-        out_scale=case.out_scale if case.fp8_out else None,
         judge_empty_rows=contract.empty_out == 0,
     )
 

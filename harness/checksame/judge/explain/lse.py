@@ -1,4 +1,4 @@
-"""What a wrong log-sum-exp is instead, where the output is right."""
+"""Explains a wrong log-sum-exp whose output is right."""
 
 import math
 from collections.abc import Iterator
@@ -9,15 +9,16 @@ from torch import Tensor
 
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation
 from checksame.judge.explain.suspect import shares
-from checksame.reference import Truth, attend
+from checksame.reference import Truth, truth_of
 
 
 def explain_lse(evidence: Evidence, truth: Truth) -> Explanation | None:
-    """Rows that see no key are left out: what they hold is a matter of contract."""
+    """Return None if the LSE is within its bounds. Rows that see no key are left to the contract."""
     if evidence.lse is None:
         return None
     wrong = shares(evidence.lse, truth.lse, truth.lse_bound) > 1
-    wrong[torch.from_numpy(truth.empty_rows).to(wrong.device)] = False
+    if truth.empty is not None:
+        wrong &= ~truth.empty
     if not wrong.any():
         return None
     got, bound = evidence.lse[wrong].double(), truth.lse_bound[wrong]
@@ -31,7 +32,7 @@ def explain_lse(evidence: Evidence, truth: Truth) -> Explanation | None:
 
 
 def _candidates(evidence: Evidence, truth: Truth) -> Iterator[tuple[str, str, Tensor, float]]:
-    """The last is how much the change stretches the bound."""
+    """Yield (cause, summary, the LSE that such a kernel gives, the factor on its bound)."""
     yield "lse-base", "gives the LSE in base 2, not base e", truth.lse / math.log(2), 1 / math.log(2)
     yield (
         "lse-base",
@@ -40,8 +41,7 @@ def _candidates(evidence: Evidence, truth: Truth) -> Iterator[tuple[str, str, Te
         1,
     )
     yield "lse", "gives the LSE as 0", torch.zeros_like(truth.lse), 0
-    if evidence.tokens.sinks is not None:
-        tokens = replace(evidence.tokens, sinks=None)
-        bare = attend(tokens, evidence.qo_lens, evidence.kv_lens, evidence.options, evidence.rounding)
-        yield "lse", "leaves the sinks out of the LSE", bare.lse, 1
+    for mod in evidence.attention.scores:
+        without = truth_of(replace(evidence, attention=evidence.attention.swapped(mod, None)))
+        yield "lse", f"leaves {mod.title} out of the LSE", without.lse, 1
     yield "lse", "lays the LSE out as [heads, queries]", truth.lse.T.reshape(truth.lse.shape), 2

@@ -1,4 +1,4 @@
-"""Hypotheses on which of its own keys a row saw."""
+"""Hypotheses for a kernel that masked the wrong keys of the right request."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,11 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from checksame.judge.explain.scene import Hypothesis, Scene
+from checksame.attention import Attention
+from checksame.attention.mask import Mask
+from checksame.attention.masks.causal import Causal
+from checksame.judge.explain.excerpt import Excerpt, Guess
 from checksame.judge.explain.suspect import Fit, Suspect
 from checksame.judge.explain.words import named
 
-Mask = Callable[[Scene], Tensor]
+Hiding = Callable[[Excerpt], Tensor]  # gives the keys that a faulty kernel hides, [rows, keys]
 KEY_CAUSES = ("missing-keys", "extra-keys", "wrong-keys")
 
 
@@ -19,66 +22,61 @@ def key_cause(missing: bool, extra: bool) -> str:
     return KEY_CAUSES[missing + 2 * extra - 1]
 
 
-def hypotheses(suspect: Suspect) -> Iterator[Hypothesis]:
-    """Of several with the same effect on these rows, only the first.
+def hypotheses(suspect: Suspect) -> Iterator[Guess]:
+    """Yield one hypothesis for each distinct mask on the sampled rows.
 
-    In a small case, to ignore a mask is to miss it by one key: a claim that wide names the narrow one too.
+    In a small case different mistakes give the same mask. A feature's mistake then names one rival too.
     """
-    scene = suspect.sample.scene
-    tried, common = [scene.hidden], list(_common(scene))
+    excerpt = suspect.sample.excerpt
+    own = list(_feature_mistakes(excerpt.attention))
+    tried, common = [excerpt.hidden], [*_lost_newest_key(excerpt), *own, *_misaligned(excerpt)]
     for summary, mask in (*common, *_fitted(suspect)):
-        hidden = mask(scene)
+        hidden = mask(excerpt)
         if not any(torch.equal(hidden, other) for other in tried):
             tried.append(hidden)
-            cause = key_cause(bool((hidden & ~scene.hidden).any()), bool((scene.hidden & ~hidden).any()))
-            others = [pair for pair in common if pair[1] is not mask and summary.startswith("ignores")]
-            alike = [Hypothesis(cause, s, _masked(m)) for s, m in others if torch.equal(m(scene), hidden)]
-            yield Hypothesis(cause, summary, _masked(mask), tuple(alike[:1]))
+            cause = key_cause(bool((hidden & ~excerpt.hidden).any()), bool((excerpt.hidden & ~hidden).any()))
+            others = [pair for pair in common if pair[1] is not mask and (summary, mask) in own]
+            alike = [Guess(cause, s, _masked(m)) for s, m in others if torch.equal(m(excerpt), hidden)]
+            yield Guess(cause, summary, _masked(mask), tuple(alike[:1]))
 
 
-def _masked(mask: Mask) -> Callable[[Scene], Scene]:
-    return lambda scene: replace(scene, hidden=mask(scene))
+def _masked(mask: Hiding) -> Callable[[Excerpt], Excerpt]:
+    return lambda excerpt: replace(excerpt, hidden=mask(excerpt))
 
 
-def _without(first: int, end: int) -> Mask:
-    return lambda s: s.hidden | ((s.k_position >= first) & (s.k_position < end))
+def _without(first: int, end: int) -> Hiding:
+    return lambda s: s.hidden | ((s.places.key >= first) & (s.places.key < end))
 
 
-def _window(width: int) -> Mask:
-    return lambda s: s.mask(window_left=width)
+def _under(attention: Attention) -> Hiding:
+    return lambda excerpt: excerpt.hidden_under(attention)
 
 
-def _common(scene: Scene) -> Iterator[tuple[str, Mask]]:
-    options, n = scene.options, scene.keys
-    yield "leaves out the newest key", _without(n - 1, n)
+def _lost_newest_key(excerpt: Excerpt) -> Iterator[tuple[str, Hiding]]:
+    yield "leaves out the newest key", _without(excerpt.keys - 1, excerpt.keys)
+    yield "leaves out the newest key of each row", lambda s: s.hidden | (s.places.age == 0)
+
+
+def _feature_mistakes(attention: Attention) -> Iterator[tuple[str, Hiding]]:
+    """Yield each mask's own mistakes, those of the most special mask first."""
+    for mask in reversed(attention.features):
+        if isinstance(mask, Mask):
+            for mistake in mask.mistakes(attention.scale):
+                yield mistake.summary, _under(attention.swapped(mask, mistake.instead))
+
+
+def _misaligned(excerpt: Excerpt) -> Iterator[tuple[str, Hiding]]:
+    with_causal = replace(excerpt.attention, features=(Causal(True), *excerpt.attention.features))
+    yield "applies a causal mask that was not asked for", _under(with_causal)
+    yield "aligns the mask top-left, not bottom-right", lambda s: s.hidden_under(shift=s.queries - s.keys)
     yield (
-        "leaves out the newest key of each row",
-        lambda s: s.hidden | (s.k_position == s.q_position[:, None]),
+        "takes the request to be one key shorter",
+        lambda s: s.hidden_under(shift=-1) | (s.places.key == s.keys - 1),
     )
-    if options.window_left >= 0:
-        yield "ignores the window", _window(-1)
-        for width in (options.window_left + 1, options.window_left - 1):
-            yield f"used window_left {width}, not {options.window_left}", _window(width)
-        yield "starts every row's window where the last row's starts", _common_window(n - 1)
-        yield "starts every row's window where the first row's starts", _common_window(n - scene.queries)
-    if options.causal:
-        yield "ignores the causal mask", lambda s: s.mask(causal=False)
-        yield (
-            "lets each row see one key past its own",
-            lambda s: s.hidden & (s.k_position != s.q_position[:, None] + 1),
-        )
-    else:
-        yield "applies a causal mask that was not asked for", lambda s: s.mask(causal=True)
-    yield "aligns the mask top-left, not bottom-right", lambda s: s.mask(s.queries - s.keys)
-    yield "takes the request to be one key shorter", lambda s: s.mask(-1) | (s.k_position == n - 1)
 
 
-def _common_window(position: int) -> Mask:
-    return lambda s: s.mask(window_left=-1) | (s.k_position < position - s.options.window_left)
-
-
-def _fitted(suspect: Suspect) -> Iterator[tuple[str, Mask]]:
-    """The one key, page, head end and tail end whose loss comes closest."""
+def _fitted(suspect: Suspect) -> Iterator[tuple[str, Hiding]]:
+    """Yield the single key, the tail, the beginning and the page whose loss best matches the output."""
     n, paging = suspect.keys, suspect.evidence.paging
     key = torch.arange(n, device=suspect.got.device)
     ranges = [(key, key + 1), (key, torch.full_like(key, n)), (torch.zeros_like(key), key + 1)]
@@ -91,9 +89,9 @@ def _fitted(suspect: Suspect) -> Iterator[tuple[str, Mask]]:
 
 
 def _closest_losses(fit: Fit, ranges: list[tuple[Tensor, Tensor]]) -> list[int]:
-    scene = fit.scene
-    exact = scene.exact()
-    v = scene.v * scene.options.v_scale * (scene.out_scale or 1)
+    excerpt = fit.excerpt
+    exact = excerpt.exact()
+    v = excerpt.in_output_units(excerpt.v)
     errors = [v.new_zeros(len(firsts)) for firsts, _ in ranges]
     for row, head in some_wrong(fit):
         weights = exact.weights[0, 0, row, head, :, None]
@@ -106,6 +104,6 @@ def _closest_losses(fit: Fit, ranges: list[tuple[Tensor, Tensor]]) -> list[int]:
 
 
 def some_wrong(fit: Fit) -> list[list[int]]:
-    """A few (row, head) of the sample, the first and the last among them."""
+    """Pick up to six wrong (row, head) pairs of the sample, including the first and the last."""
     pairs = fit.wrong.nonzero().tolist()
     return [pairs[i] for i in sorted({step * (len(pairs) - 1) // 5 for step in range(6)})]

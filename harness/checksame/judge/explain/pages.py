@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from checksame.basics.tensors import offsets
+from checksame.basics.tensors import offsets, widen
 from checksame.judge.explain.evidence import Paging
+from checksame.judge.explain.excerpt import Excerpt, Guess
 from checksame.judge.explain.masks import some_wrong
-from checksame.judge.explain.scene import Hypothesis, Scene, widen
 from checksame.judge.explain.suspect import Fit, Suspect
 from checksame.judge.explain.words import named
 from checksame.problem.describe import count
@@ -22,7 +22,7 @@ _MOST_SWAPS = 32  # pages before the last
 _MOST_ELEMENTS = 2**25  # of the stand-ins' keys
 
 
-def leaks(suspect: Suspect) -> Iterator[Hypothesis]:
+def leaks(suspect: Suspect) -> Iterator[Guess]:
     paging, n = suspect.evidence.paging, suspect.keys
     tail = -n % paging.page_size if paging else 0
     if tail and paging and paging.pages and paging.k_pool is not None:
@@ -32,23 +32,25 @@ def leaks(suspect: Suspect) -> Iterator[Hypothesis]:
                 f"reads past the last key: {named('slot', list(range(first, first + slots)))} of page {page}"
             )
             for later in (None, 0, slots):
-                yield Hypothesis("unused-slots", summary, _leak(paging, page, first, slots, later))
+                yield Guess("unused-slots", summary, _leak(paging, page, first, slots, later))
     for slots in sorted({1, tail, *(-n % tile for tile in (8, 16, 32, 64, 128))} - {0}):
-        yield Hypothesis("unused-slots", f"counts {count(slots, 'slot')} of zeros as keys", _zeros(slots))
+        yield Guess("unused-slots", f"counts {count(slots, 'slot')} of zeros as keys", _zeros(slots))
 
 
-def _leak(paging: Paging, page: int, first: int, slots: int, later: int | None) -> Callable[[Scene], Scene]:
-    """The mask covers the slots as if the queries were `later` positions on; with None, all rows see them."""
+def _leak(
+    paging: Paging, page: int, first: int, slots: int, later: int | None
+) -> Callable[[Excerpt], Excerpt]:
+    """Add unused slots as keys, masked as if the queries were `later` positions on, or with None unmasked."""
 
-    def edit(scene: Scene) -> Scene:
-        k, v = (x[page - paging.first_page, first : first + slots, scene.kv_head] for x in _pools(paging))
-        longer = scene.with_more_keys(widen(k), widen(v))
-        return longer if later is None else replace(longer, hidden=longer.mask(later))
+    def edit(excerpt: Excerpt) -> Excerpt:
+        k, v = (x[page - paging.first_page, first : first + slots, excerpt.kv_head] for x in _pools(paging))
+        longer = excerpt.with_more_keys(widen(k), widen(v))
+        return longer if later is None else replace(longer, hidden=longer.hidden_under(shift=later))
 
     return edit
 
 
-def _zeros(slots: int) -> Callable[[Scene], Scene]:
+def _zeros(slots: int) -> Callable[[Excerpt], Excerpt]:
     return lambda s: s.with_more_keys(s.k.new_zeros(slots, s.k.shape[1]), s.v.new_zeros(slots, s.v.shape[1]))
 
 
@@ -59,7 +61,7 @@ def _pools(paging: Paging) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class _Shelf:
+class _Candidates:
     """Every page that a kernel could have read, as far as the evidence holds them."""
 
     names: list[str]
@@ -67,11 +69,11 @@ class _Shelf:
     read: Callable[[int], tuple[Tensor, Tensor]]  # for a KV head: [pages, page_size, dim]
 
 
-def _shelf(suspect: Suspect, paging: Paging) -> _Shelf:
+def _candidates(suspect: Suspect, paging: Paging) -> _Candidates:
     evidence, size = suspect.evidence, paging.page_size
     if paging.pages and paging.k_pool is not None:
         k_pool, v_pool = _pools(paging)
-        return _Shelf(
+        return _Candidates(
             [f"page {paging.first_page + page}" for page in range(len(k_pool))],
             [page - paging.first_page for page in paging.pages[suspect.request]],
             lambda head: (widen(k_pool[:, :, head]), widen(v_pool[:, :, head])),
@@ -93,32 +95,32 @@ def _shelf(suspect: Suspect, paging: Paging) -> _Shelf:
 
     first = int(offsets(counts)[suspect.request])
     own = list(range(first, first + counts[suspect.request]))
-    return _Shelf(
+    return _Candidates(
         names, own, lambda head: (paged(evidence.tokens.k[:, head]), paged(evidence.tokens.v[:, head]))
     )
 
 
-def wrong_pages(suspect: Suspect) -> Iterator[Hypothesis]:
+def wrong_pages(suspect: Suspect) -> Iterator[Guess]:
     given = suspect.evidence.paging
     for paging in [given] if given else [Paging(size) for size in (16, 32, 64)]:
-        shelf = _shelf(suspect, paging)
-        elements = len(shelf.names) * paging.page_size * suspect.sample.scene.k.shape[1]
-        if len(shelf.own) * len(shelf.names) <= _MOST_PAIRS and elements <= _MOST_ELEMENTS:
-            yield from _wrong_pages(suspect, shelf, paging)
+        candidates = _candidates(suspect, paging)
+        elements = len(candidates.names) * paging.page_size * suspect.sample.excerpt.k.shape[1]
+        if len(candidates.own) * len(candidates.names) <= _MOST_PAIRS and elements <= _MOST_ELEMENTS:
+            yield from _wrong_pages(suspect, candidates, paging)
 
 
-def _wrong_pages(suspect: Suspect, shelf: _Shelf, paging: Paging) -> Iterator[Hypothesis]:
-    own, names = shelf.own, shelf.names
+def _wrong_pages(suspect: Suspect, candidates: _Candidates, paging: Paging) -> Iterator[Guess]:
+    own, names = candidates.own, candidates.names
 
-    def reads(summary: str, table: dict[int, int], only_v: bool = False) -> Hypothesis:
-        def edit(scene: Scene) -> Scene:
+    def reads(summary: str, table: dict[int, int], only_v: bool = False) -> Guess:
+        def edit(excerpt: Excerpt) -> Excerpt:
             pages = [table.get(entry, page) for entry, page in enumerate(own)]
-            k, v = (x[pages].flatten(0, 1)[: scene.keys] for x in shelf.read(scene.kv_head))
-            return replace(scene, k=scene.k if only_v else k, v=v)
+            k, v = (x[pages].flatten(0, 1)[: excerpt.keys] for x in candidates.read(excerpt.kv_head))
+            return replace(excerpt, k=excerpt.k if only_v else k, v=v)
 
-        return Hypothesis("wrong-page", summary, edit)
+        return Guess("wrong-page", summary, edit)
 
-    k, v = shelf.read(suspect.sample.scene.kv_head)
+    k, v = candidates.read(suspect.sample.excerpt.kv_head)
     for entry, page in dict.fromkeys(_closest_pages(suspect.sample, own, k, v)):
         yield reads(f"reads {names[page]} in place of {names[own[entry]]}", {entry: page})
         if page in own:
@@ -142,15 +144,15 @@ def _best(errors: Tensor) -> tuple[int, int]:
 
 
 def _closest_pages(fit: Fit, own: list[int], k: Tensor, v: Tensor) -> list[tuple[int, int]]:
-    """(entry, stand-in) over the sample, then for each of its rows: a swap looks different from each.
+    """Find which page, read in place of which table entry, best fits: for the whole sample, then each row.
 
     An output is `got` where the sum of weight * (v - got) over the keys is 0, and pages add up in that sum.
     """
-    scene, (pages, size, _) = fit.scene, k.shape
-    v = v.nan_to_num(0, 0, 0) * scene.options.v_scale * (scene.out_scale or 1)
-    nothing = replace(scene, k=scene.k[:0], v=scene.v[:0], hidden=scene.hidden[:, :0])
+    excerpt, (pages, size, _) = fit.excerpt, k.shape
+    v = excerpt.in_output_units(v.nan_to_num(0, 0, 0))
+    nothing = replace(excerpt, k=excerpt.k[:0], v=excerpt.v[:0], hidden=excerpt.hidden[:, :0])
     scores = nothing.with_more_keys(k.nan_to_num(0, 0, 0).flatten(0, 1), v.flatten(0, 1)).scores()
-    visible = pad(~scene.hidden, (0, -scene.keys % size)).view(-1, len(own), size).double()
+    visible = pad(~excerpt.hidden, (0, -excerpt.keys % size)).view(-1, len(own), size).double()
     errors = []
     for row, head in some_wrong(fit):
         weights = scores[row, head].softmax(0).view(pages, size)
@@ -167,10 +169,10 @@ def _closest_pages(fit: Fit, own: list[int], k: Tensor, v: Tensor) -> list[tuple
 
 
 def _closest_v_pages(fit: Fit, v: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The two entries of the best replacement, and of the best swap."""
-    scene, (pages, size, _) = fit.scene, v.shape
-    v = v.nan_to_num(0, 0, 0) * scene.options.v_scale * (scene.out_scale or 1)
-    weights = pad(scene.exact().weights[0, 0], (0, -scene.keys % size)).unflatten(-1, (pages, size))
+    """Find the two table entries for which replacing V fits best, and the two for which swapping it does."""
+    excerpt, (pages, size, _) = fit.excerpt, v.shape
+    v = excerpt.in_output_units(v.nan_to_num(0, 0, 0))
+    weights = pad(excerpt.exact().weights[0, 0], (0, -excerpt.keys % size)).unflatten(-1, (pages, size))
     replaced, swapped = v.new_zeros(2, pages, pages)
     for row, head in some_wrong(fit):
         mixed = torch.einsum("is,jsd->ijd", weights[row, head], v)

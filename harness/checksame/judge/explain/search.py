@@ -1,37 +1,46 @@
-"""Explains an output from tensors alone: the first hypothesis that reproduces it."""
+"""Explains a wrong output from tensors alone, by the first hypothesis that reproduces it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
-from checksame.basics.tensors import ragged
+from checksame.attention import Attention
+from checksame.attention.mask import Mask
+from checksame.basics.tensors import ragged, widen
 from checksame.judge.explain import arithmetic, masks, pages
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, SeenKeys
+from checksame.judge.explain.excerpt import Guess
 from checksame.judge.explain.lse import explain_lse
-from checksame.judge.explain.scene import Hypothesis, widen
 from checksame.judge.explain.seen import rows_to_draw, seen_keys
-from checksame.judge.explain.suspect import Suspect, output_shares, shares, truth_of
+from checksame.judge.explain.suspect import Suspect, output_shares, shares
 from checksame.judge.explain.words import named
+from checksame.reference import truth_of
 
-# Those with fewer fitted numbers come first.
-FAMILIES = (
-    arithmetic.dropped_options,
-    masks.hypotheses,
-    arithmetic.rope,
-    arithmetic.heads,
-    pages.leaks,
-    arithmetic.channels,
-    arithmetic.scales,
-    pages.wrong_pages,
-    arithmetic.output_factor,
-)
+Family = Callable[[Suspect], Iterator[Guess]]
 _TELLING_CHANNELS = 16  # fewer could match another row by chance
 _TELLING_SHARE = 2.0  # of the bound; below it, an unrelated small change can fit
 
 
+def families(attention: Attention) -> list[Family]:
+    """List the kinds of hypothesis for a call. Those with fewer fitted numbers come first."""
+    own = [partial(arithmetic.mistakes_in, f) for f in attention.features if not isinstance(f, Mask)]
+    return [
+        *own,
+        masks.hypotheses,
+        arithmetic.mla_rope,
+        arithmetic.heads,
+        pages.leaks,
+        arithmetic.channels,
+        arithmetic.scales,
+        pages.wrong_pages,
+        arithmetic.output_factor,
+    ]
+
+
 @torch.no_grad()
 def explain_tensors(evidence: Evidence) -> Explanation | None:
-    """None if the result lies within its bounds."""
+    """Explain a result, or return None if it lies within its bounds."""
     truth = truth_of(evidence)
     largest = output_shares(evidence, truth, evidence.out)
     if not (largest > 1).any():
@@ -58,23 +67,23 @@ def search(suspect: Suspect) -> Explanation:
     return Explanation(first.cause, first.summary, tuple(lines), _seen(suspect, first))
 
 
-def _seen(suspect: Suspect, match: Hypothesis) -> SeenKeys | None:
-    """Only the wrong rows: the hypothesis says nothing of the others."""
+def _seen(suspect: Suspect, match: Guess) -> SeenKeys | None:
+    """Return the keys that the wrong rows saw under the hypothesis, which says nothing of other rows."""
     if match.cause not in masks.KEY_CAUSES:
         return None
     rows = rows_to_draw(suspect.wrong[:, suspect.head].nonzero().flatten().tolist(), queries=0)
     chosen = (torch.tensor(numbers, device=suspect.got.device) for numbers in (rows, [suspect.head]))
-    return seen_keys(suspect, rows, ~match.edit(suspect.scene(*chosen)).hidden, "hypothesis")
+    return seen_keys(suspect, rows, ~match.edit(suspect.excerpt(*chosen)).hidden, "hypothesis")
 
 
-def _matches(suspect: Suspect) -> Iterator[Hypothesis]:
-    """One of each family. A rival must differ from the first in more than its name."""
-    scene = suspect.sample.scene
+def _matches(suspect: Suspect) -> Iterator[Guess]:
+    """Yield the first match of each family, except those whose output equals an earlier match's."""
+    excerpt = suspect.sample.excerpt
     outs: list[torch.Tensor] = []
-    for family in FAMILIES:
+    for family in families(suspect.evidence.attention):
         match = next(filter(suspect.reproduced_by, family(suspect)), None)
         if match and not (outs and family in (arithmetic.scales, arithmetic.output_factor)):
-            out = match.edit(scene).out()
+            out = match.edit(excerpt).out()
             if not any(torch.allclose(out, other, rtol=1e-12, atol=0) for other in outs):
                 outs.append(out)
                 yield match

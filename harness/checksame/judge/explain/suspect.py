@@ -1,4 +1,4 @@
-"""The request that is most wrong, and the test that a hypothesis must pass on it."""
+"""Picks the request with the worst error, and tests whether a hypothesis reproduces its wrong rows."""
 
 import math
 from collections.abc import Iterator
@@ -8,13 +8,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from checksame.basics.tensors import FP8, offsets, ragged
+from checksame.attention import Places
+from checksame.basics.tensors import offsets, ragged, widen
 from checksame.judge.explain.evidence import Evidence
-from checksame.judge.explain.scene import Hypothesis, Scene, widen
+from checksame.judge.explain.excerpt import Excerpt, Guess
 from checksame.judge.explain.words import named
-from checksame.reference import Rounding, Truth, attend
-from checksame.reference.bounds import as_fp8
-from checksame.reference.softmax import hidden_keys
+from checksame.reference import Truth
 
 _SAMPLE = 6  # rows that hypotheses are fitted to
 _SCORES_AT_ONCE = 2**21
@@ -22,48 +21,37 @@ _DECISIVE = 0.5  # of the error may remain; else a tiny excess would fit any tin
 
 
 def shares(got: Tensor, want: Tensor, bound: Tensor) -> Tensor:
-    """Of the bound. Equal infinities differ by 0, and NaN by infinity."""
+    """Return error / bound for each element. Equal infinities differ by 0, and NaN by infinity."""
     share = ((got.double() - want).abs_() / bound).nan_to_num_(nan=math.inf, posinf=math.inf)
     return share.masked_fill_(got.double() == want, 0)
 
 
-def rounding_in(evidence: Evidence) -> Rounding:
-    tokens = evidence.tokens
-    return evidence.rounding or Rounding(tokens.q.dtype, quantised=tokens.k.dtype == FP8)
-
-
-def truth_of(evidence: Evidence) -> Truth:
-    truth = attend(evidence.tokens, evidence.qo_lens, evidence.kv_lens, evidence.options, evidence.rounding)
-    if evidence.out_scale is None:
-        return truth
-    out, bound = as_fp8(truth.out, truth.out_bound, evidence.out_scale)
-    return replace(truth, out=out, out_bound=bound)
-
-
 def output_shares(evidence: Evidence, truth: Truth, out: Tensor) -> Tensor:
-    """[queries, q_heads]: the largest of each."""
+    """Return the largest error / bound of each row and head: [queries, q_heads]."""
     largest = shares(widen(out), truth.out, truth.out_bound).amax(-1)
-    if not evidence.judge_empty_rows:
-        largest[torch.from_numpy(truth.empty_rows).to(largest.device)] = 0
-    return largest
+    return (
+        largest if evidence.judge_empty_rows or truth.empty is None else largest.masked_fill_(truth.empty, 0)
+    )
 
 
 @dataclass(frozen=True)
 class Fit:
-    """What a fitted hypothesis aims at: the sample's rows as the kernel gave them."""
+    """An excerpt with the output that the kernel gave for it, which a hypothesis must reproduce."""
 
-    scene: Scene
+    excerpt: Excerpt
     got: Tensor  # mgd
     wrong: Tensor  # mg
     bound: Tensor  # mgd, around the right result
 
     def misfit(self, out: Tensor) -> float:
-        """The root mean square error, in bounds."""
+        """Return the root mean square distance from the kernel's wrong rows, in units of the bound."""
         error = float(((out - self.got) / self.bound)[self.wrong].square().mean().sqrt())
         return error if math.isfinite(error) else math.inf
 
 
 class Suspect:
+    """The request that holds the worst error: its rows, its heads and its output."""
+
     def __init__(self, evidence: Evidence, truth: Truth, largest: Tensor) -> None:
         self.evidence, self.truth = evidence, truth
         query, self.head = divmod(int(largest.argmax()), largest.shape[1])
@@ -76,9 +64,17 @@ class Suspect:
         self.key_span = slice(first_key, first_key + self.keys)
         self.got = widen(evidence.out[self.query_span])
         self.wrong = largest[self.query_span] > 1  # [rows, q_heads]
+        if self._mask_depends_on_head():  # an excerpt has one mask, so only the worst head is explained
+            self.wrong = self.wrong & (torch.arange(largest.shape[1], device=largest.device) == self.head)
         self.wrong_rows: list[int] = self.wrong.any(1).nonzero().flatten().tolist()
         self.others = sorted(set(request[(largest > 1).any(1).cpu().numpy()].tolist()) - {self.request})
         self.group = evidence.tokens.q.shape[1] // evidence.tokens.k.shape[1]
+
+    def _mask_depends_on_head(self) -> bool:
+        first = torch.zeros(1, dtype=torch.long, device=self.got.device)
+        places = Places.in_request(self.request, self.queries, self.keys, first)
+        heads = torch.arange(self.got.shape[1], device=first.device)[:, None]
+        return bool(self.keys) and len(self.evidence.attention.visible(replace(places, head=heads))) > 1
 
     @property
     def where(self) -> str:
@@ -90,30 +86,28 @@ class Suspect:
         tokens = self.evidence.tokens
         return widen(tokens.k[self.key_span, kv_head]), widen(tokens.v[self.key_span, kv_head])
 
-    def scene(self, rows: Tensor, heads: Tensor) -> Scene:
-        """`heads` belong to one group."""
+    def excerpt(self, rows: Tensor, heads: Tensor) -> Excerpt:
+        """Cut out some rows under some query heads, which must share a KV head."""
         evidence, tokens, kv_head = self.evidence, self.evidence.tokens, int(heads[0]) // self.group
-        k, v = self.stored(kv_head)
-        q_position, k_position = rows + self.keys - self.queries, torch.arange(self.keys, device=k.device)
-        return Scene(
-            *(self.request, self.queries, kv_head, heads),
-            *(tokens.q[self.query_span][rows][:, heads].double(), k, v, q_position, k_position),
-            hidden=hidden_keys(q_position[:, None], k_position, evidence.options),
+        places = Places.in_request(self.request, self.queries, self.keys, rows, int(heads[0]))
+        return Excerpt(
+            *(self.request, (self.queries, self.keys), kv_head, heads, rows),
+            *(tokens.q[self.query_span][rows][:, heads].double(), *self.stored(kv_head)),
+            hidden=~evidence.attention.visible(places),
             sinks=None if tokens.sinks is None else tokens.sinks[heads].double(),
-            options=evidence.options,
-            rounding=rounding_in(evidence),
-            out_scale=evidence.out_scale,
+            attention=evidence.attention,
+            rounding=evidence.rounding,
         )
 
     def _wrong_in(self, kv_head: int) -> tuple[Tensor, Tensor]:
-        """The rows and the heads."""
+        """Return the rows and the query heads that are wrong under one KV head."""
         wrong = self.wrong[:, kv_head * self.group : (kv_head + 1) * self.group]
         return wrong.any(1).nonzero().flatten(), wrong.any(0).nonzero().flatten() + kv_head * self.group
 
     def _fit(self, rows: Tensor, heads: Tensor) -> Fit:
         bound = self.truth.out_bound[self.query_span]
         parts = (whole[rows][:, heads] for whole in (self.got, self.wrong, bound))
-        return Fit(self.scene(rows, heads), *parts)
+        return Fit(self.excerpt(rows, heads), *parts)
 
     @cached_property
     def sample(self) -> Fit:
@@ -129,17 +123,17 @@ class Suspect:
 
     @cached_property
     def _error(self) -> float:
-        return self.sample.misfit(self.sample.scene.out())
+        return self.sample.misfit(self.sample.excerpt.out())
 
-    def reproduced_by(self, hypothesis: Hypothesis) -> bool:
-        """Every wrong row and head of the request lies within the bounds of the edited call."""
-        if not self.sample.misfit(hypothesis.edit(self.sample.scene).out()) < _DECISIVE * self._error:
+    def reproduced_by(self, guess: Guess) -> bool:
+        """Return whether every wrong row and head of the request is within the edited call's bounds."""
+        if not self.sample.misfit(guess.edit(self.sample.excerpt).out()) < _DECISIVE * self._error:
             return False
-        return _within(self.sample, hypothesis) and all(_within(f, hypothesis) for f in self._everything())
+        return _within(self.sample, guess) and all(_within(f, guess) for f in self._everything())
 
 
-def _within(fit: Fit, hypothesis: Hypothesis) -> bool:
-    return bool((shares(fit.got, *hypothesis.edit(fit.scene).out_and_bound())[fit.wrong] <= 1).all())
+def _within(fit: Fit, guess: Guess) -> bool:
+    return bool((shares(fit.got, *guess.edit(fit.excerpt).out_and_bound())[fit.wrong] <= 1).all())
 
 
 def _spread(numbers: Tensor, worst: int) -> Tensor:

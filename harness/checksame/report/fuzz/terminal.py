@@ -12,7 +12,7 @@ from checksame.checks import Finding
 from checksame.fuzz import Summary
 from checksame.fuzz.grouping import Group
 from checksame.fuzz.reach import EDGES
-from checksame.problem.case import FEATURES
+from checksame.problem.case import FEATURE_NAMES
 from checksame.problem.case_file import digest, to_toml
 from checksame.problem.describe import count
 from checksame.report.files import Verdict, write_bytes
@@ -130,7 +130,9 @@ class FuzzReport:
         notes += grouped(
             "never ran", ((name, why[0][0] if why else "outside the limits") for name, why in idle)
         )
-        if reached := [f"{name} {summary.features[name]}" for name in FEATURES if summary.features[name]]:
+        if reached := [
+            f"{name} {summary.features[name]}" for name in FEATURE_NAMES if summary.features[name]
+        ]:
             notes.append(f"reached: {', '.join(reached)}")
         if touched := [f"{name}: {summary.edges[name]}" for name in EDGES if summary.edges[name]]:
             notes.append(f"edges: {', '.join(touched)}")

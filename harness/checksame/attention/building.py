@@ -1,0 +1,62 @@
+"""Builds the features of a call from case keys, or from a kernel's own arguments, and validates them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from checksame.attention.description import UNUSED_ARGUMENTS, Attention
+from checksame.attention.feature import Feature
+from checksame.attention.places import Shape
+from checksame.attention.registry import REGISTERED
+from checksame.errors import require
+from checksame.spelling import suggestion
+
+
+def features_in(keys: Mapping[str, Any]) -> tuple[Feature, ...]:
+    """Return the features that some case keys switch on. A missing key counts as off."""
+    found = []
+    for kind in REGISTERED:
+        values = {key: keys.get(key, off) for key, off in kind.off().items()}
+        if values != kind.off():
+            found.append(kind(**values))
+    return tuple(found)
+
+
+def conflict(kinds: Sequence[type[Feature]], causal: bool) -> str | None:
+    """Return why these features cannot be in one case, or None."""
+    families: dict[str, str] = {}
+    for kind in kinds:
+        if kind.needs_causal not in (None, causal):
+            return f"{next(iter(kind.off()))} needs causal = {str(kind.needs_causal).lower()}"
+        if kind.family and families.setdefault(kind.family, kind.name) != kind.name:
+            return f"a call cannot have both {families[kind.family]} and {kind.name}"
+    return None
+
+
+def validate(features: Sequence[Feature], shape: Shape, causal: bool) -> None:
+    """Raise CaseError unless each feature is valid for the shape, and all go together."""
+    for feature in features:
+        feature.check(shape, causal)
+    reason = conflict([type(feature) for feature in features], causal)
+    require(reason is None, reason or "")
+
+
+def require_known(arguments: Mapping[str, Any]) -> None:
+    """Raise TypeError, as for any unexpected keyword, unless each name is an argument of some feature."""
+    for name in arguments:
+        if name not in UNUSED_ARGUMENTS:
+            raise TypeError(f"attention has no argument {name!r}{suggestion(name, UNUSED_ARGUMENTS)}")
+
+
+def from_arguments(scale: float, arguments: Mapping[str, Any], shape: Shape) -> Attention:
+    """Describe a call from a kernel's arguments, named as a Batch's attributes. None stands for unused."""
+    require_known(arguments)
+    require(0 < scale < math.inf, f"sm_scale must be positive and finite, not {scale}")
+    keys: dict[str, Any] = {}
+    for kind in REGISTERED:
+        if own := {name: arguments[name] for name in kind.unused() if arguments.get(name) is not None}:
+            converted = kind.from_arguments(own, shape)
+            keys |= {k: kind.convert(k, v) if k in kind.off() else v for k, v in converted.items()}
+    features = features_in(keys)
+    validate(features, shape, bool(keys.get("causal")))
+    return Attention(float(scale), tuple(feature.resolve(shape) for feature in features))

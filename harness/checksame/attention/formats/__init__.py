@@ -1,0 +1,1 @@
+"""Formats: how the cache and the output store their values."""

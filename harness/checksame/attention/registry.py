@@ -1,0 +1,24 @@
+"""The list of features. A new one is imported and listed here, and no other shared file changes."""
+
+from checksame.attention.feature import Feature
+from checksame.attention.formats.fp8_cache import Fp8Cache
+from checksame.attention.formats.fp8_output import Fp8Output
+from checksame.attention.masks.causal import Causal
+from checksame.attention.masks.window import Window
+from checksame.attention.scores.rope import FusedRope
+from checksame.attention.scores.sinks import Sinks
+from checksame.attention.scores.soft_cap import SoftCap
+
+# Score mods apply in this order, and the fuzzer draws in it.
+REGISTERED: tuple[type[Feature], ...] = (
+    Causal,
+    Window,
+    SoftCap,
+    Sinks,
+    FusedRope,
+    Fp8Cache,
+    Fp8Output,
+)
+
+# Those that a case may have or not, as `--options` chooses.
+OPTIONAL = tuple(kind for kind in REGISTERED if kind is not Causal and not kind.from_backend)

@@ -1,0 +1,1 @@
+"""Score mods: each changes the scores before the softmax, and bounds its own rounding error."""

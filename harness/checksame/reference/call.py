@@ -1,0 +1,91 @@
+"""A Call: one attention call in logical terms. The reference, the judge and explanations start from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+
+from checksame.attention import OPTIONAL, Attention, Keeps, Shape
+from checksame.basics.tensors import FP8
+from checksame.problem import Case, Tokens
+from checksame.problem.describe import count, describe_lengths, describe_setting
+
+Precision = Literal["fp32", "low"]  # of a kernel's scores
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What the error bounds may assume about a kernel and its inputs."""
+
+    dtype: torch.dtype  # of the queries, the weights and the output
+    precision: Precision = "fp32"
+    random_v: bool = False  # V is random about zero, so the weights' roundings partly cancel
+    quantised: bool = False  # K and V are fp8 with scales
+    equal_scores: bool = False  # every weight is exp(0), which no dtype rounds
+    level_scores: bool = False  # a row's scores share one error, which moves only the LSE
+
+    @classmethod
+    def worst_case(cls, tokens: Tokens) -> "Rounding":
+        """Assume nothing about the values, as suits a model's real activations."""
+        return cls(tokens.q.dtype, quantised=tokens.k.dtype == FP8)
+
+    @property
+    def u(self) -> float:
+        """The unit roundoff."""
+        return torch.finfo(self.dtype).eps / 2
+
+    @property
+    def tiny(self) -> float:
+        """The smallest subnormal."""
+        return torch.finfo(self.dtype).smallest_normal * torch.finfo(self.dtype).eps
+
+
+def rounding_of(case: Case, tokens: Tokens, precision: Precision) -> Rounding:
+    """Return what the bounds may assume about a case's generated values."""
+    attention = case.attention
+    return Rounding(
+        tokens.q.dtype,
+        precision,
+        random_v=tokens.random_v,
+        quantised=attention.cache.quantised,
+        equal_scores=case.values in ("census", "tally") and not attention.lacking(Keeps.ZERO_SCORES),
+        level_scores=case.values == "level" and not attention.lacking(Keeps.EQUAL_SCORES),
+    )
+
+
+@dataclass(frozen=True)
+class Call:
+    """Logical tensors, the lengths that divide them into requests, and the attention to compute."""
+
+    tokens: Tokens
+    qo_lens: Sequence[int]
+    kv_lens: Sequence[int]
+    attention: Attention
+    rounding: Rounding
+
+    @staticmethod
+    def of(case: Case, tokens: Tokens | None = None, precision: Precision = "fp32") -> "Call":
+        tokens = tokens or Tokens.generate(case)
+        return Call(tokens, case.qo_lens, case.kv_lens, case.attention, rounding_of(case, tokens, precision))
+
+    @property
+    def shape(self) -> Shape:
+        _, q_heads, head_dim = self.tokens.q.shape
+        return Shape(tuple(self.qo_lens), tuple(self.kv_lens), q_heads, head_dim)
+
+    def at_precision(self, precision: Precision) -> Self:
+        return replace(self, rounding=replace(self.rounding, precision=precision))
+
+
+def describe_call(call: Call, page_size: int | None, mla: bool = False) -> str:
+    """Describe a call in one line, as `describe` does a case."""
+    q, k, settings = call.tokens.q, call.tokens.k, call.attention.settings()
+    parts = ["MLA"] * mla + ["causal" if settings["causal"] else "non-causal"]
+    parts.append(describe_lengths(call.qo_lens, call.kv_lens))
+    parts.append(count(q.shape[1], "head") if mla else f"{q.shape[1]}/{k.shape[1]} heads, dim {q.shape[2]}")
+    if page_size:
+        parts.append(f"page {page_size}")
+    parts += [str(q.dtype).removeprefix("torch."), f"scale {call.attention.scale:.4g}"]
+    used = (item for kind in OPTIONAL for item in kind.off().items() if settings[item[0]] != item[1])
+    return ", ".join([*parts, *(describe_setting(key, settings[key]) for key, _ in used)])
