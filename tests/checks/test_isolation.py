@@ -43,10 +43,10 @@ def test_a_loss_is_a_finding_and_everyone_goes_on(name, check, message):
         assert outcomes(runner.run(FINE)) == ["pass"] * 3
 
 
-def test_an_exit_fails_a_kill_does_not_and_a_crash_can_be_known():
+def test_an_exit_and_a_kill_fail_and_a_crash_can_be_known():
     known = [KnownFault("it crashes", ("*:segfaults",), checks=("crash",))]
     with isolated("exits", "is_killed", "segfaults", known=known) as runner:
-        assert outcomes(runner.run(FATAL)) == ["fail", "unsupported", "known"]
+        assert outcomes(runner.run(FATAL)) == ["fail", "fail", "known"]
 
 
 def test_waiting_for_a_compiler_is_no_hang():

@@ -9,6 +9,7 @@ from checksame.assertions.verdict import WrongAttention, require_right, results
 from checksame.backends import Contract, Unsupported
 from checksame.basics.tensors import bits
 from checksame.checks import Result
+from checksame.errors import ChecksameError
 from checksame.judge.explain import Evidence
 from checksame.judge.explain.finding import paging_of
 from checksame.problem import Batch, Case, Tokens
@@ -64,6 +65,8 @@ def assert_backend(
         ran = runner.run(case)
     if findings := [result.finding for result in ran.results.values() if result.finding]:
         raise WrongAttention("\n".join(line for finding in findings for line in finding_lines(finding)))
+    for result in ran.with_outcome("unavailable"):
+        raise ChecksameError(f"{result.backend} could not run: {result.reason}")
     if passes := ran.with_outcome("pass"):
         return passes[0]
     raise Unsupported("; ".join(f"{result.backend}: {result.reason}" for result in ran.results.values()))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from checksame.backends import Contract
+from checksame.backends.kernel import KernelError, readable
 from checksame.judge.explain import Evidence
 from checksame.judge.tensors import cached_truth, judge_tensors
 from checksame.judge.verdict import LSE_PER_NAT
@@ -37,13 +38,10 @@ def results(
 
 
 def _result(what: str, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
-    if not (isinstance(value, Tensor) and value.is_floating_point()):
-        kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise WrongAttention(f"the {what} is {kind}, not a floating-point tensor")
-    if list(value.shape) != list(shape):
-        axes = ", ".join(("queries", "q_heads", "v_dim")[: len(shape)])
-        raise WrongAttention(f"the {what} has shape {list(value.shape)}, expected [{axes}] = {list(shape)}")
-    return value.detach().to(device)
+    try:
+        return readable(what, value, shape, device)
+    except KernelError as error:
+        raise WrongAttention(str(error)) from None
 
 
 def require_right(evidence: Evidence, strict: bool, title: str, hints: Sequence[str] = ()) -> float:

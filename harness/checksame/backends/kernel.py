@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from checksame.backends.failures import CaseTooLarge, build_failure, is_too_large
 from checksame.backends.loading import summarise
 from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
 from checksame.backends.triton_interpreter import correct_triton_interpreter
@@ -19,6 +20,14 @@ from checksame.problem.memory import is_out_of_memory, no_copy_of_the_pool
 
 _STEPS = ("plan", "run", "append", "capture", "step_metadata", "step_rope", "merge_parts")
 _GUARD_ROWS = 4
+_FLOATS = (
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+)
 
 
 class KernelError(Exception):
@@ -30,6 +39,7 @@ class Output:
     out: Tensor
     lse: Tensor | None
     guards: Tensor | None = None  # [2, elements]: before and after the buffer `out`; NaN unless written to
+    buffer: Tensor | None = None  # what the kernel got as `out=`, if it returned another tensor
 
 
 def accepted_keywords(call: Callable[..., Any]) -> frozenset[str]:
@@ -82,22 +92,24 @@ class Backend:
         return self._call(step, batch)
 
     def merge_parts(self, batch: Batch, outs: Tensor, lses: Tensor) -> Output:
-        return _output(self._call("merge_parts", batch, outs, lses), batch)
+        form = _OutputForm(batch)
+        return form.read(self._call("merge_parts", batch, outs, lses))
 
     def run(self, batch: Batch) -> Output:
+        form = _OutputForm(batch)
         if "out" not in self._keywords["run"]:
-            return _output(self._call("run", batch), batch)
+            return form.read(self._call("run", batch))
         out, guards = _guarded_output(batch)
-        return _output(self._call("run", batch, out=out), batch, out, guards)
+        return form.read(self._call("run", batch, out=out[:]), out, guards)
 
     def capture(self, batch: Batch, capacity: Capacity) -> Callable[[Batch], Output]:
-        """Gives the graph's replay."""
+        """Capture a graph, and return the function that replays it on a batch."""
         if not self.has("capture"):
             raise Unsupported("has no capture")
         replay = self._call("capture", batch, capacity)
         if not callable(replay):
             raise KernelError(f"capture returned {type(replay).__name__}, not a function that replays")
-        return lambda later: _output(self._watched("replay", later, lambda: replay(later)), later)
+        return lambda later: _OutputForm(later).read(self._watched("replay", later, lambda: replay(later)))
 
     def launch(self, batch: Batch, out: Tensor) -> Any:
         """The bare run, for timing and graph capture: it fills nothing, checks nothing and does not wait."""
@@ -112,18 +124,21 @@ class Backend:
         return self._watched(step, batch, lambda: self._invoke(step, batch, *more, **buffers))
 
     def _watched(self, step: str, batch: Batch, call: Callable[[], Any]) -> Any:
+        case = batch.case
         self.on_call(step)
         correct_triton_interpreter()
         try:
-            with torch.no_grad(), no_copy_of_the_pool(batch.case, self.device):
+            with torch.no_grad(), no_copy_of_the_pool(case, self.device):
                 result = call()
             if step != "plan" and self.device.type == "cuda":  # so that a fault is laid at this kernel's door
                 torch.cuda.synchronize(self.device)
         except (Unsupported, Unavailable):
             raise
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
-                raise Unsupported("ran out of memory") from None
+            if is_out_of_memory(error) and is_too_large(case, self.device, error):
+                raise CaseTooLarge("ran out of memory") from None
+            if reason := build_failure(error):
+                raise Unavailable(reason) from error
             raise KernelError(f"{step} raised {summarise(error)}") from error
         finally:
             self.on_call(None)
@@ -139,18 +154,47 @@ def _guarded_output(batch: Batch) -> tuple[Tensor, Tensor]:
     return whole[guard:-guard].view(batch.out_shape), whole.as_strided((2, guard), (guard + size, 1))
 
 
-def _output(result: Any, batch: Batch, given: Tensor | None = None, guards: Tensor | None = None) -> Output:
-    out, lse = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-    out = _tensor("output", given if out is None else out, batch.out_shape, batch)
-    return Output(out, None if lse is None else _tensor("LSE", lse, batch.out_shape[:2], batch), guards)
+class _OutputForm:
+    """The shape and device that a result must have, noted before the kernel can change the batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._shape, self._device = batch.out_shape, batch.device
+
+    def read(self, result: Any, given: Tensor | None = None, guards: Tensor | None = None) -> Output:
+        """Turn what a kernel returned into an Output. `given` is the buffer that it got as `out=`."""
+        out, lse = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+        out = readable("output", given if out is None else out, self._shape, self._device)
+        lse = None if lse is None else readable("LSE", lse, self._shape[:2], self._device)
+        if given is not None and _memory_of(out) == _memory_of(given):
+            given = None
+        return Output(out, lse, guards, given)
 
 
-def _tensor(what: str, value: Any, shape: tuple[int, ...], batch: Batch) -> Tensor:
+def _memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.stride(), tensor.dtype
+
+
+def readable(what: str, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Return a result as a plain tensor on `device`, or raise a KernelError that says what it is instead."""
     if not isinstance(value, Tensor):
         raise KernelError(f"the {what} is {type(value).__name__}, not a tensor")
-    if value.shape != shape:
+    if value.is_nested or value.layout != torch.strided:
+        raise KernelError(
+            f"the {what} is a {'nested' if value.is_nested else value.layout} tensor, not a dense one"
+        )
+    if list(value.shape) != list(shape):
         axes = ", ".join(("queries", "q_heads", "v_dim")[: len(shape)])
         raise KernelError(f"the {what} has shape {list(value.shape)}, expected [{axes}] = {list(shape)}")
-    if not value.is_floating_point():
-        raise KernelError(f"the {what} has dtype {value.dtype}, not a floating-point one")
-    return value.detach().to(batch.device)
+    if value.dtype not in _FLOATS:
+        raise KernelError(f"the {what} has dtype {value.dtype}, not a floating-point one of 8 to 64 bits")
+    try:
+        if type(value) is not Tensor:  # a subclass may hold no data, or redefine the judge's arithmetic
+            value = torch.full(tuple(shape), math.nan, device=device).to(value.dtype).copy_(value.detach())
+        storage = value.untyped_storage()
+        if value.is_meta or type(value) is not Tensor or (value.numel() and not storage.nbytes()):
+            raise KernelError(f"the {what} is a tensor without data, on the device {value.device}")
+        return value.detach().to(device)
+    except Exception as error:
+        if isinstance(error, KernelError) or is_out_of_memory(error):
+            raise
+        raise KernelError(f"the {what} cannot be read: {summarise(error)}") from error

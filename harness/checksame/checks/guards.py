@@ -1,4 +1,4 @@
-"""The kernel writes nothing before or after the buffer that it is given for its output."""
+"""Check that the kernel fills the buffer that it gets as `out=`, and writes nothing before or after it."""
 
 from checksame.checks.trial import NotApplicable, Trial
 from checksame.judge.verdict import Measure
@@ -6,8 +6,13 @@ from checksame.problem.describe import count
 
 
 def check(trial: Trial) -> Measure:
-    if trial.output.guards is None:
+    guards, buffer = trial.output.guards, trial.output.buffer
+    if guards is None:
         raise NotApplicable("takes no out=")
-    before, after = (~trial.output.guards.float().isnan()).sum(1).tolist()
-    sides = [f"{count(n, 'element')} {side}" for n, side in ((before, "before"), (after, "after")) if n]
-    return Measure(f"the kernel wrote {' and '.join(sides)} its output buffer" if sides else None)
+    before, after = (~guards.float().isnan()).sum(1).tolist()
+    if sides := [f"{count(n, 'element')} {side}" for n, side in ((before, "before"), (after, "after")) if n]:
+        return Measure(f"the kernel wrote {' and '.join(sides)} its output buffer")
+    if buffer is None:
+        return Measure()
+    measure = trial.problem.judge(trial.contract).output(buffer)
+    return measure.prefixed("the kernel returned another tensor than its out= buffer, in which ")

@@ -52,6 +52,8 @@ class Result:
     skipped: dict[str, str] = field(default_factory=dict)  # the checks that did not apply, and why
     finding: Finding | None = None
     unconfirmed: bool = False  # just past the bound, and within it on every set of fresh values
+    # Only for "unsupported": outside the contract, declined inside it, or too large for the memory here.
+    why: Literal["outside", "declined", "too_large"] = "outside"
 
     @property
     def share(self) -> float | None:

@@ -77,6 +77,7 @@ class Trial:
     ) -> None:
         self.problem, self.backend, self.contract = problem, backend, backend.contract
         self.batch = batch or problem.batch()
+        self.out_dtype = self.batch.out_dtype
         self.inputs = self.batch.inputs() if watch_inputs else {}
         self.inputs_before = {name: tensor.clone() for name, tensor in self.inputs.items()}
         if call is None:

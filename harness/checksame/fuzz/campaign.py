@@ -16,10 +16,14 @@ from checksame.fuzz.shrinking import Shrinker
 from checksame.fuzz.stream import Source, stream
 from checksame.fuzz.tally import Summary, Tally
 from checksame.problem import Case
+from checksame.problem.describe import count
+from checksame.running.conclusion import why_inconclusive
 from checksame.running.pool import run_all
 from checksame.running.runner import Runner
 
 _MOST_REPEATS = 2000  # in a row, before the cases count as used up
+_FIRST_DRAWS, _DRAWS_PER_EXAMPLE = 500, 100  # a campaign that compares less often than this gives up
+_MOST_UNAVAILABLE = 5  # cases that a backend may fail to build for, before it leaves the campaign
 _FIRST_REPEATS = 3  # of a group that are explained; later ones, only while that is a small part of the time
 
 
@@ -76,37 +80,58 @@ class Campaign:
         return Source(space, bool(info.abilities - {"out"}), "capture" in info.abilities, steps)
 
     def run(self) -> Summary:
-        """Ctrl-C ends it, and keeps what was found."""
-        self._start = time.monotonic()
+        """Draw and check cases until the budget is spent. Ctrl-C ends it early, and keeps what was found."""
+        summary, self._start = self.summary, time.monotonic()
         try:
             self._explore()
         except KeyboardInterrupt:
-            self.summary.cut_short = "interrupted"
+            summary.cut_short = "interrupted"
+            summary.error = f"interrupted after {count(summary.examples, 'example')}"
             for finding in [*([self._shrinker.best] if self._shrinker else []), *self._waiting]:
                 if not self._group_of(finding):
-                    self.summary.groups.append(Group(finding, self.summary.examples, self._elapsed()))
-        self.summary.cut_short = self._runner.broken or self.summary.cut_short
-        self.summary.seconds = self._elapsed()
-        return self.summary
+                    summary.groups.append(Group(finding, summary.examples, self._elapsed()))
+        summary.cut_short = self._runner.broken or summary.cut_short
+        summary.seconds = self._elapsed()
+        coverage = {name: tally.coverage for name, tally in summary.tallies.items()}
+        summary.error = (
+            summary.error or self._runner.broken or why_inconclusive(coverage, self._runner.required)
+        )
+        for name, each in coverage.items():
+            if (
+                self._runner.strict
+                and summary.cut_short != "interrupted"
+                and (found := each.refusal_finding(name))
+            ):
+                summary.groups.append(Group(found, summary.examples, summary.seconds, each.declined))
+        return summary
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._start
 
     def _explore(self) -> None:
-        with closing(run_all(self._runner, self._cases(), self._active, self._jobs)) as results:
+        def wanted() -> float:
+            return self._budget.examples - self.summary.examples
+
+        with closing(run_all(self._runner, self._cases(), self._active, self._jobs, wanted)) as results:
             for runner, ran in results:
                 self._count(ran)
                 while self._waiting:
-                    self._take_up(runner)
+                    self._triage_next(runner)
                 self._on_progress(self.summary)
+                for name in list(self._active):
+                    if self.summary.tallies[name].coverage.unavailable >= _MOST_UNAVAILABLE:
+                        self._retire(name)
+                if self.summary.drawn >= _DRAWS_PER_EXAMPLE * self.summary.examples + _FIRST_DRAWS:
+                    self.summary.cut_short = "the backends serve next to none of the cases drawn"
+                    return
                 if runner.broken or not self._active:
                     return
 
     def _cases(self) -> Iterator[Case]:
-        """Distinct ones, while the budget lasts."""
+        """Yield distinct cases until the time is up."""
         cases, repeats = stream(self._sources, self.summary.seed), 0
         seen: set[int] = set()
-        while len(seen) < self._budget.examples and self._elapsed() < self._budget.seconds:
+        while self._elapsed() < self._budget.seconds:
             case = next(cases)
             repeats = repeats + 1 if hash(case) in seen else 0
             if repeats > _MOST_REPEATS:
@@ -117,15 +142,17 @@ class Campaign:
                 yield case
 
     def _count(self, ran: CaseResult) -> None:
+        """Add a case's results to the summary. It is an example only if some backend was compared on it."""
         summary, case = self.summary, ran.case
         results = [result for name, result in ran.results.items() if name in self._active]
-        summary.examples += 1
+        summary.drawn += 1
         if any(result.measures or result.finding for result in results):
-            summary.compared += 1
+            summary.examples = summary.compared = summary.examples + 1
             summary.features.update(case.features)
             summary.edges.update(edges(case))
         for result in results:
             summary.tallies[result.backend].add(result)
+            summary.tallies[result.backend].coverage.add(case, result)
             if result.finding and result.finding.known:
                 summary.known.setdefault((result.backend, result.finding.known), result.finding)
             elif result.finding:
@@ -137,7 +164,7 @@ class Campaign:
     def _group_of(self, finding: Finding) -> Group | None:
         return next((group for group in self.summary.groups if group.holds(finding)), None)
 
-    def _take_up(self, runner: Runner) -> None:
+    def _triage_next(self, runner: Runner) -> None:
         """Counts the first waiting failure in its group, or shrinks it to found a new one."""
         found = self._waiting[0]
         if self._worth_explaining(found):
@@ -195,5 +222,9 @@ class Campaign:
             group.witnesses = [result.backend for result in passes]
         if sum(finding.backend == name for finding in self.summary.findings) >= self._budget.findings:
             self.summary.tallies[name].left_early = True
-            del self._active[name]
-            self._sources[:] = self._active.values()
+            self._retire(name)
+
+    def _retire(self, name: str) -> None:
+        """Stop drawing cases for a backend, and stop running it."""
+        del self._active[name]
+        self._sources[:] = self._active.values()

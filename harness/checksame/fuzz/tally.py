@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from checksame.checks import Finding, Result
 from checksame.fuzz.grouping import Group
+from checksame.running.conclusion import Coverage
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Tally:
     left_early: bool = False  # it had as many findings as the budget allows
     applied: Counter[str] = field(default_factory=Counter)  # by check
     skipped: dict[str, str] = field(default_factory=dict)
+    coverage: Coverage = field(default_factory=Coverage)
 
     def add(self, result: Result) -> None:
         self.outcomes[result.outcome] += 1
@@ -43,8 +45,8 @@ class Tally:
 class Summary:
     seed: int
     tallies: dict[str, Tally]
-    examples: int = 0  # distinct cases, those of shrinking aside
-    compared: int = 0  # those of them that some backend ran
+    examples: int = 0  # distinct cases that some backend was compared on, those of shrinking aside
+    compared: int = 0  # the same number
     seconds: float = 0.0
     features: Counter[str] = field(default_factory=Counter)  # among the compared cases
     edges: Counter[str] = field(default_factory=Counter)  # likewise
@@ -52,6 +54,8 @@ class Summary:
     known: dict[tuple[str, str], Finding] = field(default_factory=dict)  # the first, by backend and title
     spared: Counter[str] = field(default_factory=Counter)  # by title: passes with a listed fault's features
     cut_short: str = ""  # why the campaign ended before its budget did
+    drawn: int = 0  # distinct cases, with those that no backend served
+    error: str = ""  # why the campaign is no pass, even without findings
 
     @property
     def findings(self) -> list[Finding]:

@@ -26,6 +26,7 @@ class Measure:
     notes: tuple[str, ...] = ()  # what the check did, or could not do here
     variant: Case | None = None  # the derived call whose result was wrong, if not the case itself
     symptom: str = ""  # the basic check (output, lse, guards, run) that a further run failed
+    tolerated: str = ""  # a departure from the protocol that is only noted, unless the run is strict
 
     @property
     def wrong(self) -> bool:
@@ -62,8 +63,12 @@ class Judge:
             return Comparison(lse.double(), want, bound)  # a row without keys still has a softmax term
         return _with_empty_rows(lse, want, bound, truth, empty)
 
-    def output(self, out: Tensor) -> Measure:
-        return self.measure("output", lambda precision: self.compare_output(out, precision))
+    def output(self, out: Tensor, dtype: torch.dtype | None = None) -> Measure:
+        """Judge an output. If its dtype is not `dtype`, the measure tolerates that, and says so."""
+        measure = self.measure("output", lambda precision: self.compare_output(out, precision))
+        if dtype in (None, out.dtype):
+            return measure
+        return replace(measure, tolerated=f"the output is {out.dtype}, not {dtype}".replace("torch.", ""))
 
     def lse(self, lse: Tensor) -> Measure:
         """Judge an LSE in the declared base. If it is right in the other base, the fault says so."""

@@ -76,6 +76,8 @@ def check_entries(report: "CheckReport") -> Iterator[Entry]:
                 yield Entry(result.backend, ran.case.name, lines=["reduced for a CPU"] * selected.reduced)
             else:
                 yield Entry(result.backend, ran.case.name, "skipped", f"{result.outcome}: {result.reason}")
+    for found in report.refusals:
+        yield _of_finding("declined", found, finding_lines(found))
     for found in report.recorded.findings if report.recorded else []:
         yield _of_finding(f"{found.case.name} (recorded)", found, finding_lines(found))
     yield from _unavailable(report)

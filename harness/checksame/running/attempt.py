@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from checksame.backends import Unavailable, Unsupported
+from checksame.backends.failures import CaseTooLarge
 from checksame.backends.kernel import Backend, KernelError
 from checksame.checks import steps
 from checksame.checks.derived.census import sweep
@@ -16,53 +17,58 @@ from checksame.checks.trial import CheckFailed, NotApplicable, Problem, Trial
 from checksame.judge.verdict import Measure
 from checksame.problem import Case
 
-_STRICT = '16-bit scores or products would explain this; declare precision="low" if they are meant'
-_ROUNDING_SIZED = 1.5  # times the bound: so small an excess counts only if fresh values show one too
+_DECLARE_LOW = '16-bit scores or products would explain this; declare precision="low" if they are meant'
+_SMALL_EXCESS = 1.5  # times the bound: up to this, a failure counts only if fresh values fail too
 _FRESH_SEEDS = 4
+_GROSS_ERROR = 0.25  # of the largest exact output; a bound that allows this has checked little
 
 
 def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, Trial | None]:
-    """Stops at the first check that fails. Only the kernel's exceptions are findings; ours propagate."""
-    result, trial = _attempt(problem, backend, strict)
-    if result.finding and _is_rounding_sized(result) and not _recurs(problem, backend, strict):
+    """Run the case's checks up to the first that fails, and run more cases where the result is in doubt.
+
+    Only the kernel's exceptions become findings; the harness's own propagate.
+    """
+    result, trial = _run_checks(problem, backend, strict)
+    if result.finding and _is_small_excess(result) and not _fails_on_fresh_values(problem, backend, strict):
         result.measures[result.finding.check] = replace(result.measures[result.finding.check], fault=None)
         result.finding, result.unconfirmed = None, True
-    if result.finding is None and (result.lower_precision or result.unconfirmed):
-        result.finding = _hidden_fault(problem, backend)
+    if not result.finding and (result.lower_precision or result.unconfirmed or _is_gross(result, trial)):
+        result.finding = _fault_with_equal_scores(problem, backend)
     if result.finding:
         result.outcome = "fail"
     return result, trial
 
 
-def _attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, Trial | None]:
+def _run_checks(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, Trial | None]:
     case, result = problem.case, Result(backend.name, "pass")
     try:
         if case.steps:
-            return result, _serve(case, backend, strict, result)
+            return result, _run_steps(case, backend, strict, result)
         trial = Trial(problem, backend)
+        _apply(checks_of(case), trial, strict, result)
     except Unsupported as error:
-        return Result(backend.name, "unsupported", str(error) or "declined"), None
+        reason, large = str(error) or "declined", isinstance(error, CaseTooLarge)
+        return Result(backend.name, "unsupported", reason, why="too_large" if large else "declined"), None
     except Unavailable as error:
-        return Result(backend.name, "unavailable", str(error)), None
+        return Result(backend.name, "unavailable", str(error) or "it raised Unavailable"), None
     except KernelError as error:
         return Result(backend.name, "fail", finding=Finding(backend.name, "run", str(error), case)), None
-    _apply(checks_of(case), trial, strict, result)
     return result, trial
 
 
 def _apply(names: list[str], trial: Trial, strict: bool, result: Result) -> None:
+    """Run these checks on a trial, and record their measures and the first finding in `result`."""
     for name in names:
         try:
             measure = CHECKS[name](trial)
-        except (NotApplicable, Unsupported, Unavailable) as error:
+        except (NotApplicable, Unsupported) as error:
             result.skipped[name] = str(error)
             continue
         except KernelError as error:
             measure = Measure(str(error))
         except CheckFailed as failure:
             measure = failure.measure
-        if measure.lower_precision:
-            measure = replace(measure, fault=f"{measure.fault}\n{_STRICT}" if strict else None)
+        measure = _strictly(measure) if strict else _leniently(measure)
         earlier = result.measures.get(name, measure)  # of a server's earlier step
         result.measures[name] = max(measure, earlier, key=lambda each: each.severity)
         if measure.fault:
@@ -71,8 +77,31 @@ def _apply(names: list[str], trial: Trial, strict: bool, result: Result) -> None
             return
 
 
-def _serve(case: Case, backend: Backend, strict: bool, result: Result) -> Trial | None:
-    """The case's own checks apply to the last step, unless it is a replay. Gives that step's trial."""
+def _strictly(measure: Measure) -> Measure:
+    """Make a fault of lower precision, and of what is otherwise tolerated."""
+    if measure.lower_precision:
+        return replace(measure, fault=f"{measure.fault}\n{_DECLARE_LOW}")
+    if measure.tolerated and not measure.fault:
+        return replace(measure, fault=f"{measure.tolerated}; a strict run fails that", symptom="protocol")
+    return _leniently(measure)
+
+
+def _leniently(measure: Measure) -> Measure:
+    """Let lower precision pass, and make a note of what is tolerated."""
+    if measure.lower_precision:
+        measure = replace(measure, fault=None)
+    if measure.tolerated and measure.fault:
+        return replace(measure, fault=f"{measure.fault}\n{measure.tolerated}")
+    if measure.tolerated:
+        return replace(measure, notes=(*measure.notes, f"{measure.tolerated}; --strict fails that"))
+    return measure
+
+
+def _run_steps(case: Case, backend: Backend, strict: bool, result: Result) -> Trial | None:
+    """Check each step of a server, and return the last one's trial.
+
+    The case's own checks apply only to the last step, and not if that is the replay of a graph.
+    """
     trials, trial = steps.trials(case, backend, result.skipped), None
     for number, (step, call) in enumerate(zip(case.steps, case.calls, strict=True), start=1):
         try:
@@ -81,7 +110,7 @@ def _serve(case: Case, backend: Backend, strict: bool, result: Result) -> Trial 
             check = "append" if isinstance(error, steps.WrongCache) else "run"
             result.finding, trial = Finding(backend.name, check, str(error), call), None
         else:
-            names = [*ALWAYS, *["twins"] * are_twins(call)]
+            names = [*ALWAYS, "twins"] if are_twins(call) else [*ALWAYS]
             if step.graph and "graph" not in result.skipped:  # a graph has its own plan and buffers
                 names.remove("guards")
             elif number == len(case.steps):
@@ -91,35 +120,46 @@ def _serve(case: Case, backend: Backend, strict: bool, result: Result) -> Trial 
         if replayed:
             result.measures.setdefault("graph", Measure())
         if found := result.finding:
-            message = f"in step {number}{', a replay' * replayed}, {found.message}"
+            message = f"in step {number}{', a replay' if replayed else ''}, {found.message}"
             upto = case.edit(steps=case.steps[:number])
             result.finding = replace(found, message=message, case=upto, variant=found.subject)
             return trial if number == len(case.steps) else None
     return trial
 
 
-def _is_rounding_sized(result: Result) -> bool:
+def _is_small_excess(result: Result) -> bool:
     measure = result.measures.get(result.finding.check) if result.finding else None
-    return bool(measure and not measure.lower_precision and (measure.share or math.inf) <= _ROUNDING_SIZED)
+    return bool(measure and not measure.lower_precision and 1 < (measure.share or math.inf) <= _SMALL_EXCESS)
 
 
-def _recurs(problem: Problem, backend: Backend, strict: bool) -> bool:
+def _is_gross(result: Result, trial: Trial | None) -> bool:
+    """Return whether a declared lower precision let an error pass that is as large as the output itself."""
+    if trial is None or trial.contract.precision == "fp32":
+        return False
+    largest = float(trial.problem.truth(trial.contract.precision).out.abs().max())
+    return (result.measures["output"].error or 0.0) > _GROSS_ERROR * largest
+
+
+def _fails_on_fresh_values(problem: Problem, backend: Backend, strict: bool) -> bool:
     seeds = ((problem.case.seed + 1000 * n) % 2**63 for n in range(1, _FRESH_SEEDS + 1))
     fresh = (Problem(replace(problem.case, seed=seed), problem.device) for seed in seeds)
-    return any(_attempt(other, backend, strict)[0].finding for other in fresh)
+    return any(_run_checks(other, backend, strict)[0].finding for other in fresh)
 
 
-def _hidden_fault(problem: Problem, backend: Backend) -> Finding | None:
-    """What excused this result could also cover a lost key or a drifting sum. Flat scores excuse nothing."""
-    for other in _unforgiving(problem):
+def _fault_with_equal_scores(problem: Problem, backend: Backend) -> Finding | None:
+    """Rerun with equal or nearly equal scores, which have no rounding error to speak of.
+
+    The bound for lower precision is wide enough to hide a dropped key or a drifting sum.
+    """
+    for other in _with_equal_scores(problem):
         if backend.contract.refusal(other.case):
             continue
-        if finding := _attempt(other, backend, strict=False)[0].finding:
+        if finding := _run_checks(other, backend, strict=False)[0].finding:
             return finding
     return None
 
 
-def _unforgiving(problem: Problem) -> Iterator[Problem]:
+def _with_equal_scores(problem: Problem) -> Iterator[Problem]:
     case = problem.case
     if case.values == "shifted":
         yield problem.edited(values="level", focus=0)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from checksame.backends import Contract
+from checksame.backends.failures import fair_memory
 from checksame.backends.kernel import Backend
 from checksame.checks.results import CaseResult, Finding, Result
 from checksame.errors import ChecksameError
@@ -175,18 +176,28 @@ class IsolatedRunner(Runner):
             if not (left or witnessed):
                 break
             ask(left)
-        results = ran.results | {name: self._listed(result) for name, result in losses.items()}
+        results = ran.results | {name: self._match_loss(result) for name, result in losses.items()}
         return replace(ran, results={name: results[name] for name in names})
 
-    @staticmethod
-    def _result_of(lost: WorkerLost, name: str, case: Case) -> Result:
-        if lost.how == "killed":
-            return Result(name, "unsupported", "its process was killed, as for want of memory")
-        return Result(name, "fail", finding=Finding(name, lost.how, str(lost), case, cause=lost.how))
+    def _result_of(self, lost: WorkerLost, name: str, case: Case) -> Result:
+        """Make a finding of a lost worker, unless the system killed it over a case that is too large."""
+        if lost.how == "killed" and self.device.type == "cpu" and fair_memory(case) > self.free_bytes:
+            return Result(name, "unsupported", "its process was killed, for want of memory", why="too_large")
+        check = "hang" if lost.how == "hang" else "crash"
+        return Result(name, "fail", finding=Finding(name, check, str(lost), case, cause=check))
 
-    def _listed(self, result: Result) -> Result:
+    def _match_loss(self, result: Result) -> Result:
+        """Look for a known fault behind a loss. The worker cannot, since it did not survive."""
         version = next(info.version for info in self.backends if info.name == result.backend)
-        return match_known(result, version, self.known, lambda cured: Result(result.backend, "pass"))
+        return match_known(result, version, self.known, partial(self._retry, result.backend, True))
+
+    def _retry(self, name: str, explaining: bool, case: Case) -> Result:
+        self._ask(Runner._retry, name, explaining, case)
+        try:
+            result: Result = self._answer()[0]
+        except WorkerLost as lost:
+            return self._result_of(lost, name, case)
+        return result
 
 
 def wait_for_any(runners: Iterable[IsolatedRunner]) -> None:

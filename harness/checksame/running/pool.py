@@ -1,8 +1,10 @@
 """Runs a stream of cases on several worker processes at once, and gives the results in the stream's order."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 from checksame.checks.results import CaseResult
@@ -13,7 +15,7 @@ from checksame.running.runner import Runner
 
 WORKER_BYTES = 8 << 30  # of a GPU's memory that a worker may hold, vast pools aside
 _PATIENCE = 20  # times the slowest call so far: a slow kernel is not a hung one
-_ALONE = 8  # cases before other workers start, so that what a kernel builds at first use is built once
+_CASES_ON_ONE_WORKER = 8  # before others start, so that what a kernel builds at first use is built once
 _MOST_AHEAD = 32  # results for each worker that may wait for an earlier one
 _MOST_ON_A_GPU = 6
 
@@ -42,20 +44,24 @@ def default_jobs(runner: Runner) -> int:
 
 
 def run_all(
-    runner: Runner, cases: Iterator[Case], only: Collection[str], jobs: int = 1
+    runner: Runner,
+    cases: Iterator[Case],
+    only: Collection[str],
+    jobs: int = 1,
+    wanted: Callable[[], float] = lambda: math.inf,
 ) -> Generator[tuple[Runner, CaseResult], None, None]:
-    """Each result, unexplained, with its runner; that is free for other calls if the result is a failure.
+    """Yield each case's result, unexplained, with the runner that gave it.
 
-    `only` may lose members on the way. A runner without a worker process takes all cases itself.
+    After a failure that runner is idle, so the caller may use it. `only` names the backends, and may lose
+    members on the way. `wanted` says how many more results the caller needs at least; no more cases than
+    that are under way. A runner without a worker process takes all cases itself.
     """
     if not isinstance(runner, IsolatedRunner):
-        yield from ((runner, runner.run(case, list(only), explain=False)) for case in cases)
+        while wanted() > 0 and (case := next(cases, None)):
+            yield runner, runner.run(case, list(only), explain=False)
         return
-    pool = _WorkerPool(runner, jobs)
-    try:
-        yield from pool.results(cases, only)
-    finally:
-        pool.close()
+    with closing(_WorkerPool(runner, jobs)) as pool:
+        yield from pool.results(cases, only, wanted)
 
 
 class _WorkerPool:
@@ -64,19 +70,21 @@ class _WorkerPool:
         self._queue: deque[_Job] = deque()
         self._given = 0
 
-    def results(self, cases: Iterator[Case], only: Collection[str]) -> Iterator[tuple[Runner, CaseResult]]:
+    def results(
+        self, cases: Iterator[Case], only: Collection[str], wanted: Callable[[], float]
+    ) -> Iterator[tuple[Runner, CaseResult]]:
         upcoming = next(cases, None)
-        while upcoming or self._queue:
+        while (upcoming and wanted() > 0) or self._queue:
             self._collect()
             for runner in self._idle():
-                if upcoming and self._has_room_for(upcoming):
+                if upcoming and len(self._queue) < wanted() and self._has_room_for(upcoming):
                     collect = runner.submit(upcoming, list(only), explain=False)
                     self._queue.append(_Job(upcoming, runner, collect))
                     upcoming = next(cases, None)
             if ran := self._queue[0].ran:
                 yield self._queue.popleft().runner, ran
                 self._given += 1
-                if self._given == _ALONE and upcoming:
+                if self._given == _CASES_ON_ONE_WORKER and upcoming and wanted() > 0:
                     self._runners += self._runners[0].others(self._jobs - 1)
             else:
                 wait_for_any([job.runner for job in self._queue if job.ran is None])

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from checksame.backends.kernel import Backend, Output
-from checksame.backends.registry import choose_device, resolve
+from checksame.backends.registry import choose_device, names_of, resolve
 from checksame.checks.results import BackendInfo, CaseResult, Result
 from checksame.checks.table import checks_of
 from checksame.checks.trial import Problem
@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 # Sees a case's tensors where they live, and gives something plain.
 Witness = Callable[[Problem, dict[str, Output]], Any]
 _OPTIONAL_STEPS = ("plan", "append", "capture", "step_metadata", "step_rope")
+_NO_MEMORY = "ran out of memory"
 _MOST_CACHED_BYTES = 4 << 30  # that the GPU's allocator may keep between cases
 
 
@@ -57,6 +58,7 @@ class Runner:
         self.setup = setup = self._start(backends, device, also)
         self.device, self.device_name, self.free_bytes = setup.device, setup.device_name, setup.free_bytes
         self.backends, self.unavailable = setup.backends, setup.unavailable
+        self.required = _required(backends, [info.name for info in setup.backends])
         self.broken = ""  # why no more cases can run: after an illegal access, CUDA refuses the whole process
         self.timeout = math.inf  # for one call of a kernel; only a worker process can keep it
         self.slowest_call = 0.0  # of those that returned, compiling aside; likewise
@@ -105,7 +107,7 @@ class Runner:
         except Exception as error:  # others may be using the GPU too
             if witness or not is_out_of_memory(error):
                 raise
-            short = {b.name: Result(b.name, "unsupported", "ran out of memory") for b in chosen}
+            short = {b.name: Result(b.name, "unsupported", _NO_MEMORY, why="too_large") for b in chosen}
             ran = CaseResult(case, short | results, {})
         if self.device.type == "cuda" and not self.broken and _cached_bytes(self.device) > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
@@ -125,8 +127,10 @@ class Runner:
         for backend in chosen:
             if self.broken:
                 results[backend.name] = Result(backend.name, "unavailable", self.broken)
-            elif refusal := backend.contract.refusal(case) or self._shortage(case):
+            elif refusal := backend.contract.refusal(case):
                 results[backend.name] = Result(backend.name, "unsupported", refusal)
+            elif has_vast_pool(case) and memory_needed(case) > memory_free(self.device):
+                results[backend.name] = Result(backend.name, "unsupported", _NO_MEMORY, why="too_large")
             else:
                 problem = problem or Problem(case, self.device)
                 result, output = self._attempt(problem, backend, explaining)
@@ -134,17 +138,13 @@ class Runner:
                     outputs[backend.name] = output
                 del output
                 if not self.broken:
-                    retry = partial(self._retry, backend, explaining)
+                    retry = partial(self._retry, backend.name, explaining)
                     result = match_known(result, backend.version, self.known, retry)
                 results[backend.name] = result
         if self.broken or not problem:
             return CaseResult(case, results, {})
         pairs = _differences(problem, outputs) if differences else {}
         return CaseResult(case, results, pairs, witness(problem, outputs) if witness else None)
-
-    def _shortage(self, case: Case) -> str | None:
-        scarce = has_vast_pool(case) and memory_needed(case) > memory_free(self.device)
-        return "ran out of memory" if scarce else None
 
     def _attempt(self, problem: Problem, backend: Backend, explaining: bool) -> tuple[Result, Output | None]:
         """Run the case's checks. Explain a failure on request, or if a known fault asks for its cause."""
@@ -156,7 +156,9 @@ class Runner:
                 self.gpu_is_lost(backend.name)
         return result, trial.output if trial else None
 
-    def _retry(self, backend: Backend, explaining: bool, case: Case) -> Result:
+    def _retry(self, name: str, explaining: bool, case: Case) -> Result:
+        """Run a case on one backend, without looking for known faults."""
+        backend = self._backends[name]
         if refusal := self.broken or backend.contract.refusal(case):
             return Result(backend.name, "unsupported", refusal)
         return self._attempt(Problem(case, self.device), backend, explaining)[0]
@@ -171,6 +173,13 @@ class Runner:
                     return False
                 self.broken = f"{suspect} left the GPU unusable for this process"
         return bool(self.broken)
+
+
+def _required(specs: Sequence[Any], loaded: list[str]) -> list[list[str]]:
+    """Group the backends that were asked for by name. A family such as "flashinfer" is one group."""
+    families = [names_of(spec) for spec in specs if isinstance(spec, str)]
+    groups = [[name for name in family if name in loaded] for family in families]
+    return groups + [[name] for name in loaded if specs and not any(name in group for group in groups)]
 
 
 def _cached_bytes(device: torch.device) -> int:

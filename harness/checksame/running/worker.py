@@ -112,6 +112,8 @@ class Worker:
             message = f"in {step}, {message}"
         elif self._status.backend:
             message += " after the kernel had returned"
+        if code == -signal.SIGKILL:
+            message += ", which is how the system ends one that takes too much memory"
         return WorkerLost(message, "killed" if code == -signal.SIGKILL else "crash", self._status.backend)
 
 

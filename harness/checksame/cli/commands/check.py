@@ -97,6 +97,7 @@ def check(
             runner, rows, Recorded(goldens, rows) if goldens else None, len(chosen) - len(rows)
         )
         found = [result.finding for _, ran in rows for result in ran.results.values() if result.finding]
+        found += report.refusals
         junit = (junit_path, check_entries(report))
         finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found, junit)
 

@@ -54,6 +54,8 @@ def record(
         chosen = recorder.with_reduced_variants(select(cases or [], choose_device(device)))
         recorder.refuse_namesakes(chosen)
         runner = start_runner(backend or list(PEERS), device, False, None, False, timeout, in_process)
+        if not backend:  # of the default peers, each records only the cases that it serves
+            runner.required = []
         rows, paths = [], set()
         with runner, progress_line() as show:
             for selected in chosen:

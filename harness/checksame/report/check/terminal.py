@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from checksame.checks import CaseResult, Result
+from checksame.checks import CaseResult, Finding, Result
 from checksame.problem.case_file import to_table
 from checksame.problem.describe import briefly, count
 from checksame.problem.named import Selected
@@ -13,6 +14,7 @@ from checksame.report.check.recorded import Recorded
 from checksame.report.files import Verdict
 from checksame.report.findings import again, aligned, finding_json, finding_lines, grouped, label, runner_json
 from checksame.report.text import printable
+from checksame.running.conclusion import Coverage, coverage_line, verdict_of, why_inconclusive
 from checksame.running.runner import Runner
 
 
@@ -27,21 +29,33 @@ class CheckReport:
     def _results(self) -> list[Result]:
         return [result for _, ran in self.rows for result in ran.results.values()]
 
+    @cached_property
+    def coverage(self) -> dict[str, Coverage]:
+        coverage = {backend.name: Coverage() for backend in self.runner.backends}
+        for _, ran in self.rows:
+            for name, result in ran.results.items():
+                coverage[name].add(ran.case, result)
+        return coverage
+
+    @property
+    def refusals(self) -> list[Finding]:
+        """Under --strict, a finding for each backend that declined most of its own contract."""
+        found = (each.refusal_finding(name) for name, each in self.coverage.items())
+        return list(filter(None, found)) if self.runner.strict and not self.left_out else []
+
     @property
     def verdict(self) -> Verdict:
-        outcomes = {result.outcome for result in self._results}
-        if "fail" in outcomes or (self.recorded and self.recorded.findings):
-            return "fail"
-        return "pass" if "pass" in outcomes and not self.left_out else "error"
+        failed = any(each.failed for each in self.coverage.values()) or bool(self.refusals)
+        return verdict_of(failed or bool(self.recorded and self.recorded.findings), self._inconclusive())
 
     @property
     def error(self) -> str:
-        if self.verdict != "error":
-            return ""
-        if self.left_out:
-            return self._interruption()
-        reasons = [f"{r.backend}: {r.reason or 'only known faults'}" for r in self._results]
-        return f"nothing was compared ({'; '.join(list(dict.fromkeys(reasons))[:3]) or 'no backend can run'})"
+        return self._inconclusive() if self.verdict == "error" else ""
+
+    def _inconclusive(self) -> str:
+        return (
+            self._interruption() if self.left_out else why_inconclusive(self.coverage, self.runner.required)
+        )
 
     def _interruption(self) -> str:
         return f"interrupted after {len(self.rows)} of {count(len(self.rows) + self.left_out, 'case')}"
@@ -132,11 +146,13 @@ class CheckReport:
                 if result.finding:
                     command = again(selected.source, result.finding, self.runner)
                     sections.append(finding_lines(result.finding, witnesses, command))
+        sections += map(finding_lines, self.refusals)
         return sections + [finding_lines(each) for each in (self.recorded.findings if self.recorded else [])]
 
     def _total(self) -> str:
-        counts = Counter(result.outcome for result in self._results)
-        parts = ", ".join(f"{number} {outcome}" for outcome, number in counts.most_common()) or "no result"
+        counts = Counter(result.outcome for result in self._results if result.measures or result.finding)
+        outcomes = ", ".join(f"{number} {outcome}" for outcome, number in counts.most_common())
+        parts = "; ".join(filter(None, (outcomes, coverage_line(self.coverage.values()))))
         if self.recorded and self.recorded.findings:
             parts += f"; the reference departs from {count(len(self.recorded.findings), 'recording')}"
         if self.left_out:
@@ -146,12 +162,14 @@ class CheckReport:
 
     def json(self) -> dict[str, Any]:
         found = [result.finding for result in self._results if result.finding]
+        found += self.refusals
         found += self.recorded.findings if self.recorded else []
         return {
             **({"error": self.error} if self.error else {}),
             **runner_json(self.runner),
             "findings": [finding_json(finding) for finding in found if not finding.known],
             "known": [finding_json(finding) for finding in found if finding.known],
+            "coverage": {name: each.counts() for name, each in self.coverage.items()},
             "recorded": self.recorded.json(_result_json) if self.recorded else [],
             "cases": [
                 {
@@ -189,4 +207,6 @@ def _result_json(result: Result) -> dict[str, Any]:
         for name, m in result.measures.items()
     }
     fields = {"backend": result.backend, "outcome": result.outcome, "reason": result.reason}
+    if result.outcome == "unsupported":
+        fields["why"] = result.why
     return fields | {"checks": checks, "skipped": result.skipped}

@@ -19,6 +19,7 @@ from checksame.report.files import Verdict, write_bytes
 from checksame.report.findings import again, aligned, finding_json, finding_lines, grouped, label, runner_json
 from checksame.report.script.write import DATA_SUFFIX, write_script
 from checksame.report.text import printable
+from checksame.running.conclusion import coverage_line
 from checksame.running.runner import Runner
 
 _OUTCOMES = ("pass", "fail", "known", "unsupported")
@@ -63,11 +64,7 @@ class FuzzReport:
 
     @property
     def error(self) -> str:
-        tallies = self.summary.tallies
-        if self.summary.findings or any(tally.outcomes["pass"] for tally in tallies.values()):
-            return ""
-        reasons = [f"{name}: {why}" for name, t in tallies.items() for why, _ in t.declined.most_common(1)]
-        return f"nothing was compared ({'; '.join(reasons) or 'no case passed or failed'})"
+        return "" if self.summary.findings else self.summary.error
 
     def lines(self) -> list[str]:
         summary = self.summary
@@ -77,7 +74,8 @@ class FuzzReport:
         total = (
             f"{count(summary.examples, 'example')} in {summary.seconds:.1f} s on {self.runner.device_name}"
         )
-        sections.append([f"{self.verdict.upper()}: {total}, seed {summary.seed}"])
+        compared = coverage_line(tally.coverage for tally in summary.tallies.values())
+        sections.append([f"{self.verdict.upper()}: {total}, seed {summary.seed}: {compared}"])
         return [line for section in sections if section for line in (*section, "")][:-1]
 
     def group_lines(self, group: Group) -> list[str]:
@@ -158,6 +156,8 @@ class FuzzReport:
             "seed": summary.seed,
             "examples": summary.examples,
             "compared": summary.compared,
+            "drawn": summary.drawn,
+            "coverage": {name: tally.coverage.counts() for name, tally in summary.tallies.items()},
             "seconds": summary.seconds,
             "ended_early": summary.cut_short or None,
             "features": dict(summary.features),
