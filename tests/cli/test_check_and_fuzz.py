@@ -45,7 +45,7 @@ def test_every_named_case_passes_a_right_kernel(run):
     others = [case["name"] for case in report["cases"] if case["results"][0]["outcome"] != "pass"]
     # Freed pages, and a head dim, that this kernel does not declare.
     assert others == ["models/window-freed-pages", "peer-faults/dim-192-prefill", "serving-step/dim-192"]
-    assert "mla/twins (reduced)" in result.output
+    assert "reduced for a CPU" in result.output
 
 
 @pytest.mark.parametrize("case", ["prefill-parity", "pages/length-2049"])
@@ -54,12 +54,12 @@ def test_a_kernel_that_drops_one_key_fails(run, case):
     assert (result.exit_code, report["verdict"]) == (1, "fail")
     (finding,) = report["findings"]
     assert (finding["check"], finding["case"]["name"]) == ("output", case)
-    assert f"agree with the reference: {FLASH}" in result.output
+    assert "agree with the reference: cpu_kernels.py:Flash" in result.output
 
 
 def test_a_known_fault_does_not_fail_and_does_not_count_as_compared(run):
     Path("known.toml").write_text('[[fault]]\ntitle = "it raises"\nbackends = "*:raises"')
-    words = ["check", "pages/size-7", "--known", "known.toml", "-b", f"{KERNELS}:raises"]
+    words = ["check", "pages/size-7", "--known", "known.toml", "-v", "-b", f"{KERNELS}:raises"]
     assert run(*words)[0].exit_code == 2
     result, report = run(*words, "-b", FLASH)
     assert (result.exit_code, report["findings"], report["known"][0]["title"]) == (0, [], "it raises")

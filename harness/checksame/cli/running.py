@@ -55,6 +55,7 @@ def finish(
     html: Path | None = None,
     findings: Sequence["Finding"] = (),
     junit: tuple[Path | None, Iterable[Entry]] = (None, ()),
+    page_lines: Sequence[str] = (),  # the whole report, for the web page
 ) -> NoReturn:
     """Print the report, write its files and exit. Printing comes first, since a file may be unwritable."""
     try:
@@ -67,7 +68,7 @@ def finish(
         if html is not None:
             from checksame.report.html_findings import write_findings_page
 
-            write_findings_page(html, verdict, findings, lines)
+            write_findings_page(html, verdict, findings, page_lines)
     if verdict == "error":
         print(f"checksame: {printable(fields['error'])}", file=sys.stderr)
     exit_with(verdict)

@@ -22,11 +22,13 @@ class Tally:
     applied: Counter[str] = field(default_factory=Counter)  # by check
     skipped: dict[str, str] = field(default_factory=dict)
     coverage: Coverage = field(default_factory=Coverage)
+    tolerated: Counter[str] = field(default_factory=Counter)  # by what only --strict fails
 
     def add(self, result: Result) -> None:
         self.outcomes[result.outcome] += 1
         self.applied.update(result.measures.keys())
         self.skipped |= result.skipped
+        self.tolerated.update({measure.tolerated for measure in result.measures.values()} - {""})
         if result.reason:
             self.declined[result.reason] += 1
         if result.outcome == "pass":

@@ -94,12 +94,15 @@ def check(
                 witness = goldens.witness(selected) if goldens else None
                 rows.append((selected, runner.run(selected.case, only, differences=True, witness=witness)))
         report = CheckReport(
-            runner, rows, Recorded(goldens, rows) if goldens else None, len(chosen) - len(rows)
+            runner,
+            rows,
+            Recorded(goldens, rows, bool(golden or recorded)) if goldens else None,
+            len(chosen) - len(rows),
         )
         found = [result.finding for _, ran in rows for result in ran.results.values() if result.finding]
         found += report.refusals
-        junit = (junit_path, check_entries(report))
-        finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found, junit)
+        junit, whole = (junit_path, check_entries(report)), report.lines(verbose=True)
+        finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found, junit, whole)
 
 
 def _goldens(folder: Path | None, wanted: bool) -> "Goldens | None":

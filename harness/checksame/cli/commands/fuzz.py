@@ -128,8 +128,9 @@ def fuzz(
             report.save_new_findings(save)
         except ChecksameError as error:  # the report then holds the cases themselves
             print(f"checksame: {printable(str(error))}", file=sys.stderr)
-        junit = (junit_path, fuzz_entries(report))
-        finish(report.verdict, report.lines(), report.json(), json_path, html, report.summary.findings, junit)
+        junit, whole = (junit_path, fuzz_entries(report)), report.lines(verbose=True)
+        found = report.summary.findings
+        finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found, junit, whole)
 
 
 def register(app: typer.Typer) -> None:

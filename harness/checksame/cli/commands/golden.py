@@ -70,7 +70,7 @@ def record(
         report = CheckReport(runner, rows)
         written = [printable(f"wrote {path} ({path.stat().st_size / 1e3:,.0f} kB)") for path in sorted(paths)]
         fields = {**report.json(), "files": sorted(map(str, paths))}
-        finish(report.verdict, [*report.lines(), *written], fields, json_path)
+        finish(report.verdict, [*written, *report.lines()], fields, json_path)
 
 
 @golden.command("list")

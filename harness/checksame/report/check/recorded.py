@@ -14,6 +14,7 @@ from checksame.report.findings import aligned, grouped
 class Recorded:
     goldens: Goldens
     rows: Sequence[tuple[Selected, CaseResult]]
+    asked_for: bool = False  # by --recorded or --golden
 
     @property
     def _heard(self) -> list[tuple[Selected, Testimony]]:
@@ -25,8 +26,13 @@ class Recorded:
 
     @property
     def missing(self) -> list[str]:
-        """Empty where no case has a recording, as for a user's own files."""
+        """The cases that lack a recording. Empty if all do, as with a user's own case files."""
         return [each.key for each, _ in self.rows if not self.goldens.of(each)] if self._heard else []
+
+    def summary(self) -> list[str]:
+        outcomes = [result.outcome for _, heard in self._heard for result in heard.results.values()]
+        agree = f"{outcomes.count('pass')} of {len(outcomes)} outputs agree with the reference"
+        return [f"recorded peers, not run here: {agree}"] if outcomes else []
 
     def table(self, cell: Callable[[Result], str]) -> list[str]:
         names = sorted({name for _, heard in self._heard for name in heard.results})

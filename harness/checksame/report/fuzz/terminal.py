@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +14,18 @@ from checksame.fuzz.grouping import Group
 from checksame.fuzz.reach import EDGES
 from checksame.problem.case import FEATURE_NAMES
 from checksame.problem.case_file import digest, to_toml
-from checksame.problem.describe import count
+from checksame.problem.describe import briefly, count
 from checksame.report.files import Verdict, write_bytes
-from checksame.report.findings import again, aligned, finding_json, finding_lines, grouped, label, runner_json
+from checksame.report.findings import (
+    again,
+    finding_json,
+    finding_lines,
+    grouped,
+    runner_json,
+    short_names,
+)
 from checksame.report.script.write import DATA_SUFFIX, write_script
+from checksame.report.summary import Row, backend_table, known_lines, paragraphs, unavailable_lines, wrapped
 from checksame.report.text import printable
 from checksame.running.conclusion import coverage_line
 from checksame.running.runner import Runner
@@ -66,23 +74,28 @@ class FuzzReport:
     def error(self) -> str:
         return "" if self.summary.findings else self.summary.error
 
-    def lines(self) -> list[str]:
-        summary = self.summary
-        sections = [self._table(), self._notes()]
-        sections += [finding_lines(finding) for finding in summary.known.values()]
+    def lines(self, verbose: bool = False) -> list[str]:
+        summary, names = self.summary, short_names(self.runner)
+        sections = [self._table(names)]
+        if verbose:
+            sections += [self._notes(names, verbose), self._reach()]
+            sections += [finding_lines(finding, names=names) for finding in summary.known.values()]
+        else:
+            sections.append(wrapped(known_lines(summary.known.values(), names) + self._notes(names, verbose)))
         sections += map(self.group_lines, summary.groups)
         total = (
             f"{count(summary.examples, 'example')} in {summary.seconds:.1f} s on {self.runner.device_name}"
         )
         compared = coverage_line(tally.coverage for tally in summary.tallies.values())
-        sections.append([f"{self.verdict.upper()}: {total}, seed {summary.seed}: {compared}"])
-        return [line for section in sections if section for line in (*section, "")][:-1]
+        outcome = "; ".join(filter(None, (compared, self.error)))
+        return paragraphs(
+            *sections, [printable(f"{self.verdict.upper()}: {total}, seed {summary.seed}: {outcome}")]
+        )
 
     def group_lines(self, group: Group) -> list[str]:
         finding, path = group.finding, self.files.get(group.finding)
-        lines = finding_lines(
-            finding, group.witnesses, again(str(path), finding, self.runner) if path else ""
-        )
+        command = again(str(path), finding, self.runner) if path else ""
+        lines = finding_lines(finding, group.witnesses, command, short_names(self.runner))
         if finding in self.scripts:
             lines.append(
                 printable(f"  without checksame: {shlex.join(['python', str(self.scripts[finding])])}")
@@ -96,7 +109,7 @@ class FuzzReport:
         return finding_json(group.finding) | {key: path and str(path) for key, path in paths.items()} | seen
 
     def _stale(self) -> list[str]:
-        """Listed faults that never showed, though the backend passed cases with their features."""
+        """Warn of known faults that never showed, though the backend passed cases with their features."""
         seen = {title for _, title in self.summary.known}
         return [
             f"{title!r} never showed in {count(passes, 'example')} with its features: is it mended?"
@@ -104,49 +117,56 @@ class FuzzReport:
             if title not in seen
         ]
 
-    def _table(self) -> list[str]:
-        rows = [["backend", *_OUTCOMES, "largest share of the bound (output/LSE)"]]
-        for backend in self.runner.backends:
-            tally = self.summary.tallies[backend.name]
-            shares = f"{tally.share:.2f}" if tally.outcomes["pass"] else "-"
-            shares += "" if tally.lse_share is None else f"/{tally.lse_share:.2f}"
-            shares += f", {tally.lower_precision} at lower precision" if tally.lower_precision else ""
-            shares += f", {tally.unconfirmed} just past it, unconfirmed" if tally.unconfirmed else ""
-            rows.append([label(backend), *(str(tally.outcomes[outcome]) for outcome in _OUTCOMES), shares])
-        return aligned(rows)
+    def _table(self, names: dict[str, str]) -> list[str]:
+        tallies = ((backend, self.summary.tallies[backend.name]) for backend in self.runner.backends)
+        rows = [Row(b, t.coverage, t.share if t.coverage.passed else None, t.lse_share) for b, t in tallies]
+        return backend_table(rows, names)
 
-    def _notes(self) -> list[str]:
-        summary, tallies = self.summary, self.summary.tallies.items()
-        notes = grouped("unavailable", self.runner.unavailable.items())
-        skipped = (
-            (name, f"{check} ({why})") for name, t in tallies for check, why in t.never_applied.items()
-        )
-        notes += grouped("not checked", skipped)
-        idle = [
-            (name, t.declined.most_common(1)) for name, t in tallies if not (t.applied or t.outcomes["fail"])
-        ]
-        notes += grouped(
-            "never ran", ((name, why[0][0] if why else "outside the limits") for name, why in idle)
-        )
-        if reached := [
-            f"{name} {summary.features[name]}" for name in FEATURE_NAMES if summary.features[name]
-        ]:
-            notes.append(f"reached: {', '.join(reached)}")
-        if touched := [f"{name}: {summary.edges[name]}" for name in EDGES if summary.edges[name]]:
-            notes.append(f"edges: {', '.join(touched)}")
-        if missed := [name for name in EDGES if not summary.edges[name]]:
-            notes.append(f"not reached: {', '.join(missed)}")
-        applied = sum((tally.applied for _, tally in tallies), Counter())
-        if applied:
-            notes.append(f"checks: {', '.join(f'{name} {number}' for name, number in applied.most_common())}")
-        full = (
-            (name, "it has as many findings as --max-findings allows") for name, t in tallies if t.left_early
-        )
-        notes += grouped("left early", full)
+    def _notes(self, names: dict[str, str], verbose: bool) -> list[str]:
+        said: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by title: a backend, and the text
+        for backend, tally in self.summary.tallies.items():
+            name = names[backend]
+            said["note"] += [(name, f"{what}; --strict fails that") for what in tally.tolerated]
+            if tally.lower_precision:
+                examples = count(tally.lower_precision, "example")
+                said["lower precision"].append((name, f"16-bit scores in {examples}; --strict fails that"))
+            if tally.unconfirmed:
+                examples = count(tally.unconfirmed, "example")
+                said["unconfirmed"].append((name, f"{examples} just past the bound, but not on fresh values"))
+            if verbose or len(names) <= 2:
+                said["not checked"] += [
+                    (name, f"{check} ({why})") for check, why in tally.never_applied.items()
+                ]
+            if not (tally.applied or tally.coverage.failed):
+                why = next((why for why, _ in tally.declined.most_common(1)), "outside the limits")
+                said["never ran"].append((name, why))
+            if tally.left_early:
+                said["left early"].append((name, "it has as many findings as --max-findings allows"))
+        notes = unavailable_lines(self.runner, verbose)
+        notes += [line for title, reasons in said.items() for line in grouped(title, reasons)]
         notes += [printable(f"stale known fault: {warning}") for warning in self._stale()]
-        if summary.cut_short:
-            notes.append(printable(f"ended early: {summary.cut_short}"))
-        return notes
+        if missed := [name for name in EDGES if not self.summary.edges[name]]:
+            notes.append(f"not reached: {', '.join(missed) if verbose else briefly(missed)}")
+        if self.summary.cut_short:
+            notes.append(printable(f"ended early: {self.summary.cut_short}"))
+        return (
+            notes
+            if verbose
+            else [*notes, "--verbose counts the features, edges and checks that were reached"]
+        )
+
+    def _reach(self) -> list[str]:
+        """Count the examples with each feature, at each edge, and under each check."""
+        summary = self.summary
+        applied = sum((tally.applied for tally in summary.tallies.values()), Counter())
+        counts = {
+            "reached": [
+                f"{name} {summary.features[name]}" for name in FEATURE_NAMES if summary.features[name]
+            ],
+            "edges": [f"{name}: {summary.edges[name]}" for name in EDGES if summary.edges[name]],
+            "checks": [f"{name} {number}" for name, number in applied.most_common()],
+        }
+        return [f"{title}: {', '.join(items)}" for title, items in counts.items() if items]
 
     def json(self) -> dict[str, Any]:
         summary = self.summary
