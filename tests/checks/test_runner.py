@@ -8,9 +8,7 @@ import torch
 
 import checksame
 from checksame.backends.loading import load_target
-from checksame.checks import Finding
 from checksame.problem import Case, Request, Tokens
-from checksame.problem.named import named_cases
 from checksame.running.known import KnownFault, load_faults
 from checksame.running.runner import Runner
 
@@ -154,30 +152,6 @@ def test_a_listed_fault_is_known_only_where_every_condition_holds():
     }
     for key, value in others.items():
         assert result_of(kernel("DropsLastKey"), known=[replace(fault, **{key: value})]).outcome == "fail"
-
-
-def test_the_built_in_faults_cover_their_cases_and_not_plain_ones():
-    named = {case.name: case for case in named_cases()}
-
-    def known(name, backend, version, check="output", message="3 of them NaN"):
-        finding = Finding(backend, check, message, named[name])
-        return any(fault.matches(finding, version) for fault in load_faults())
-
-    assert known("peer-faults/non-causal-window", "flashinfer-fa2", "0.7.8")
-    assert known("peer-faults/more-queries-than-keys", "flashinfer-fa2", "0.7.8")
-    assert known("peer-faults/rope-before-first-key", "flashinfer-fa2", "0.7.8")
-    wide = ("peer-faults/dim-192-prefill", "flashinfer-fa2", "0.7.8", "run")
-    assert known(*wide, "Invalid configuration : NUM_MMA_Q=2 NUM_MMA_D_QK=12 NUM_MMA_D_VO=12 NUM_MMA_KV=4")
-    assert not known(*wide, "run raised an illegal memory access")
-    launch = "merge_parts raised RuntimeError: MergeStates kernel launch failed: invalid argument"
-    assert known("peer-faults/merge-of-40-heads", "flashinfer-fa3", "0.7.8", "merge", launch)
-    assert known("peer-faults/mla-nan-in-last-page", "flash-attn", "vllm 0.26.0, FA3")
-    assert known("peer-faults/causal-window", "flash-attn", "vllm 0.26.0, FA3")
-    sink = ("peer-faults/sink-far-above-scores", "flash-attn", "vllm 0.26.0, FA3", "lse")
-    assert known(*sink, "worst at request 0, row 0, head 0: inf, expected 0.206055")
-    assert not known(*sink, "worst at request 0, row 0, head 0: 0.3, expected 0.206055")
-    assert not known("peer-faults/more-queries-than-keys", "checksame", "0.7.8")
-    assert not known("prefill-parity", "flashinfer-fa2", "0.7.8")
 
 
 @pytest.mark.parametrize(

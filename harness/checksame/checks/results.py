@@ -30,6 +30,7 @@ class Finding:
     symptom: str = ""  # the check that this result failed, if it is not `check`
     cause: str = ""  # the explanation's key; empty until it has been looked for
     seen: SeenKeys | None = field(default=None, compare=False)  # the keys that wrong rows read, if known
+    signatures: frozenset[str] = frozenset()  # that it has, among those that known faults ask for
 
     @property
     def subject(self) -> Case:

@@ -1,16 +1,20 @@
 """Listed faults: a finding that matches one has the outcome "known", not "fail"."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
 from checksame.checks.results import Finding
 from checksame.errors import ChecksameError
 from checksame.problem.case import FEATURE_NAMES, Case, CaseError
 from checksame.problem.case_file import settings_from_table
 from checksame.problem.named import CASES
+from checksame.running.signatures import SIGNATURES
 from checksame.schema import Schema, read_toml
 from checksame.spelling import suggestion
 
@@ -28,13 +32,17 @@ class KnownFault:
     causes: tuple[str, ...] = ()  # the explanation has one of these keys; any, if empty
     cured_by: tuple[tuple[str, Any], ...] = ()  # with these fields changed, the case must pass
     built_in: bool = field(default=False, compare=False)  # not the user's to prune, so never called stale
+    releases: str = ""  # a range for the first number in the backend's version, such as ">=0.5, <0.7"
+    signature: str = ""  # the result is wrong in this way; see signatures.py
 
     def concerns(self, backend: str, version: str) -> bool:
         named = any(fnmatchcase(backend, pattern) for pattern in self.backends)
-        return named and fnmatchcase(version, self.version)
+        number = re.search(r"\d+(\.\d+)*", version)
+        in_range = not self.releases or (number is not None and number[0] in SpecifierSet(self.releases))
+        return named and in_range and fnmatchcase(version, self.version)
 
     def covers(self, finding: Finding, version: str) -> bool:
-        """As far as can be told without an explanation."""
+        """Return whether the finding matches, as far as can be told without its cause and its signatures."""
         return (
             self.concerns(finding.backend, version)
             and finding.subject.features.issuperset(self.features)
@@ -43,7 +51,11 @@ class KnownFault:
         )
 
     def matches(self, finding: Finding, version: str) -> bool:
-        return self.covers(finding, version) and (not self.causes or finding.cause in self.causes)
+        return (
+            self.covers(finding, version)
+            and (not self.causes or finding.cause in self.causes)
+            and (not self.signature or self.signature in finding.signatures)
+        )
 
     def cure(self, case: Case) -> Case | None:
         """None if no cure is listed, or it makes no sense for this case."""
@@ -75,6 +87,16 @@ def _fault(entry: dict[str, Any], built_in: bool) -> KnownFault:
     for name in fault.features:
         if name not in FEATURE_NAMES:
             raise ChecksameError(f"there is no feature {name!r}{suggestion(name, FEATURE_NAMES)}")
+    if fault.signature and fault.signature not in SIGNATURES:
+        raise ChecksameError(
+            f"there is no signature {fault.signature!r}{suggestion(fault.signature, SIGNATURES)}"
+        )
+    try:
+        SpecifierSet(fault.releases)
+    except InvalidSpecifier:
+        raise ChecksameError(
+            f'releases must be a range such as ">=0.5, <0.7", not {fault.releases!r}'
+        ) from None
     return fault
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 from typing import Any, Self, TypeVar
@@ -19,6 +19,7 @@ from checksame.problem.memory import has_vast_pool, is_out_of_memory
 from checksame.problem.size import memory_free, memory_needed, require_room
 from checksame.running.attempt import attempt
 from checksame.running.known import KnownFault, load_faults
+from checksame.running.signatures import signatures_of
 from checksame.running.triage import explained, match_known
 
 _T = TypeVar("_T")
@@ -150,10 +151,13 @@ class Runner:
         """Run the case's checks. Explain a failure on request, or if a known fault asks for its cause."""
         result, trial = attempt(problem, backend, self.strict)
         if (finding := result.finding) and not self.gpu_is_lost(backend.name):
-            needs_cause = any(fault.causes and fault.covers(finding, backend.version) for fault in self.known)
-            if explaining or needs_cause:
-                result.finding = explained(finding, backend, trial)
-                self.gpu_is_lost(backend.name)
+            listed = [fault for fault in self.known if fault.covers(finding, backend.version)]
+            if wanted := {fault.signature for fault in listed if fault.signature}:
+                finding = replace(finding, signatures=signatures_of(finding, backend, wanted))
+            if explaining or any(fault.causes for fault in listed):
+                finding = explained(finding, backend, trial)
+            result.finding = finding
+            self.gpu_is_lost(backend.name)
         return result, trial.output if trial else None
 
     def _retry(self, name: str, explaining: bool, case: Case) -> Result:

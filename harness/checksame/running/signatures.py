@@ -1,0 +1,150 @@
+"""Signatures: tests that a wrong result is wrong in one particular way.
+
+A known fault names its signature, so that it does not hide another fault on the same kind of input.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from checksame.backends import Unavailable, Unsupported
+from checksame.backends.kernel import Backend, KernelError, Output
+from checksame.basics.tensors import ragged, widen
+from checksame.checks.results import Finding
+from checksame.checks.trial import Problem
+from checksame.judge.explain.evidence import Evidence
+from checksame.judge.explain.excerpt import Excerpt
+from checksame.judge.explain.suspect import Suspect, shares
+from checksame.judge.verdict import LSE_PER_NAT
+from checksame.reference import Call
+
+_SAMPLE = 12  # wrong (row, head) pairs whose keys are fitted
+
+
+class _WrongResult:
+    """One call's result, and where it is outside its bounds."""
+
+    def __init__(self, problem: Problem, backend: Backend, output: Output) -> None:
+        contract, judge = backend.contract, problem.judge(backend.contract)
+        self.case, self.truth = problem.case, problem.truth(contract.precision)
+        lse = None if output.lse is None else output.lse.double() / LSE_PER_NAT[contract.lse_base]
+        call = Call.of(problem.case, problem.tokens, contract.precision)
+        self.evidence = Evidence(**vars(call), out=widen(output.out), lse=lse)
+        out = judge.compare_output(output.out, contract.precision)
+        self.wrong_out = self.wrong = (shares(out.got, out.want, out.bound) > 1).any(-1)  # [queries, q_heads]
+        if output.lse is not None:
+            own = judge.compare_lse(output.lse, contract.precision)
+            self.wrong = self.wrong | (shares(own.got, own.want, own.bound) > 1)
+
+    @cached_property
+    def before_first_key(self) -> Tensor:
+        """[queries, 1]: whether a row has a negative position."""
+        request, row = ragged(self.case.qo_lens)
+        spare = torch.tensor(self.case.kv_lens) - torch.tensor(self.case.qo_lens)
+        return (spare[request] + torch.from_numpy(row) < 0).to(self.wrong.device)[:, None]
+
+    def are_plausible(self, where: Tensor) -> bool:
+        """Return whether these rows hold an average of values: finite, and not all zeros."""
+        rows = self.evidence.out[where]
+        return bool(rows.isfinite().all() and (not len(rows) or rows.any()))
+
+    def end_elsewhere(self, where: Tensor, later: bool) -> bool:
+        """Return whether a sample of these rows is attention that stops at a later, or an earlier, key."""
+        places = where.nonzero()
+        sample = places[torch.linspace(0, len(places) - 1, min(len(places), _SAMPLE)).round().long()]
+        return all(self._row_ends_elsewhere(query, head, later) for query, head in sample.tolist())
+
+    def _row_ends_elsewhere(self, query: int, head: int, later: bool) -> bool:
+        only = torch.zeros_like(self.truth.lse)
+        only[query, head] = 2  # the suspect is the row and head with the largest error
+        suspect = Suspect(self.evidence, self.truth, only)
+        excerpt = suspect.excerpt(*(torch.tensor([i], device=only.device) for i in (suspect.row, head)))
+        keys = torch.arange(suspect.keys, device=only.device)
+        own = suspect.keys - suspect.queries + suspect.row  # the row's position
+        end = int(((keys + 1) * ~excerpt.hidden[0]).max()) if suspect.keys else 0
+        ends = range(end + 1, suspect.keys + 1) if later else range(max(own, 0) + 1, end)
+        if not ends:
+            return False
+
+        def ending_at(key: int) -> Excerpt:
+            return replace(excerpt, hidden=torch.where(keys > own, keys >= key, excerpt.hidden))
+
+        if not self.wrong_out[query, head]:  # the LSE must lie between the right one and the extreme one
+            assert self.evidence.lse is not None
+            limits = [self.truth.lse[query, head], ending_at(ends[-1 if later else 0]).exact().lse.squeeze()]
+            slack = self.truth.lse_bound[query, head]
+            return bool(min(limits) - slack <= self.evidence.lse[query, head] <= max(limits) + slack)
+        got = self.evidence.out[query, head]
+        out, bound = ending_at(_best_end(ending_at(suspect.keys), got, ends)).out_and_bound()
+        return bool((shares(got, out[0, 0], bound[0, 0]) <= 1).all())
+
+
+def _best_end(excerpt: Excerpt, got: Tensor, ends: range) -> int:
+    """Return the end, among `ends`, at which the excerpt's one row comes closest to `got`."""
+    scores = excerpt.scores()[0, 0].masked_fill(excerpt.hidden[0], -math.inf)
+    weights, v = (scores - scores.max()).exp(), excerpt.in_output_units(excerpt.v)
+    sink = 0 if excerpt.sinks is None else (excerpt.sinks[0] - scores.max()).exp()
+    head, tail = slice(ends[0] - 1), slice(ends[0] - 1, ends[-1])
+    totals = sink + weights[head].sum() + weights[tail].cumsum(0)
+    outs, sizes = (
+        (weights[head] @ x[head] + (weights[tail, None] * x[tail]).cumsum(0)) / totals[:, None]
+        for x in (v, v.abs())
+    )
+    misfit = ((outs - got).abs() / (sizes + excerpt.rounding.tiny / excerpt.rounding.u)).amax(1)
+    return ends[int(misfit.nan_to_num(math.inf).argmin())]
+
+
+def _ends_elsewhere(result: _WrongResult, later: bool) -> bool:
+    # Under fused RoPE, a row with a negative position may be rotated wrongly as well.
+    rotated = result.wrong & result.before_first_key & (result.case.rope is not None)
+    return result.are_plausible(rotated) and result.end_elsewhere(result.wrong & ~rotated, later)
+
+
+def _only_negative_positions(result: _WrongResult) -> bool:
+    return not (result.wrong & ~result.before_first_key).any() and result.are_plausible(result.wrong)
+
+
+def _sink_overflows_lse(result: _WrongResult) -> bool:
+    sinks, lse = result.evidence.tokens.sinks, result.evidence.lse
+    if sinks is None or lse is None or result.wrong_out.any():
+        return False
+    return bool(((result.truth.lse - sinks < 1e-9) & ~lse.isfinite())[result.wrong].all())
+
+
+def _very_negative_scores(result: _WrongResult) -> bool:
+    """Test for a mask of -5e4, applied to the stored q . k or to base-2 scores."""
+    mask = -5e4 * result.case.scale * result.case.k_scale
+    return bool((result.truth.lse[result.wrong] < max(mask, -5e4 * math.log(2)) + 20).all())
+
+
+SIGNATURES: dict[str, Callable[[_WrongResult], bool]] = {
+    "sees-later-keys": partial(_ends_elsewhere, later=True),
+    "misses-last-keys": partial(_ends_elsewhere, later=False),
+    "only-negative-positions": _only_negative_positions,
+    "sink-overflows-lse": _sink_overflows_lse,
+    "very-negative-scores": _very_negative_scores,
+}
+
+
+def signatures_of(finding: Finding, backend: Backend, wanted: Collection[str]) -> frozenset[str]:
+    """Run the finding's call again, and return those of the `wanted` signatures that its result has."""
+    with suppress(KernelError, Unsupported, Unavailable):
+        for problem in _calls(finding, backend.device):
+            backend.plan(batch := problem.batch())
+            result = _WrongResult(problem, backend, backend.run(batch))
+            if result.wrong.any():
+                return frozenset(name for name in wanted if SIGNATURES[name](result))
+    return frozenset()
+
+
+def _calls(finding: Finding, device: torch.device) -> Iterator[Problem]:
+    """Yield the plain calls that the failed check may have made."""
+    for case in finding.subject.calls or [finding.subject]:
+        yield (problem := Problem(replace(case, checks=(), serving=None), device))
+        yield problem.with_other_queries
+        yield problem.of_another_layer

@@ -1,0 +1,155 @@
+"""Each built-in known fault accepts an imitation of itself, and no other fault on the same input."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import checksame
+from checksame.checks import Finding
+from checksame.problem import Case, Request, Rope
+from checksame.reference import expected
+from checksame.running.known import load_faults
+from checksame.running.runner import Runner
+
+FA3, FA2 = ("flash-attn", "vllm 0.26.0, FA3"), ("flashinfer-fa2", "0.7.8")
+BASE = Case((Request(1, 9), Request(20, 60)), q_heads=2, kv_heads=1, head_dim=64)
+WINDOW = replace(BASE, window_left=30)
+SURPLUS = replace(BASE, requests=(Request(20, 12),))
+SINKS = replace(BASE, sinks=True, values="level")
+
+
+def outcome(peer, case, fault):
+    """`fault(batch, out, lse)` gives what a kernel returns in place of the right result."""
+
+    @checksame.backend(window=True, sinks=True, rope=True, more_queries_than_keys=True)
+    def kernel(batch):
+        truth = expected(batch.case, batch._tokens)
+        out, lse = fault(batch, truth.out, truth.lse)
+        return out.to(batch.dtype), lse.float()
+
+    kernel.__name__, kernel.version = peer
+    (result,) = Runner([kernel], "cpu").run(case, explain=False).results.values()
+    return result.outcome
+
+
+def masked(visible, trigger=lambda batch: batch.window_left >= 0):
+    """A kernel that, on its trigger, sees the keys for which `visible(position, key)` holds."""
+
+    def fault(batch, out, lse):
+        if not trigger(batch):
+            return out, lse
+        k, v = (x[:, 0].double().split(batch.case.kv_lens) for x in batch.unpaged())
+        parts = []
+        for q, keys, values in zip(batch.q.double().split(batch.case.qo_lens), k, v, strict=True):
+            key = torch.arange(len(keys))
+            position = torch.arange(len(keys) - len(q), len(keys))[:, None, None]
+            scores = (q @ keys.T * batch.sm_scale).masked_fill(~visible(position, key), -math.inf)
+            parts.append((scores.softmax(-1).nan_to_num() @ values, scores.logsumexp(-1)))
+        return map(torch.cat, zip(*parts, strict=True))
+
+    return fault
+
+
+def scaled(factor, trigger):
+    return lambda batch, out, lse: (out * factor if trigger(batch) else out, lse)
+
+
+def windowed(batch):
+    return batch.window_left >= 0
+
+
+def causal(batch):
+    return batch.causal
+
+
+def rotated_rows(rows):
+    def fault(batch, out, lse):
+        out[rows] += 0.1 * (batch.rope is not None)
+        return out, lse
+
+    return fault
+
+
+def lse_becomes(value, where):
+    return lambda batch, out, lse: (
+        out,
+        lse.masked_fill(where(batch, lse), value) if batch.case.sinks else lse,
+    )
+
+
+LATER = masked(lambda p, key: (key >= p - 30) & (key <= p.clamp(min=47)))
+OVERFLOW = lse_becomes(math.inf, lambda batch, lse: lse == batch.sinks)
+FAULTS = {
+    "later keys": (FA3, WINDOW, LATER, "known"),
+    "later keys, sharp": (FA3, replace(WINDOW, values="sharp", dtype="bf16"), LATER, "known"),
+    "later keys, census": (FA3, replace(WINDOW, values="census"), LATER, "known"),
+    "later keys in a newer vllm": (("flash-attn", "vllm 0.99.0, FA3"), WINDOW, LATER, "fail"),
+    "later keys in FA2": (("flash-attn", "vllm 0.26.0, FA2"), WINDOW, LATER, "fail"),
+    "zeros": (FA3, WINDOW, scaled(0, windowed), "fail"),
+    "a factor": (FA3, WINDOW, scaled(1.02, windowed), "fail"),
+    "too wide": (FA3, WINDOW, masked(lambda p, key: (key >= p - 31) & (key <= p)), "fail"),
+    "too short": (FA3, WINDOW, masked(lambda p, key: (key >= p - 30) & (key < p)), "fail"),
+    "last keys": (
+        FA2,
+        replace(WINDOW, causal=False),
+        masked(lambda p, k: (k >= p - 30) & (k <= p + 4)),
+        "known",
+    ),
+    "first keys": (FA2, replace(WINDOW, causal=False), masked(lambda p, k: k >= p - 20), "fail"),
+    "surplus rows": (FA2, SURPLUS, masked(lambda p, key: key <= p.clamp(min=5), causal), "known"),
+    "surplus zeros": (FA2, SURPLUS, scaled(0, causal), "fail"),
+    "negative positions": (FA2, replace(SURPLUS, rope=Rope(), causal=False), rotated_rows(slice(8)), "known"),
+    "all positions": (FA2, replace(SURPLUS, rope=Rope(), causal=False), rotated_rows(slice(9)), "fail"),
+    "far sink": (FA3, SINKS, OVERFLOW, "known"),
+    "far sink, finite": (FA3, SINKS, lse_becomes(0, lambda batch, lse: lse == batch.sinks), "fail"),
+    "any sink": (
+        FA3,
+        replace(SINKS, values="normal"),
+        lse_becomes(math.inf, lambda _, lse: lse == lse),
+        "fail",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_listed_fault_is_told_from_others(name):
+    peer, case, fault, want = FAULTS[name]
+    assert outcome(peer, case, fault) == want
+
+
+@pytest.mark.parametrize(
+    ("version", "below", "want"),
+    [("0.6.10", -4e3, "known"), ("0.7.0", -4e3, "fail"), ("0.6.10", -100, "fail")],
+)
+def test_a_finite_mask_is_known_only_where_it_was_used(version, below, want):
+    case = replace(BASE, values="level", dtype="bf16", head_dim=128)
+    assert (
+        outcome(
+            ("flashinfer-decode", version), case, lambda _, out, lse: (out * (lse > below)[..., None], lse)
+        )
+        == want
+    )
+
+
+def test_errors_are_known_by_their_text():
+    def known(backend, version, check, message):
+        return any(fault.matches(Finding(backend, check, message, BASE), version) for fault in load_faults())
+
+    wide = "Invalid configuration : NUM_MMA_Q=2 NUM_MMA_D_QK=12 NUM_MMA_D_VO=12 NUM_MMA_KV=4"
+    launch = "merge_parts raised RuntimeError: MergeStates kernel launch failed: invalid argument"
+    assert known("flashinfer-fa2", "0.6.11.post3", "run", wide)
+    assert known("flashinfer-fa3", "0.7.8+cu130", "merge", launch)
+    assert not known("flashinfer-fa2", "0.8.0", "run", wide)
+    assert not known("flashinfer-fa2", "0.7.8", "run", "run raised an illegal memory access")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [('releases = "0.5 to 0.7"', "must be a range"), ('signature = "later-keys"', "'sees-later-keys'")],
+)
+def test_a_bad_range_or_signature_is_named(tmp_path, line, message):
+    (tmp_path / "known.toml").write_text(f'[[fault]]\ntitle = "t"\nbackends = "b"\n{line}')
+    with pytest.raises(checksame.ChecksameError, match=message):
+        load_faults([tmp_path / "known.toml"])
