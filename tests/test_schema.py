@@ -44,7 +44,7 @@ def test_a_value_takes_the_first_type_that_fits(key, written, value):
             "whole numbers, or a list of lists of 2 whole numbers, not",
         ),
         ({"slopes": [True]}, "slopes must be true or false, or a list of numbers"),
-        ({"slopes": [10**400]}, "slopes must be"),
+        ({"slopes": [10**400]}, r"slopes\[0\] is too large"),
         ({"many": [{}, {"size": "2"}]}, r"many\[1\].size must be a whole number, not '2'"),
         ({"inner": {"sise": 2}}, "inner has no key 'sise'; did you mean 'size'"),
     ],
@@ -54,8 +54,16 @@ def test_a_mistake_is_named_with_its_path(table, message):
         Schema().fields(Outer, table)
 
 
-@pytest.mark.parametrize("text", ["a = " + "[" * 5000, "a = " + "1" * 5000], ids=["deep", "long"])
-def test_what_the_parser_cannot_take_is_refused(tmp_path, text):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a = " + "[" * 5000, "32 deep"),
+        ("a." * 5000 + "a = 1", "32 deep"),
+        ("a = " + "1" * 5000, "not valid TOML"),
+    ],
+    ids=["lists", "tables", "digits"],
+)
+def test_what_is_too_deep_or_too_long_is_refused(tmp_path, text, message):
     (tmp_path / "a.toml").write_text(text)
-    with pytest.raises(ChecksameError, match="not valid TOML"):
+    with pytest.raises(ChecksameError, match=message):
         read_toml(tmp_path / "a.toml")

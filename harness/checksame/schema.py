@@ -19,6 +19,7 @@ from checksame.spelling import suggestion
 
 FORMAT = 1
 _MAX_FILE_BYTES = 2**26
+_MAX_DEPTH = 32
 _TYPE_NAMES = {
     int: ("a whole number", "whole numbers"),
     float: ("a number", "numbers"),
@@ -39,10 +40,20 @@ def read_text(path: Path) -> str:
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    too_deep = ChecksameError(f"{path} nests lists or tables more than {_MAX_DEPTH} deep")
     try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         raise ChecksameError(f"{path} is not valid TOML: {error}") from error
+    level: list[Any] = [document]
+    for _ in range(_MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return document
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -110,6 +121,8 @@ class Schema:
 
     def _convert(self, value: Any, hint: Any, path: str) -> Any:
         origin, args = get_origin(hint), get_args(hint)
+        if type(value) is int and value.bit_length() > 64:
+            raise self.error(f"{path} is too large: TOML's integers have 64 bits")
         if origin is Annotated:
             if args[1].holds(value := self._convert(value, args[0], path)):
                 return value
@@ -130,7 +143,7 @@ class Schema:
             return value
         elif is_dataclass(hint) and isinstance(hint, type) and (value is True or isinstance(value, dict)):
             return hint(**self.fields(hint, {} if value is True else value, path))
-        elif hint is float and type(value) is int and value.bit_length() < 1000:
+        elif hint is float and type(value) is int:
             return float(value)
         raise _WrongType
 

@@ -16,6 +16,7 @@ from checksame.strategies import cases
 
 EVERYTHING = Contract(head_dims=(64, (192, 128)), **dict.fromkeys(FEATURES, True))
 CPU = torch.device("cpu")
+MANY = "{ queries = 1, keys = 1, repeat = 1000000 }"
 ONE = "requests = [[1, 5]]\n"
 
 
@@ -74,6 +75,11 @@ def test_case_tables_take_the_files_keys_as_defaults(read):
         ("requests = [[0, 4]]", "nothing to compare"),
         ("requests = [[1, -4]]", "keys must be 0 to"),
         ("requests = [1, 4]", "a request is"),
+        (ONE + "sm_scale = 1e38", "sm_scale must be 1e-12 to 1e12"),
+        (ONE + "logits_soft_cap = 1e-40", "logits_soft_cap must be 1e-12 to 1e12"),
+        (f"requests = [{MANY}]\n" + "[[case]]\n" * 30, "at most 2097152 list items"),
+        ("steps = [" + f"{{ requests = [{MANY}] }}," * 30 + "]", "at most 2097152 list items"),
+        pytest.param(ONE + "[[case]]\n" * 10_001, "a file may have 10,000", id="many cases"),
         ("requests = [{ queries = 1, keys = 1, repeat = 99999999999 }]", "at most 1048576 requests"),
     ],
 )

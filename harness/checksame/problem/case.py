@@ -160,6 +160,10 @@ class Case:
         require(self.total_queries > 0, "no request has a query, so there is nothing to compare")
         require(self.layer < self.layers, f"layer {self.layer} is not among {self.layers} layers")
         validate(self._options, self.shape, self.causal)
+        # Beyond this range, a right kernel's fp32 arithmetic overflows.
+        for name, value in vars(self).items():
+            if type(value) is float and value and not 1e-12 <= abs(value) <= 1e12:
+                raise CaseError(f"{name} must be 1e-12 to 1e12, not {value}")
         if self.kind == "mla":
             dims = (self.kv_heads, self.qk_dim, self.v_dim)
             require(dims == (1, 576, 512), "MLA has kv_heads 1, head_dim 576 and v_head_dim 512")

@@ -4,13 +4,15 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from checksame.problem.case import Case, CaseError, Request
 from checksame.schema import FORMAT, Schema, read_toml
 
-MAX_REQUESTS = 2**20
+MAX_REQUESTS = 2**20  # in a case
+MAX_CASES, MAX_ITEMS = 10_000, 2**21  # in a file
 
 
 def read_cases(path: Path) -> list[Case]:
@@ -18,15 +20,32 @@ def read_cases(path: Path) -> list[Case]:
     shared = read_toml(path)
     parts = shared.pop("case", None)
     stem = str(shared.pop("name", path.stem))
-    if parts is None:
-        return [_located(path, str(path), {**shared, "name": stem})]
-    if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
-        raise CaseError(f"{path}: write each case as a [[case]] table")
-    cases = []
-    for number, part in enumerate(map(_SCHEMA.plain_keys, parts), start=1):
-        name = part.get("name", number)
-        cases.append(_located(path, f"{path}, case {name}", {**shared, **part, "name": f"{stem}/{name}"}))
-    return cases
+    tables = [(str(path), {**shared, "name": stem})]
+    if parts is not None:
+        if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
+            raise CaseError(f"{path}: write each case as a [[case]] table")
+        if len(parts) > MAX_CASES:
+            raise CaseError(f"{path} has {len(parts):,} cases; a file may have {MAX_CASES:,}")
+        tables = []
+        for number, part in enumerate(map(_SCHEMA.plain_keys, parts), start=1):
+            name = part.get("name", number)
+            tables.append((f"{path}, case {name}", {**shared, **part, "name": f"{stem}/{name}"}))
+    if any(items > MAX_ITEMS for items in accumulate(_items(table) for _, table in tables)):
+        raise CaseError(
+            f"{path} is too large: a case has at most {MAX_REQUESTS} requests, and a file at most "
+            f"{MAX_ITEMS} list items over all its cases and steps, counting `repeat`"
+        )
+    return [_located(path, where, table) for where, table in tables]
+
+
+def _items(value: Any) -> int:
+    """Count the list items that a value stands for, without expanding `repeat`."""
+    if isinstance(value, list):
+        return sum(max(1, _items(item)) for item in value)
+    if not isinstance(value, dict):
+        return 0
+    repeats = [item for key, item in value.items() if key.lower() == "repeat" and type(item) is int]
+    return max([sum(map(_items, value.values())), *repeats])
 
 
 def _located(path: Path, where: str, table: Mapping[str, Any]) -> Case:

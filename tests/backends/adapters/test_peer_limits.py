@@ -11,6 +11,7 @@ from checksame.backends.adapters.flash_attn.adapter import FlashAttn
 from checksame.backends.adapters.flashinfer.contracts import contract_of
 from checksame.checks.flows.devices import gpus_like
 from checksame.problem import Case, Request
+from checksame.problem.named import named_cases
 
 DECODE = Case((Request(1, 40),), q_heads=4, kv_heads=1)
 
@@ -56,3 +57,9 @@ def test_the_devices_check_keeps_to_the_chosen_model_of_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: names[device.index])
     assert [gpu.index for gpu in gpus_like(torch.device("cuda", 3))] == [1, 3]
+
+
+def test_upstream_flash_attn_has_named_cases_of_each_kind():
+    served = [case for case in named_cases() if not FlashAttn.declare("upstream").refusal(case)]
+    assert {"prefill", "non_causal", "window", "soft_cap"} <= set().union(*(case.features for case in served))
+    assert any("prefill" not in case.features for case in served)
