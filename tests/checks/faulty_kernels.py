@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
-import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -130,7 +130,10 @@ def hangs(batch):
 
 
 def compiles(batch):
-    subprocess.run([sys.executable, "-c", "import time; time.sleep(2)"], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "nvcc").write_text("#!/bin/sh\nsleep 2\n")
+        Path(folder, "nvcc").chmod(0o755)
+        subprocess.run([f"{folder}/nvcc"], check=True)
     return plain(batch)
 
 

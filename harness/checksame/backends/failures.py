@@ -9,15 +9,11 @@ from pathlib import Path
 import torch
 
 from checksame.backends.protocol import Unsupported
+from checksame.compilers import is_compiler, is_compiling_code
 from checksame.problem import Case
 from checksame.problem.memory import has_vast_pool
 from checksame.problem.size import memory_free, memory_needed
 
-# Programs that compile or link, with or without a target prefix and a version suffix.
-_COMPILER = re.compile(
-    r"(.*-)?(nvcc|ptxas|cicc|nvlink|fatbinary|hipcc|cc|c\+\+|gcc|g\+\+|cc1|cc1plus|clang|clang\+\+|rustc|ld"
-    r"|ninja|cmake|make)(-?[\d.]+)?"
-)
 _NVCC = "install a CUDA toolkit that suits the GPU and the driver, and set CUDA_HOME"
 _HOST = "install g++ or clang++, or set CC and CXX"
 _NINJA = "run `pip install ninja`, and put it on the PATH"
@@ -40,13 +36,6 @@ _CURES = {
     "error building extension": _FAILED,
     "c++ compile error": _FAILED,
 }
-_BUILDERS = (
-    "/flashinfer/jit/",
-    "/cpp_extension.py",
-    "/triton/runtime/",
-    "/tvm_ffi/cpp/",
-    "/torch/_inductor/",
-)
 _ASKED_FOR = re.compile(r"allocate ([\d.]+) (byte|KiB|MiB|GiB|TiB|PiB|EiB)|more than (1)EB")
 _UNITS = ("byte", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _WORKSPACE = 1 << 30  # bytes that a kernel may allocate, however small the case
@@ -55,10 +44,6 @@ _RESIDENT = 8 << 30  # bytes of a GPU that all backends of a process may keep be
 
 class CaseTooLarge(Unsupported):
     """Memory ran out on a case that is large enough to explain it."""
-
-
-def is_compiler(program: str) -> bool:
-    return bool(_COMPILER.fullmatch(Path(program).name))
 
 
 def build_failure(error: BaseException) -> str | None:
@@ -79,7 +64,7 @@ def build_failure(error: BaseException) -> str | None:
             if is_compiler(str(cause.filename)):
                 return f"cannot be built: {cause}; install {Path(cause.filename).name} or put it on the PATH"
             files = [frame.filename for frame in traceback.extract_tb(cause.__traceback__)]
-            if any(builder in file for file in files for builder in _BUILDERS):
+            if any(map(is_compiling_code, files)):
                 return (
                     f"cannot be built: {cause}; check that its compiler exists and its cache can be written"
                 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Literal
 
-Status = Literal["pass", "fail", "unsupported"]
+Status = Literal["pass", "fail", "unsupported", "unavailable"]
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,8 @@ class Benchmark:
         statuses = {timing.status for timing in self.timings}
         if "fail" in statuses:
             return "fail"
-        return "pass" if "pass" in statuses and not self.interrupted else "error"
+        complete = not self.interrupted and "unavailable" not in statuses
+        return "pass" if "pass" in statuses and complete else "error"
 
     def on(self, work: Work) -> Sequence[Timing]:
         return [timing for timing in self.timings if timing.shape == work.shape]

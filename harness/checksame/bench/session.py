@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from checksame.backends import Unsupported
+from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend
 from checksame.backends.loading import summarise
 from checksame.backends.registry import Roster, choose_device, load_all, registered, resolve
@@ -104,6 +104,8 @@ def _measure_shape(
             yield _measure(renew(backend.name), batch, sample, stopwatch)
         except Unsupported as reason:
             yield Timing(case.name, backend.name, "unsupported", str(reason))
+        except Unavailable as reason:
+            yield Timing(case.name, backend.name, "unavailable", str(reason))
         except Exception as error:
             message = str(error) if isinstance(error, _Wrong) else summarise(error)
             try:

@@ -60,7 +60,10 @@ def _measure(job: Job, done: frozenset[tuple[str, str]], link: Link) -> Iterator
 
     try:
         for message in measure_all(job, done):
-            link.note_call("the measurement" if isinstance(message, Starting) else None)
+            if isinstance(message, Starting):
+                link.note_call("the measurement", name=f"{message.backend} on {message.shape}")
+            else:
+                link.note_call(None)
             yield message
     except DeviceLost as error:
         yield WorkerLost(str(error))

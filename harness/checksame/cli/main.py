@@ -1,6 +1,5 @@
 """The `checksame` command: gathers the subcommands."""
 
-import io
 import pkgutil
 import sys
 from importlib import import_module
@@ -8,6 +7,7 @@ from importlib import import_module
 import typer
 
 from checksame.cli import commands
+from checksame.running.streams import tolerate_write_errors
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -25,6 +25,13 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the report
-        sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="checksame")
+    """Run the command. A reader that leaves early, as `head` does, does not change the exit status."""
+    stdout = tolerate_write_errors()
+    try:
+        app(prog_name="checksame")
+    except SystemExit as end:
+        sys.stdout.flush()
+        if stdout.error is None or isinstance(stdout.error, BrokenPipeError):
+            raise
+        print(f"checksame: cannot write to standard output: {stdout.error.strerror}", file=sys.stderr)
+        sys.exit(end.code or 2)

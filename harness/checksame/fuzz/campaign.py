@@ -80,13 +80,15 @@ class Campaign:
         return Source(space, bool(info.abilities - {"out"}), "capture" in info.abilities, steps)
 
     def run(self) -> Summary:
-        """Draw and check cases until the budget is spent. Ctrl-C ends it early, and keeps what was found."""
+        """Draw and check cases until the budget is spent. An interruption or error keeps the findings."""
         summary, self._start = self.summary, time.monotonic()
         try:
             self._explore()
-        except KeyboardInterrupt:
-            summary.cut_short = "interrupted"
-            summary.error = f"interrupted after {count(summary.examples, 'example')}"
+        except (KeyboardInterrupt, ChecksameError) as error:
+            if isinstance(error, ChecksameError) and not (summary.groups or self._shrinker or self._waiting):
+                raise
+            summary.cut_short = str(error) if isinstance(error, ChecksameError) else "interrupted"
+            summary.error = f"{summary.cut_short} after {count(summary.examples, 'example')}"
             for finding in [*([self._shrinker.best] if self._shrinker else []), *self._waiting]:
                 if not self._group_of(finding):
                     summary.groups.append(Group(finding, summary.examples, self._elapsed()))

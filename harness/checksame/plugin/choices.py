@@ -45,9 +45,9 @@ def add_options(group: pytest.OptionGroup) -> None:
     )
     add("case", "A named case, group, file or folder, in place of all named cases.", "cases", **several)
     add("profile", "quick (the default; repeatable) or nightly.", type=str.lower, choices=PROFILES)
-    add("require", "A missing GPU or backend is a failure, not a skip.", action="store_true")
+    add("require", "Fail on a missing GPU or backend, or one that declines most cases.", action="store_true")
     add("device", "cpu, cuda or cuda:N. By default, a GPU for each xdist worker.", metavar="DEVICE")
-    add("strict", "Fail undeclared lower precision.", action="store_true")
+    add("strict", "Fail what is otherwise only noted, such as lower precision.", action="store_true")
     add(
         "in-process",
         "No worker process: for debuggers. Crashes and hangs are not caught.",

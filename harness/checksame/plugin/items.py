@@ -21,6 +21,7 @@ from checksame.problem.named import Selected
 from checksame.report.findings import again, finding_json, finding_lines, label
 from checksame.report.fuzz.terminal import FuzzReport
 from checksame.report.text import printable
+from checksame.running.conclusion import Coverage
 from checksame.running.runner import Runner
 
 PROPERTIES = ("output", *FUZZED, "steps")
@@ -48,7 +49,15 @@ class _Test(pytest.Item):
 
     def runtest(self) -> None:
         self._record = self.stash[RECORD] = Record(
-            backend=self._backend, device="", seed=None, compared=0, unchecked={}, findings=[], files={}
+            backend=self._backend,
+            device="",
+            seed=None,
+            compared=0,
+            declined={},
+            tolerated=[],
+            unchecked={},
+            findings=[],
+            files={},
         )
         require_gpu_unless_optional(self._choices)
         try:
@@ -98,10 +107,14 @@ class CaseTest(_Test):
         except ChecksameError as error:
             raise UnavailableError(str(error)) from None
         (result,) = runner.run(case).results.values()
+        coverage = Coverage()
+        coverage.add(case, result)
+        self._record["declined"] = dict(coverage.reasons.get("declined", {}))
+        self._record["tolerated"] = [m.tolerated for m in result.measures.values() if m.tolerated]
         self._record["compared"] = int(result.outcome in ("pass", "fail"))
         self._record["unchecked"] = dict.fromkeys(result.measures, "") | result.skipped
         if result.outcome == "unavailable":
-            raise UnavailableError(f"backend {result.backend} is unavailable: {result.reason}")
+            raise ChecksameError(f"{result.backend} could not run: {result.reason}")
         if result.outcome == "unsupported":
             self._skip(f"unsupported: {result.reason}")
         if finding := result.finding:
@@ -122,6 +135,8 @@ class FuzzTest(_Test):
         files, (tally,) = self._record["files"], summary.tallies.values()
         report = FuzzReport(runner, summary, write=lambda path, data: files.update({path.name: data}))
         report.save_new_findings(self._choices.save)
+        self._record["declined"] = dict(tally.coverage.reasons.get("declined", {}))
+        self._record["tolerated"] = list(tally.tolerated)
         self._record["compared"] = tally.outcomes["pass"] + tally.outcomes["fail"]
         self._record["unchecked"] = dict.fromkeys(tally.applied, "") | tally.never_applied
         self.user_properties += [("seed", summary.seed), ("examples", summary.examples)]
@@ -132,9 +147,13 @@ class FuzzTest(_Test):
             failures.append("\n".join(lines := report.group_lines(group)))
             self._note(group.finding, lines, report.files[group.finding])
         if summary.cut_short == "interrupted":
+            if not failures:
+                raise KeyboardInterrupt
             self.session.shouldstop = "interrupted"
         if failures:
             pytest.fail("\n\n".join(failures), pytrace=False)
+        if tally.coverage.unavailable:
+            raise ChecksameError(summary.error)
         if not tally.outcomes["pass"] and summary.known:
             pytest.xfail(printable(f"known: {next(iter(summary.known.values())).known}"))
         self._skip_if_idle(tally)

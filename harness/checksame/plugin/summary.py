@@ -8,7 +8,7 @@ import pytest
 
 from checksame.errors import ChecksameError
 from checksame.plugin.choices import Choices
-from checksame.report.files import Verdict, write_bytes, write_json
+from checksame.report.files import Verdict, remove_stale, write_bytes, write_json
 from checksame.report.text import printable
 
 
@@ -19,6 +19,8 @@ class Record(TypedDict):
     device: str
     seed: int | None
     compared: int  # cases that passed or failed
+    declined: dict[str, int]  # cases inside the contract that it declined, by reason
+    tolerated: list[str]  # departures that only a strict run fails
     unchecked: dict[str, str]  # by check: why it did not apply; empty if it did
     findings: list[dict[str, Any]]  # as in the JSON report, with their `lines`
     files: dict[str, bytes]  # to save, by name
@@ -34,6 +36,10 @@ class Summary:
         self._tests: list[dict[str, Any]] = []
         self._findings: dict[tuple[str, ...], dict[str, Any]] = {}
         self._errors: list[str] = []
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        if (path := self._choices.get("json")) and not session.config.getoption("collectonly"):
+            remove_stale(self._choices.working_folder / path)
 
     def pytest_report_header(self) -> str:
         return f"checksame: profile {self._choices.profile}, seed {self._choices.seed}"
@@ -74,6 +80,9 @@ class Summary:
             compared[record["backend"]] += record["compared"]
         return compared
 
+    def _declined(self, backend: str) -> Counter[str]:
+        return sum((Counter(r["declined"]) for r in self._records if r["backend"] == backend), Counter[str]())
+
     def _listed(self, known: bool) -> list[dict[str, Any]]:
         return [found for found in self._findings.values() if ("title" in found) == known]
 
@@ -83,6 +92,15 @@ class Summary:
         idle = [name for name, number in self._compared().items() if not number]
         if self._choices.get("require") and (idle or not self._records):
             self._errors.append(f"nothing was compared on {', '.join(idle) or 'any backend'}")
+        for backend, compared in self._compared().items():
+            declined = self._declined(backend)
+            if declined.total() > compared and (self._choices.get("require") or self._choices.get("strict")):
+                self._errors.append(
+                    f"{backend} declined {declined.total()} of {declined.total() + compared} cases "
+                    f"inside its own contract, most often with: {declined.most_common(1)[0][0]}"
+                )
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED and not self._errors:
+            self._errors.append("interrupted")
         if path := self._choices.get("json"):
             try:
                 write_json(self._choices.working_folder / path, self._verdict(), self._json())
@@ -133,6 +151,10 @@ class Summary:
         applied = {check for check, why in reasons if not why}
         never = {check: why for check, why in reasons if check not in applied}
         lines = [f"{backend}: {compared} case{'s' * (compared > 1)} compared on {devices}"]
+        if declined := self._declined(backend).total():
+            lines.append(f"  declined inside its contract: {declined}")
+        tolerated = dict.fromkeys(note for record in records for note in record["tolerated"])
+        lines += [f"  note: {note}; --checksame-strict fails that" for note in tolerated]
         return lines + [f"  not checked: {check} ({why})" for check, why in never.items()]
 
 

@@ -1,5 +1,6 @@
 """A Batch: the paged tensors of a case, in each of the forms that kernels take."""
 
+import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ _ROW_PADDING = 16  # elements after each head of a padded q; keeps 16-byte align
 class Batch:
     """What a kernel is given. Names and meanings are flashinfer's; index tensors are int32, on the device.
 
-    A batch owns its memory, so a kernel that writes to its inputs cannot change what the reference reads.
+    A batch holds only copies, so nothing that a kernel reaches through it is read by the reference.
     With `appended=False` the cache still lacks each request's last `queries` tokens (`k_new`, `v_new`),
     though the page table already counts them. A step of a server brings its own `host` table and the
     `cache` that outlives it, and nothing is stored. Each feature adds its own attributes, such as `causal`.
@@ -41,8 +42,8 @@ class Batch:
         host: Placement | None = None,
         cache: Cache | None = None,
     ) -> None:
-        self._tokens = tokens = tokens or Tokens.generate(case, device)
-        self.case, self.device = case, tokens.q.device
+        self._tokens = tokens = copy.deepcopy(tokens) if tokens else Tokens.generate(case, device)
+        self.case, self.device = copy.copy(case), tokens.q.device
         self.q_heads, self.kv_heads = case.q_heads, case.kv_heads
         self.qk_dim, self.v_dim = case.qk_dim, case.v_dim
         self.dtype, self.kv_dtype = DTYPES[case.dtype], tokens.k.dtype
@@ -50,12 +51,12 @@ class Batch:
         self.page_size, self.layout, self.layer = case.page_size, case.layout, case.layer
         self.sm_scale = case.scale
         arguments = case.attention.arguments(case.shape, self.device)
-        vars(self).update(arguments)
+        vars(self).update({name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()})
         self.max_qo_len, self.max_kv_len = max(case.qo_lens), max(case.kv_lens)
         self.sinks = None if tokens.sinks is None else tokens.sinks.clone()
         self._feature_tensors = [name for name in arguments if isinstance(getattr(self, name), Tensor)]
 
-        self.host = host = host or place(case)  # the same table as numpy arrays; read only
+        self.host = host = copy.deepcopy(host or place(case))  # the same table as numpy arrays
         table = [host.qo_indptr, host.kv_indptr, host.kv_indices, host.kv_last_page_len, host.kv_lens]
         more = [host.block_table, offsets(host.kv_lens), host.batch_indices, host.positions]
         moved = upload([*table, *more, host.key_page, host.key_slot], np.int32, self.device)
@@ -147,7 +148,7 @@ class Batch:
 
     def refill(self, tokens: Tokens) -> None:
         """Put other queries, keys and values into the same memory."""
-        self._tokens = tokens
+        self._tokens = copy.deepcopy(tokens)
         self.set_queries(tokens.q)
         self._store_live()
         for allocation, run in zip(self._allocations, self._runs_of_pages(), strict=False):

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +33,14 @@ def write_bytes(path: Path, data: bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise ChecksameError(f"cannot write {path}: {error.strerror}") from error
+
+
+def remove_stale(*paths: Path | None) -> None:
+    """Remove the reports of an earlier run. Devices and pipes stay, as does a file that /dev/stdout is."""
+    for path in filter(None, paths):
+        with suppress(OSError):
+            if path.is_file() and path.absolute().parts[1] not in ("dev", "proc"):
+                path.resolve().unlink()
 
 
 def write_json(path: Path, verdict: Verdict, fields: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from checksame.errors import ChecksameError
-from checksame.report.files import Verdict, write_text
+from checksame.report.files import Verdict, remove_stale, write_text
 from checksame.report.text import printable
 
 
@@ -28,10 +28,11 @@ def write_page(path: Path, template: str, verdict: Verdict, headline: str, **val
 @contextmanager
 def page_on_error(path: Path | None) -> Iterator[None]:
     """So that the page of an earlier run is not taken for this one's."""
+    remove_stale(path)
     try:
         yield
-    except ChecksameError as error:
+    except (ChecksameError, KeyboardInterrupt) as error:
         if path is not None:
             with suppress(ChecksameError):
-                write_page(path, "page.html", "error", str(error))
+                write_page(path, "page.html", "error", str(error) or "interrupted")
         raise

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 CONTEXT = multiprocessing.get_context("forkserver")
+WORKER_NAME = "checksame-worker"
 
 
 def warm_up() -> None:
@@ -24,7 +25,7 @@ def warm_up() -> None:
 def start(target: Callable[..., None], *arguments: Any) -> BaseProcess:
     """Start a process. It does not import the caller's main script, so that needs no `__main__` guard."""
     warm_up()
-    process = CONTEXT.Process(target=target, args=arguments, daemon=True)
+    process = CONTEXT.Process(target=target, name=WORKER_NAME, args=arguments, daemon=True)
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         process.start()

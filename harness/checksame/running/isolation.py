@@ -20,6 +20,7 @@ from checksame.running.worker import Worker, WorkerLost
 from checksame.running.worker_main import Link, picklable
 
 _T = TypeVar("_T")
+_LEAST_LOAD_SECONDS = 120.0  # for starting the GPU and the backends, imports and compiling aside
 
 
 class IsolatedRunner(Runner):
@@ -38,6 +39,7 @@ class IsolatedRunner(Runner):
         self._worker: Worker | None = None
         self._spare: Worker | None = None
         self._options: dict[str, Any] = {}
+        self._load_timeout = timeout
         super().__init__(backends, device, strict=strict, known=known, also=also)
         self.timeout = timeout
 
@@ -52,7 +54,7 @@ class IsolatedRunner(Runner):
 
     def _loaded(self, worker: Worker) -> Setup:
         try:
-            setup: Setup = worker.receive(float("inf"))
+            setup: Setup = worker.receive(max(self._load_timeout, _LEAST_LOAD_SECONDS))
         except BaseException as error:
             self.close()
             if isinstance(error, WorkerLost):
@@ -108,7 +110,7 @@ class IsolatedRunner(Runner):
         except BaseException:  # after Ctrl-C too: its answer would be taken for the next one
             self._drop_worker()
             raise
-        self.slowest_call = max(self.slowest_call, worker.slowest_call)
+        self.slowest_call = max(self.slowest_call, worker.watchdog.slowest_call)
         culprit = worker.last_backend if lost_the_gpu else 0
         if lost_the_gpu:
             self._drop_worker()
@@ -207,9 +209,11 @@ def wait_for_any(runners: Iterable[IsolatedRunner]) -> None:
 
 def _serve(options: dict[str, Any], link: Link) -> Iterator[Any]:
     """Runs in the worker. Yields the Setup, then (value, whether the GPU is lost) for each request."""
+    link.note_call("loading", backend=0)
     runner = Runner(**options)
+    link.note_call(None, backend=0)
     for number, info in enumerate(runner.backends, start=1):
-        runner.backend(info.name).on_call = partial(link.note_call, backend=number)
+        runner.backend(info.name).on_call = partial(link.note_call, backend=number, name=info.name)
     backends = [replace(info, contract=_picklable_contract(info.contract)) for info in runner.backends]
     yield replace(runner.setup, backends=backends)
     while True:

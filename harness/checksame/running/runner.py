@@ -18,6 +18,7 @@ from checksame.problem import Case
 from checksame.problem.memory import has_vast_pool, is_out_of_memory
 from checksame.problem.size import memory_free, memory_needed, require_room
 from checksame.running.attempt import attempt
+from checksame.running.exit_guard import exit_guard
 from checksame.running.known import KnownFault, load_faults
 from checksame.running.signatures import signatures_of
 from checksame.running.triage import explained, match_known
@@ -66,7 +67,8 @@ class Runner:
 
     def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str]) -> Setup:
         device = choose_device(wanted)
-        roster = resolve(backends, device, also)
+        with exit_guard():
+            roster = resolve(backends, device, also)
         self._backends = {backend.name: backend for backend in roster.backends}
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         return Setup(device, name, memory_free(device), list(map(_info, roster.backends)), roster.unavailable)
@@ -104,7 +106,8 @@ class Runner:
         results: dict[str, Result] = {}
         chosen = [b for name, b in self._backends.items() if only is None or name in only]
         try:
-            ran = self._run(case, chosen, results, differences, explain, witness)
+            with exit_guard():
+                ran = self._run(case, chosen, results, differences, explain, witness)
         except Exception as error:  # others may be using the GPU too
             if witness or not is_out_of_memory(error):
                 raise

@@ -8,22 +8,19 @@ import os
 import re
 import signal
 import tempfile
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Literal
 
 from checksame.running import forking
-from checksame.running.worker_main import Link, Status, kernel_place, main
+from checksame.running.watchdog import Status, Watchdog
+from checksame.running.worker_main import Link, kernel_place, main
 
 _POLL_SECONDS = 0.1
-_LONGEST_GAP = 1.0  # between two polls; nothing is known of what the worker did in a longer one
-_LONGEST_COMPILE = 1800.0
-_STALE_SAMPLE = 120.0  # a compiler that holds the GIL stops the samples, and so may a hang just after it
 
 
 class WorkerLost(Exception):
@@ -44,12 +41,13 @@ class Worker:
         self._pipe, other_end = forking.CONTEXT.Pipe()
         handle, self._log = tempfile.mkstemp(prefix="checksame-", suffix=".log")
         os.close(handle)
-        self._process = forking.start(main, other_end, self._status, self._log, dict(os.environ), job)
+        # Nothing is sent on the lifeline. The worker dies when it closes, however this process ends.
+        lifeline = forking.CONTEXT.Pipe(duplex=False)
+        arguments = (other_end, lifeline[0], self._status, self._log, dict(os.environ), job)
+        self._process = forking.start(main, *arguments)
         other_end.close()
-        self.slowest_call = 0.0  # seconds, without compiling; accurate to a poll or two
-        self._call, self._polled_at = -1, time.monotonic()
-        self._running = self._compiling = 0.0  # seconds of that call
-        self.close = weakref.finalize(self, _end, self._process, self._log)
+        self.watchdog = Watchdog(self._status, self._process.pid or 0)
+        self.close = weakref.finalize(self, _end, self._process, lifeline, self._log)
 
     @property
     def last_backend(self) -> int:
@@ -63,17 +61,7 @@ class Worker:
         """Return whether `receive` would end at once. Poll often: the polls time each call of a kernel."""
         if self._pipe.poll() or not self._process.is_alive():  # its own children may hold the pipe open
             return True
-        status, now = self._status, time.monotonic()
-        passed, self._polled_at = min(now - self._polled_at, _LONGEST_GAP), now
-        compiling = status.compiling_at and now - status.compiling_at < _STALE_SAMPLE
-        if status.calls != self._call or not status.step:
-            self._call, self._running, self._compiling = status.calls, 0.0, 0.0
-        elif compiling and self._compiling < _LONGEST_COMPILE:
-            self._running, self._compiling = 0.0, self._compiling + passed
-        else:
-            self._running += passed
-        self.slowest_call = max(self.slowest_call, self._running)
-        return self._running > timeout
+        return self.watchdog.is_overdue(timeout)
 
     @staticmethod
     def wait_for_any(workers: Iterable["Worker"]) -> None:
@@ -85,7 +73,9 @@ class Worker:
         while not self.ready(timeout):
             self.wait_for_any([self])
         if not self._pipe.poll():
-            raise self._hang(timeout) if self._process.is_alive() else self._death()
+            if not self._process.is_alive():
+                raise self._death()
+            raise WorkerLost(self.watchdog.describe_hang(timeout), "hang", self.last_backend)
         try:
             message = self._pipe.recv()
         except (EOFError, OSError):
@@ -93,12 +83,6 @@ class Worker:
         if isinstance(message, Exception):
             raise message
         return message
-
-    def _hang(self, timeout: float) -> WorkerLost:
-        status = self._status
-        place = f" ({status.place.decode(errors='replace')})" if status.place else ""
-        message = f"{status.step.decode()} gave no result within {timeout:.3g} s{place}"
-        return WorkerLost(message, "hang", status.backend)
 
     def _death(self) -> WorkerLost:
         self._process.join(10)
@@ -108,7 +92,7 @@ class Worker:
         if place := kernel_place([(file, int(line)) for file, line in frames]):
             how += f" ({place})"
         message = f"the process {how}"
-        if step:
+        if step and self.last_backend:
             message = f"in {step}, {message}"
         elif self._status.backend:
             message += " after the kernel had returned"
@@ -127,8 +111,13 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def _end(process: BaseProcess, log: str) -> None:
-    if process.is_alive():
+def _end(process: BaseProcess, lifeline: tuple[Connection, Connection], log: str) -> None:
+    """Kill a worker and the processes that it started."""
+    lifeline[1].close()
+    if process.is_alive() and process.pid:
+        with suppress(OSError):  # it may not have its own group yet
+            os.killpg(process.pid, signal.SIGKILL)
         process.kill()
     process.join(10)
+    lifeline[0].close()
     Path(log).unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """The inside of a worker process: runs a job, sends what it yields, and shows which call is under way."""
 
-import ctypes
 import faulthandler
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -15,40 +15,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from checksame.compilers import is_compiling_code
 from checksame.errors import ChecksameError, UnavailableError
+from checksame.running.streams import tolerate_write_errors
+from checksame.running.watchdog import Status
 
-# A call with one of these in its Python stack is compiling or loading, which is no hang.
-_COMPILERS = (
-    *(
-        "/subprocess.py",
-        "/filelock/",
-        "<frozen importlib",
-        "/checksame_kernels/runtime/build.py",
-        "/cpp_extension.py",
-    ),
-    *("/triton/compiler/", "/triton/runtime/autotuner.py", "/flashinfer/jit/", "/tvm_ffi/cpp/", "/nvrtc"),
-    *("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py", "/numba/core/compiler.py"),
-    *(
-        "/cupy/cuda/compiler.py",
-        "/cutlass/base_dsl/compiler.py",
-        "/tilelang/engine/",
-        "/jax/_src/compiler.py",
-    ),
-)
 _NOT_THE_KERNEL = (str(Path(__file__).parents[1]), os.path.dirname(os.__file__), "site-packages", "<")
 _SAMPLE_SECONDS = 0.2
-
-
-class Status(ctypes.Structure):
-    """What the worker is doing. It lies in shared memory, so the parent can read it after a crash."""
-
-    _fields_ = (
-        ("backend", ctypes.c_int),  # the number, from 1, of the backend that was called last
-        ("step", ctypes.c_char * 32),  # the call under way; empty between calls
-        ("calls", ctypes.c_long),
-        ("compiling_at", ctypes.c_double),  # when a sample of this call's stack last showed a compiler
-        ("place", ctypes.c_char * 256),  # file and line of the kernel's own code at the last sample
-    )
 
 
 class Link:
@@ -61,26 +34,29 @@ class Link:
         """Wait for what the parent passes to `Worker.send`."""
         return self._pipe.recv()
 
-    def note_call(self, step: str | None, backend: int = 1) -> None:
+    def note_call(self, step: str | None, backend: int = 1, name: str = "") -> None:
         """Say that a call into a kernel begins, or with None that it has ended. The parent times each."""
         status = self._status
         status.calls += 1
         status.backend, status.compiling_at, status.place = backend, 0.0, b""
+        status.name = name.encode(errors="replace")[-127:]
         status.step = (step or "").encode()
 
 
 def main(
     pipe: Connection,
+    lifeline: Connection,
     status: Status,
     log: str,
     environment: dict[str, str],
     job: Callable[[Link], Iterator[Any]],
 ) -> None:
     """Send each value that `job` yields; then None, or the exception that ended it."""
+    _die_with_parent(lifeline)
+    tolerate_write_errors()  # or a kernel that prints would fail
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.current_process().daemon = False  # a kernel's compiler may have processes of its own
-    signal.signal(signal.SIGINT, lambda *_: None)  # the parent handles Ctrl-C
     threading.Thread(target=_sample_stack, args=(status, threading.get_ident()), daemon=True).start()
     with open(log, "w") as crashes, suppress(BrokenPipeError):
         faulthandler.enable(crashes, all_threads=False)
@@ -108,14 +84,30 @@ def kernel_place(frames: list[tuple[str, int]]) -> str:
     return next((f"{Path(file).name}:{line}" for file, line in own), "")
 
 
+def _die_with_parent(lifeline: Connection) -> None:
+    """Have the system kill this process and its children when the parent's end of `lifeline` closes.
+
+    That works even if the parent is killed while a kernel holds the GIL. The new session also keeps Ctrl-C
+    from reaching the kernel: the parent handles it.
+    """
+    os.setsid()
+    with suppress(OSError, AttributeError):  # only Linux has F_SETSIG; elsewhere `_sample_stack` does this
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def _sample_stack(status: Status, main_thread: int) -> None:
-    parent = multiprocessing.parent_process()
+    """Keep noting where the kernel is, and whether it is compiling or has just imported a module."""
+    parent, modules = multiprocessing.parent_process(), len(sys.modules)
     while parent and parent.is_alive():
         time.sleep(_SAMPLE_SECONDS)
+        importing, modules = len(sys.modules) != modules, len(sys.modules)
         if status.step:
             stack = traceback.walk_stack(sys._current_frames()[main_thread])
             frames = [(frame.f_code.co_filename, line) for frame, line in stack]
-            compiling = any(part in file for file, _ in frames for part in _COMPILERS)
+            importing = importing and any(file.startswith("<frozen importlib") for file, _ in frames)
+            compiling = importing or any(is_compiling_code(file) for file, _ in frames)
             status.compiling_at = time.monotonic() if compiling else 0.0
             status.place = kernel_place(frames).encode(errors="replace")[:255]
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)

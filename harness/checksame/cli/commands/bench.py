@@ -1,6 +1,5 @@
 """checksame bench"""
 
-import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import typer
 from checksame.bench.results import Benchmark, Job, Starting
 from checksame.bench.study import FULL, NAME, SMALL, TILES, Study
 from checksame.bench.supervisor import run_benchmark
-from checksame.cli.exits import errors_reported, exit_with
+from checksame.cli.exits import errors_reported, exit_with, termination_as_interrupt
 from checksame.cli.options import (
     REPORTS,
     RUNNING,
@@ -103,11 +102,10 @@ def _measure(job: Job) -> tuple[Benchmark, Study | None]:
             raise ChecksameError(f"{NAME} is a study with shapes of its own: run it alone")
         study = SMALL if (job.device or "").lower().startswith("cpu") else FULL
         job = replace(job, shapes=study.shapes(), defaults=tuple(TILES))
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a time limit keeps the results too
     try:
-        return run_benchmark(job, _show_progress), study
+        with termination_as_interrupt():
+            return run_benchmark(job, _show_progress), study
     finally:
-        signal.signal(signal.SIGTERM, previous)
         _show_progress(None)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from checksame.cli.defaults import with_settings
-from checksame.cli.exits import errors_reported
+from checksame.cli.exits import errors_reported, termination_as_interrupt
 from checksame.cli.options import (
     JUDGING,
     TIMEOUT,
@@ -58,7 +58,11 @@ def check(
     html: Html = None,
 ) -> None:
     """Check backends against the float64 reference on named cases or case files."""
-    with errors_reported(json_path, {"findings": []}, junit_path), page_on_error(html):
+    with (
+        errors_reported(json_path, {"findings": []}, junit_path),
+        page_on_error(html),
+        termination_as_interrupt(not in_process),
+    ):
         warm_up(in_process or list_only)
         from checksame.backends.registry import choose_device
         from checksame.problem.describe import describe

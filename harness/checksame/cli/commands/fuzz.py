@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from checksame.cli.defaults import with_settings
-from checksame.cli.exits import errors_reported
+from checksame.cli.exits import errors_reported, termination_as_interrupt
 from checksame.cli.options import (
     REPORTS,
     RUNNING,
@@ -82,7 +82,11 @@ def fuzz(
     html: Html = None,
 ) -> None:
     """Draw page layouts, check backends on them, and shrink and save what fails."""
-    with errors_reported(json_path, {"findings": []}, junit_path), page_on_error(html):
+    with (
+        errors_reported(json_path, {"findings": []}, junit_path),
+        page_on_error(html),
+        termination_as_interrupt(not in_process),
+    ):
         for flag, value in (("--time", time), ("--max-keys", max_keys)):
             if value is not None and not value > 0:
                 raise ChecksameError(f"{flag} must be positive, not {value}")

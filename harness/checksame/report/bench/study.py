@@ -55,7 +55,7 @@ def _times(benchmark: Benchmark, study: Study) -> list[str]:
         read, written = _megabytes(shape.kv_bytes + shape.row_bytes), _megabytes(shape.row_bytes)
         rows.append((shape.name, "(floor)", floor, "", "", read, "", written))
         best = min(times_on(benchmark, shape).values(), default=0.0)
-        served = [timing for timing in benchmark.on(work) if timing.status != "unsupported"]
+        served = [timing for timing in benchmark.on(work) if timing.status in ("pass", "fail")]
         rows += [_row(t, best, work.bytes, study.tiles.get(t.backend), shape) for t in served]
     return aligned([_HEADINGS, *rows], text_columns=2)
 

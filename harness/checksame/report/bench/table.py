@@ -60,7 +60,7 @@ def _times(benchmark: Benchmark) -> list[str]:
     rows: list[Sequence[str]] = []
     for work in benchmark.works:
         rows.append((work.shape, "(floor)", f"{benchmark.machine.floor_us(work):.1f}"))
-        rows += [_row(benchmark, work, t) for t in benchmark.on(work) if t.status != "unsupported"]
+        rows += [_row(benchmark, work, t) for t in benchmark.on(work) if t.status in ("pass", "fail")]
     return aligned([_HEADINGS, *rows], text_columns=2)
 
 
@@ -103,7 +103,7 @@ def _notes(benchmark: Benchmark) -> list[str]:
         notes.append("* timed outside a CUDA graph, so with the host's share of each call")
     declined: dict[tuple[str, str], list[str]] = {}
     for timing in benchmark.timings:
-        if timing.status == "unsupported":
+        if timing.status in ("unsupported", "unavailable"):
             declined.setdefault((timing.backend, timing.message), []).append(timing.shape)
     for (backend, reason), shapes in declined.items():
         where = shapes[0] if len(shapes) == 1 else f"{len(shapes)} shapes"
