@@ -57,14 +57,29 @@ ON_A_CPU = ("torch", "triton", "checksame")
 EMULATED = ("decode-plain", "decode-views", "decode-sinks", "decode-fp8-out", "decode-pointers", "mla-decode")
 
 
-def pairs():
-    for name, entry in BUILT_IN.items():
-        declared = load_target(entry.target).declare(**entry.options)
-        for case in (case for case in CASES if not declared.refusal(case)):
-            if name in ON_A_CPU and (name != "checksame" or case.name in EMULATED):
-                yield pytest.param("cpu", name, case, id=f"cpu-{name}-{case.name}")
-            if entry.default:
-                yield pytest.param("cuda", name, case, id=f"cuda-{name}-{case.name}", marks=pytest.mark.gpu)
+def declared_cases(name):
+    declared = load_target(BUILT_IN[name].target).declare(**BUILT_IN[name].options)
+    return [case for case in CASES if not declared.refusal(case)]
+
+
+def cases_on(device, name):
+    return [c for c in declared_cases(name) if (device, name) != ("cpu", "checksame") or c.name in EMULATED]
+
+
+def on_each_device():
+    on_a_gpu = [name for name, entry in BUILT_IN.items() if entry.default]
+    return [
+        *(pytest.param("cpu", name) for name in ON_A_CPU),
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in on_a_gpu),
+    ]
+
+
+def each_case():
+    return [
+        pytest.param(*where.values, case, id="-".join([*where.values, case.name]), marks=where.marks)
+        for where in on_each_device()
+        for case in cases_on(*where.values)
+    ]
 
 
 @cache
@@ -72,28 +87,49 @@ def roster_of(device, name):
     return load_all({name: BUILT_IN[name]}, choose_device(device))
 
 
-def serving(device, name, case):
+def backend_on(device, name):
     roster = roster_of(device, name)
     if not roster.backends:
         pytest.skip(roster.unavailable[name])
-    if reason := roster.backends[0].contract.refusal(case):
-        pytest.skip(reason)
     return roster.backends[0]
 
 
-@pytest.mark.parametrize(("device", "name", "case"), list(pairs()))
-def test_an_adapter_gives_the_reference_in_the_form_that_it_declares(device, name, case):
-    backend = serving(device, name, case)
-    tokens, contract = Tokens.generate(case, backend.device), backend.contract
+@cache
+def attempt(backend, case):
+    """Return the tokens, the batch and the result; or, as a string, why the backend declined."""
+    if reason := backend.contract.refusal(case):
+        return reason
+    tokens = Tokens.generate(case, backend.device)
     appends = backend.has("append") and all(r.queries <= r.keys for r in case.requests)
     batch = Batch(case, tokens=tokens, appended=not appends)
     try:
         if appends:
             backend.append(batch)
         backend.plan(batch)
-        result = backend.run(batch)
+        return tokens, batch, backend.run(batch)
     except Unsupported as reason:
-        pytest.skip(str(reason))
+        return str(reason)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_an_adapter_declares_some_of_these_cases(name):
+    assert declared_cases(name)
+
+
+@pytest.mark.parametrize(("device", "name"), on_each_device())
+def test_an_adapter_serves_most_of_what_it_declares(device, name):
+    """The test below skips a declined case, so alone it would pass an adapter that declines everything."""
+    backend, cases = backend_on(device, name), cases_on(device, name)
+    declined = {case.name: why for case in cases if isinstance(why := attempt(backend, case), str)}
+    assert len(declined) < len(cases) / 2, declined
+
+
+@pytest.mark.parametrize(("device", "name", "case"), each_case())
+def test_an_adapter_gives_the_reference_in_the_form_that_it_declares(device, name, case):
+    backend = backend_on(device, name)
+    if isinstance(outcome := attempt(backend, case), str):
+        pytest.skip(outcome)
+    (tokens, batch, result), contract = outcome, backend.contract
 
     for stored, whole in zip(batch.cache_memory(), Batch(case, tokens=tokens).cache_memory(), strict=True):
         assert torch.equal(bits(stored), bits(whole))
@@ -108,5 +144,5 @@ def test_an_adapter_gives_the_reference_in_the_form_that_it_declares(device, nam
 @pytest.mark.gpu
 def test_flashinfer_is_not_accused_where_it_refuses_to_merge_dim_192():
     case = Case((Request(1, 129),), q_heads=1, head_dim=192)
-    serving("cuda", "flashinfer-fa2", case)
+    backend_on("cuda", "flashinfer-fa2")
     assert not Runner(["flashinfer-fa2"], "cuda").run(case).with_outcome("fail")
