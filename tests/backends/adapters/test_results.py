@@ -46,6 +46,7 @@ def case_of(name, lengths, **fields):
 CASES = [
     *(case_of(f"decode-{name}", DECODE, **fields) for name, fields in OPTIONS.items()),
     *(case_of(f"prefill-{name}", PREFILL, **fields) for name, fields in OPTIONS.items()),
+    case_of("prefill-large-pages", PREFILL, page_size=256),
     case_of("decode-no-keys", [(1, 0), (1, 9)]),
     case_of("prefill-empty-rows", [(9, 4), (0, 5), (2, 0)]),
     case_of("mla-decode", DECODE, **MLA),
