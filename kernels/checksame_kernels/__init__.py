@@ -3,7 +3,7 @@
 from checksame_kernels import compat
 from checksame_kernels.errors import BuildError, CapacityError, LaunchError, PageTableError, PlanError
 from checksame_kernels.families.settings import HEAD_DIMS, Rope
-from checksame_kernels.ops.append import append_kv, append_mla
+from checksame_kernels.ops.append import append_kv, append_kv_slots, append_mla, append_mla_slots
 from checksame_kernels.ops.merging import merge
 from checksame_kernels.ops.mla import MlaAttention
 from checksame_kernels.ops.paged import PagedAttention
@@ -11,9 +11,9 @@ from checksame_kernels.ops.pools import PointerPages
 from checksame_kernels.ops.rope import apply_rope
 from checksame_kernels.planning.capacity import Capacity
 from checksame_kernels.planning.page_table import PageTable
-from checksame_kernels.planning.validation import validate
+from checksame_kernels.planning.validation import slot_mapping, validate
 from checksame_kernels.runtime.chips import unavailable_reason
-from checksame_kernels.runtime.launch import EmulatedGraph
+from checksame_kernels.runtime.emulated_graph import EmulatedGraph
 
 __all__ = [
     "HEAD_DIMS",
@@ -30,9 +30,12 @@ __all__ = [
     "PointerPages",
     "Rope",
     "append_kv",
+    "append_kv_slots",
     "append_mla",
+    "append_mla_slots",
     "apply_rope",
     "merge",
+    "slot_mapping",
     "unavailable_reason",
     "validate",
 ]

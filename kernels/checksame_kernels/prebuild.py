@@ -1,26 +1,38 @@
-"""Builds kernels ahead, with or without a GPU: `python -m checksame_kernels.prebuild --arch sm_90a`."""
+"""Builds kernels ahead, with or without a GPU, so that they later load on a machine without compilers.
+
+    python -m checksame_kernels.prebuild --arch sm_90a --dtype bf16 --head-dim 128 --option fp8-cache
+
+They go to CHECKSAME_CACHE, or else to ~/.cache/checksame. Most flags may be repeated.
+"""
 
 import argparse
 import itertools
 import os
 import re
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import torch
 
 from checksame_kernels.errors import BuildError
+from checksame_kernels.families.registry import FAMILIES, KERNEL_CHOICES
 from checksame_kernels.families.settings import HEAD_DIMS, Operands, Settings
 from checksame_kernels.ops.append import append_kernel
 from checksame_kernels.ops.merging import BATCHES, merge_kernel
 from checksame_kernels.ops.mla import mla_operands
 from checksame_kernels.ops.rope import rope_kernel
+from checksame_kernels.planning.planner import planner_build
 from checksame_kernels.planning.routing import every_variant
-from checksame_kernels.runtime.arguments import FP8, HALF_DTYPES
-from checksame_kernels.runtime.build import HOST, Specialisation, build_kernel, build_planner
+from checksame_kernels.runtime.arguments import FP8
+from checksame_kernels.runtime.build import HOST, Specialisation, build_kernel
 from checksame_kernels.runtime.chips import EMULATED, Chip
+from checksame_kernels.runtime.launcher import launcher_build
 
-# Each head dim, dtype and compiled feature at least once.
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+DIMS = {str(qk) if qk == v else f"{qk}/{v}": (qk, v) for qk, v in HEAD_DIMS} | {"mla": None}
+OPTIONS = ("fp8-cache", "rope", "masks", "soft-cap", "fp8-out")  # all that selects another build
+
+# Each head dim, each dtype and each option of `Operands` at least once.
 SAMPLE = (
     Operands(torch.float16, 64, 64),
     Operands(torch.bfloat16, 128, 128),
@@ -31,72 +43,109 @@ SAMPLE = (
 )
 
 
+def operands_for(dtypes: Collection[str], dims: Collection[str], options: Collection[str]) -> list[Operands]:
+    """Returns every combination of the named dtypes and dims, with and without each option."""
+    switches = list(itertools.product(*(_settings_of(option, options) for option in OPTIONS[:3])))
+    operands = []
+    for dtype, sizes in itertools.product(map(DTYPES.__getitem__, dtypes), map(DIMS.get, dims)):
+        operands += (
+            [Operands(dtype, *sizes, False, *each) for each in switches] if sizes else [mla_operands(dtype)]
+        )
+    return operands
+
+
 def operands_of(extent: str) -> list[Operands]:
-    if extent == "sample":
-        return list(SAMPLE)
-    flags = (False, True) if extent == "all" else (False,)
-    combinations = itertools.product(HALF_DTYPES, HEAD_DIMS, flags, flags, flags)
-    paged = [Operands(dtype, *dims, False, *options) for dtype, dims, *options in combinations]
-    return paged + [mla_operands(dtype) for dtype in HALF_DTYPES]
+    return (
+        list(SAMPLE) if extent == "sample" else operands_for(DTYPES, DIMS, OPTIONS if extent == "all" else ())
+    )
 
 
-def _plans(operands: Operands, extent: str) -> list[Settings]:
-    """Hopper has builds for a soft cap, an fp8 output, and pages that are too small for bulk copies."""
-    plain = Settings(operands, 1, 1, 16, False, True, 1.0, operands.dtype, False, "auto")
-    caps, outs = ((0.0, 1.0), (operands.dtype, FP8)) if extent == "all" else ((0.0,), (operands.dtype,))
-    return [
-        replace(plain, page_size=size, logits_soft_cap=cap, out_dtype=out)
-        for size, cap, out in itertools.product((1, 16), caps, outs)
-    ]
+def attention_kernels(
+    chip: Chip, operands: Sequence[Operands], options: Collection[str], families: Collection[str]
+) -> Iterator[Specialisation]:
+    """Yields, with repeats, what plans for these operands could load: with TMA (pages of 16) and without."""
+    switches = (_settings_of(option, options) for option in OPTIONS[3:])
+    for each, page_size, family, cap, fp8_out in itertools.product(operands, (1, 16), families, *switches):
+        out_dtype = FP8 if fp8_out else each.dtype
+        settings = Settings(each, 1, 1, page_size, False, True, 1.0, out_dtype, False, family, -1, float(cap))
+        if not any(known.name == family and known.obstacle(settings, chip) for known in FAMILIES):
+            for variant in every_variant(settings, chip):
+                yield from variant.specialisations()
 
 
-def kernels_for(chip: Chip, extent: str) -> list[Specialisation]:
-    variants = [
-        variant
-        for each in operands_of(extent)
-        for plan in _plans(each, extent)
-        for variant in every_variant(plan, chip)
-    ]
-    attention = list(dict.fromkeys(kernel for variant in variants for kernel in variant.specialisations()))
-    dtypes = HALF_DTYPES[:1] if extent == "sample" else HALF_DTYPES
-    merges = [merge_kernel(dtype, parts) for dtype in dtypes for parts in BATCHES]
-    return attention + merges + [make(dtype) for make in (append_kernel, rope_kernel) for dtype in dtypes]
+def small_kernels(dtypes: Collection[torch.dtype]) -> list[Specialisation]:
+    """Returns append, RoPE and merge. The last two also take fp32."""
+    with_fp32 = (*dtypes, torch.float32)
+    merges = [merge_kernel(dtype, parts) for dtype in with_fp32 for parts in BATCHES]
+    return [*merges, *map(append_kernel, dtypes), *map(rope_kernel, with_fp32)]
+
+
+def _settings_of(option: str, options: Collection[str]) -> tuple[bool, ...]:
+    return (False, True) if option in options else (False,)
 
 
 def _chip(arch: str) -> Chip:
     if arch == HOST:
         return EMULATED
-    if not (match := re.fullmatch(r"sm_(\d+)(\d)a?", arch)):
-        raise argparse.ArgumentTypeError(f"expected {HOST} or a name such as sm_80, not {arch!r}")
+    if not (match := re.fullmatch(r"sm_(\d+)(\d)a?", arch)) or int(match[1]) < 8:
+        raise argparse.ArgumentTypeError(f"expected {HOST}, or sm_80 or a later one, not {arch!r}")
     return Chip.of((int(match[1]), int(match[2])), multiprocessors=2)
 
 
 def _build(chip: Chip, kernel: Specialisation) -> str:
-    log = build_kernel(kernel, chip.arch).with_suffix(".log").read_text(encoding="utf-8")
-    usage = ", ".join(re.findall(r"\d+ (?:registers|bytes spill stores)", log))
+    log = build_kernel(kernel, chip.arch).with_suffix(".log")
+    said = log.read_text(encoding="utf-8") if log.exists() else ""
+    usage = ", ".join(re.findall(r"\d+ (?:registers|bytes spill stores)", said))
     settings = " ".join(str(value) for _, value in kernel.defines)
     return f"{chip.arch} {kernel.source} {settings}: {usage or 'built'}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arch", action="append", type=_chip, required=True, help="sm_80, sm_90a, host, ...")
-    parser.add_argument(
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--arch", action="append", type=_chip, required=True, help="sm_80, sm_90a, ..., or host to emulate")
+    add("--dtype", action="append", choices=DTYPES, help="of the queries; both by default")
+    add("--head-dim", action="append", choices=DIMS, help="all by default")
+    add("--option", action="append", choices=OPTIONS, help="built with and without it, in every combination")
+    add("--kernel", action="append", choices=KERNEL_CHOICES, help="as given to plan; auto by default")
+    add(
         "--extent",
         choices=("sample", "plain", "all"),
-        default="sample",
-        help="plain: every dtype and head dim; all: with fp8, fused RoPE and soft caps too",
+        help="sample: one of each kind, if nothing else is chosen; plain: no options; all: all options",
     )
-    options = parser.parse_args()
-    jobs = [(chip, kernel) for chip in options.arch for kernel in kernels_for(chip, options.extent)]
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    chosen = parser.parse_args(arguments)
+    narrowed = chosen.dtype or chosen.head_dim or chosen.option
+    if narrowed and chosen.extent == "sample":
+        parser.error("--extent sample is a fixed list; it takes no --dtype, --head-dim or --option")
+    options = chosen.option or (OPTIONS if chosen.extent == "all" else ())
+    if narrowed or chosen.extent in ("plain", "all"):
+        operands = operands_for(chosen.dtype or DTYPES, chosen.head_dim or DIMS, options)
+    else:
+        operands = list(SAMPLE)
+    small = small_kernels(dict.fromkeys(each.dtype for each in operands))
+    jobs = dict.fromkeys(
+        (chip, kernel)
+        for chip in chosen.arch
+        for kernel in (*attention_kernels(chip, operands, options, chosen.kernel or ["auto"]), *small)
+    )
+    pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            planner = pool.submit(build_planner)
-            for line in pool.map(lambda job: _build(*job), jobs):
-                print(line, flush=True)
-            planner.result()
+        libraries = [pool.submit(build.built) for build in (planner_build(), launcher_build())]
+        for line in pool.map(lambda job: _build(*job), jobs):
+            print(line, flush=True)
+        for library in libraries:
+            library.result()
     except BuildError as error:
         parser.exit(2, f"{error}\n")
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 if __name__ == "__main__":

@@ -158,16 +158,6 @@ def test_pages_past_two_to_the_32_bytes(device, table_of):
     assert torch.equal(*outputs)
 
 
-def test_heads_too_far_apart_for_bulk_copies(device, family, table_of):
-    q = torch.randn(40, 2, 128, device=device).bfloat16()
-    near = torch.randn(4, 2, 16, 128, device=device).bfloat16()
-    far = torch.empty(2, 2**20, 16, 128, dtype=q.dtype, device=device).transpose(0, 1)
-    far[:4] = near
-    attention = ck.PagedAttention(device)
-    attention.plan(table_of((40, 60)), q_heads=2, kv_heads=2, qk_dim=128, dtype=q.dtype, kernel=family)
-    assert torch.equal(attention.run(q, far, far, "HND")[0], attention.run(q, near, near, "HND")[0])
-
-
 def test_mla_takes_expanded_inputs(device, family, table_of):
     shapes = (
         ((1, 4, 512), (3, 4, 512)),

@@ -100,3 +100,67 @@ def test_merging_empty_parts_gives_an_empty_row(device):
     )
     assert not out.any()
     assert lse.item() == -math.inf
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_a_captured_append_follows_its_slot_mapping_and_skips_padding(device, layout, dtype):
+    _, k, v = normal(6, 3, 2, 64, device=device).unbind(1)
+    pool = torch.full((5, 2, 3, 2, 64), 9, dtype=k.dtype, device=device)
+    expected, slots = pool.clone(), torch.full((5, 2), -1, dtype=dtype, device=device)[:, 0]
+    arguments = (k, v, slots, pool if layout == "NHD" else pool.transpose(2, 3), None, layout)
+    ck.append_kv_slots(*arguments)
+    graph = torch.cuda.CUDAGraph() if pool.is_cuda else ck.EmulatedGraph()
+    with torch.cuda.graph(graph) if pool.is_cuda else graph:
+        ck.append_kv_slots(*arguments)
+    for mapping in ([14, -1, 0, 15, 7], [-7, 3, 2**31 - 1, 14, -1]):  # the pool has 15 slots
+        slots.copy_(torch.tensor(mapping))
+        graph.replay()
+        for token, slot in enumerate(mapping):
+            if 0 <= slot < 15:
+                expected[slot // 3, :, slot % 3] = torch.stack([k[token], v[token]])
+        assert torch.equal(pool, expected)
+
+
+def test_a_tables_slot_mapping_appends_as_the_table_does(device, table_of):
+    table = table_of((3, 6), (0, 2), (4, 4), page_size=4)
+    slots = ck.slot_mapping(table)
+    assert slots.tolist() == [3, 4, 5, 12, 13, 14, 15]
+    k, v, rows = (
+        normal(7, 2, 192, device=device),
+        normal(7, 2, 128, device=device),
+        normal(7, 576, device=device),
+    )
+    stored = []
+    for places, kv, mla in (
+        (table, ck.append_kv, ck.append_mla),
+        (slots.to(device), ck.append_kv_slots, ck.append_mla_slots),
+    ):
+        pools = [torch.zeros(4, 4, 2, dim, device=device).to(FP8) for dim in (192, 128)]
+        latent = rows.new_zeros(4, 4, 576)
+        kv(k, v, places, *pools, k_scale=0.3, v_scale=2.0)
+        mla(*rows.split([512, 64], -1), places, *latent.split([512, 64], -1))
+        stored.append([each.view(torch.uint8) for each in (*pools, latent)])
+    assert all(map(torch.equal, *stored))
+    assert all(each.any() for each in stored[0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"slot_mapping": torch.zeros(4, dtype=torch.int64)}, "4 slots, but k has 3 tokens"),
+        ({"slot_mapping": torch.zeros(3)}, "the dtype of slot_mapping is torch.float32"),
+        ({"slot_mapping": torch.zeros(3, dtype=torch.int64, device="meta")}, "slot_mapping is on meta"),
+        ({"slot_mapping": [0, 1, 2]}, "slot_mapping is a list"),
+        (
+            {"v_cache": normal(2, 8, 1, 64)},
+            r"v_cache has shape \[2, 8, 1, 64\]; expected \[pages=2, page_size=4",
+        ),
+        ({"k_cache": ck.PointerPages(normal(1, 2, 1, 4, 64), 0), "v_cache": None}, "use append_kv"),
+    ],
+)
+def test_an_append_to_slots_names_a_bad_argument(changes, message):
+    rows, pool = normal(3, 1, 64), normal(2, 4, 1, 64)
+    good = {"k": rows, "v": rows, "slot_mapping": torch.arange(3), "k_cache": pool, "v_cache": pool.clone()}
+    with pytest.raises(ValueError, match=message):
+        ck.append_kv_slots(**good | changes)

@@ -76,7 +76,7 @@ def test_a_captured_wrapper_plans_every_batch_within_its_capacity(family, kind, 
         return model.wrapper._plan.schedule.workspace_bytes
 
     plan((1, 30))
-    assert model.wrapper._workspace.numel() <= 64 << 20
+    assert model.wrapper._buffers.workspace.numel() <= 64 << 20
     model.capture(tokens=256)
     batches = ([(1, 2049)] * 200, [(4, 33_000)] * 12, [(4, 6145)] * 64, [(128, 9000)] * 2, [(1, 400_000)])
     assert max(plan(*requests) for requests in batches) > 0
@@ -86,7 +86,9 @@ def test_a_captured_wrapper_plans_every_batch_within_its_capacity(family, kind, 
 def test_a_replay_uses_the_workspace_that_its_capture_took(device, family, table_of, kind):
     model = Model(kind, device, family, capacity=CAPACITY)
     model.plan(table_of((1, 30)), splits=128)
-    model.wrapper._workspace = model.wrapper._workspace[:16]  # as on a chip whose own reserve is too small
+    model.wrapper._buffers.workspace = model.wrapper._buffers.workspace[
+        :16
+    ]  # as on a chip whose own reserve is too small
     graph, out, _ = model.capture()
     model.plan(table_of((2, 1000)), splits=128)
     graph.replay()

@@ -6,7 +6,7 @@ from numbers import Integral
 
 import torch
 
-from checksame_kernels.runtime.arguments import FP8, check_choice, check_finite
+from checksame_kernels.runtime.arguments import FP8, check_finite
 from checksame_kernels.runtime.params import AttentionParams, Divisor, Paging, Rotation
 
 HEAD_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256), (192, 128))  # (QK, V)
@@ -79,9 +79,6 @@ class Settings:
     window_left: int = -1
     logits_soft_cap: float = 0.0
     rope: Rope | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("kernel", self.kernel, ("auto", "sm80", "sm90"))
 
     @property
     def group(self) -> int:

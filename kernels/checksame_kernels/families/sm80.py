@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from checksame_kernels.families.settings import Operands
-from checksame_kernels.families.variants import MEMORY_RATE, Costs, Variant
+from checksame_kernels.families.settings import Operands, Settings
+from checksame_kernels.families.variants import MEMORY_RATE, Costs, Family, Variant
 from checksame_kernels.runtime.arguments import ELEMENT_NAMES
 from checksame_kernels.runtime.build import Specialisation
 from checksame_kernels.runtime.chips import Chip
@@ -92,3 +92,11 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
     return Variant(
         kernel, tile.rows, tile.keys, tile.resident * chip.multiprocessors, costs, resident=tile.resident
     )
+
+
+def _variants(settings: Settings, chip: Chip) -> list[Variant]:
+    fitting = (variant_for(settings.operands, rows, chip) for rows in (NARROW_ROWS, WIDE_ROWS))
+    return [variant for variant in fitting if variant]
+
+
+FAMILY = Family("sm80", _variants)

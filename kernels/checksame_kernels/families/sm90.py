@@ -1,15 +1,15 @@
 """The Hopper kernels of csrc/sm90: which problems they serve, their tiles, and their launch."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from checksame_kernels.families import tensor_maps
 from checksame_kernels.families.settings import MLA_LATENT_DIM, MLA_ROPE_DIM, Operands, Settings
-from checksame_kernels.families.variants import MEMORY_RATE, Costs, Order, Run, Variant
+from checksame_kernels.families.variants import MEMORY_RATE, Costs, Family, Order, Run, Variant
 from checksame_kernels.runtime.arguments import ELEMENT_NAMES, FP8
 from checksame_kernels.runtime.build import HOST, Specialisation
 from checksame_kernels.runtime.chips import HOPPER, Chip
-from checksame_kernels.runtime.launch import Kernel
+from checksame_kernels.runtime.launch import Kernel, Launch
 from checksame_kernels.runtime.params import HopperParams
 
 _THREADS = 384
@@ -30,35 +30,44 @@ class HopperVariant(Variant):
     def specialisations(self) -> list[Specialisation]:
         return [self.kernel, self.merge]
 
-    def launch(self, kernels: list[Kernel], run: Run) -> None:
-        attention, merge = kernels
-        pools = (run.params.k, run.params.v)
-        if self.box_keys and not all(tensor_maps.reaches(pool, run.settings.kv_heads) for pool in pools):
-            defines = tuple((dict(self.kernel.defines) | {"BULK_COPIES": 0}).items())
-            chunked = replace(self, kernel=replace(self.kernel, defines=defines), box_keys=0)
-            chunked.launch(chunked.load(run.device), run)  # the same tile, so the plan holds
-            return
-        attention.launch(min(run.tickets, self.workers), self._params(run))
-        if run.has_splits:
-            blocks = min(run.tickets * _MERGE_SLICES, 5 * self.workers)
-            merge.launch(blocks, run.params, overlapping=True)
+    def grids(self, tickets: int, has_splits: bool) -> tuple[int, int]:
+        return min(tickets, self.workers), min(tickets * _MERGE_SLICES, 5 * self.workers) * has_splits
 
-    def _params(self, run: Run) -> HopperParams:
-        plain, settings, operands = run.params, run.settings, run.settings.operands
-        params = HopperParams(attention=plain, block_rows=self.rows)
+    def launches(self, kernels: list[Kernel], run: Run) -> list[Launch]:
+        """The persistent attention kernel, then the split-KV merge as a programmatic dependent launch."""
+        (plain,) = super().launches(kernels, run)
+        params = HopperParams(attention=run.params, block_rows=self.rows)
+        bindings = {f"attention.{path}": name for path, name in plain.bindings.items()}
+        maps = self._set_tensor_maps(params, run)
+        for name in maps:  # a map's addresses and size change with what it describes
+            followed = {"address": f"{name}.data", "spare_address": "plan"}
+            if name.startswith("q"):
+                followed["axes.1.size"] = "tokens"
+            bindings |= {
+                f"{name}.{own}": run.bindings[path] for own, path in followed.items() if run.bindings
+            }
+        return [
+            Launch(kernels[0], params, bindings, "blocks", maps),
+            Launch(kernels[1], run.params, plain.bindings, "merge_blocks", overlapping=True),
+        ]
+
+    def _set_tensor_maps(self, params: HopperParams, run: Run) -> list[str]:
+        """Returns the names of the maps that the kernel uses."""
+        settings, operands, maps = run.settings, run.settings.operands, {}
         dims = (MLA_LATENT_DIM, MLA_ROPE_DIM) if operands.mla else (operands.qk_dim, operands.v_dim)
         pages = (run.pool_pages, settings.page_size, settings.kv_heads)
         for dim, pool, rows in zip(dims, ("k", "v"), ("q", "q_pe"), strict=True):
             if self.box_keys:
-                keys = tensor_maps.of_pool(getattr(plain, pool), *pages, dim, self.box_keys)
-                setattr(params, pool, tensor_maps.encode(keys, run.device, plain.plan))
+                maps[pool], units = tensor_maps.of_pool(getattr(run.params, pool), *pages, dim, self.box_keys)
+                setattr(params, f"{pool}_units", units)
                 params.log2_box_keys = self.box_keys.bit_length() - 1
             if operands.mla:
-                queries = tensor_maps.of_queries(
-                    getattr(plain, rows), run.tokens, settings.q_heads, dim, _MLA_ROWS
-                )
-                setattr(params, rows, tensor_maps.encode(queries, run.device, plain.plan))
-        return params
+                queries = getattr(run.params, rows)
+                maps[rows] = tensor_maps.of_queries(queries, run.tokens, settings.q_heads, dim, _MLA_ROWS)
+        for name, tensor_map in maps.items():
+            tensor_map.spare_address = run.params.plan
+            setattr(params, name, tensor_map)
+        return list(maps)
 
 
 def obstacle(settings: Settings, chip: Chip) -> str | None:
@@ -162,3 +171,12 @@ def _costs(operands: Operands, chip: Chip, rows: int, keys: int) -> Costs:
         merge_split=100.0,
         merge_spread_row=2 * 4 * operands.v_dim / _L2_RATE,
     )
+
+
+FAMILY = Family(
+    "sm90",
+    lambda settings, chip: [variant_for(settings, chip)],
+    obstacle,
+    archs=(HOPPER,),
+    always_fastest=lambda settings: settings.operands.mla,
+)

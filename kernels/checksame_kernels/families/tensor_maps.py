@@ -1,75 +1,48 @@
-"""Describes pools and queries to Hopper's copy engine. Elements are 16 bits, and boxes 64 channels wide."""
+"""Lays out the TMA tensor maps of KV pools and of MLA's queries. The launcher encodes them for each call."""
 
-import ctypes
-from ctypes import c_uint32, c_uint64, c_void_p
-from functools import lru_cache
-from typing import NamedTuple
+import math
 
-import torch
+from checksame_kernels.runtime.params import MapUnits, Pool, Rows, TensorMap
 
-from checksame_kernels.runtime import driver
-from checksame_kernels.runtime.params import Pool, Rows, TensorMap
-
-_BOX_CHANNELS, _MAX_DIM = 64, 512
-_UINT16, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _ZERO_FILL = 1, 0, 3, 2, 0  # the driver's enumerations
-_ROW_AXIS = 1 << 30
+_ROW_AXIS = 1 << 30  # kRowAxis of csrc/sm90/ptx.cuh
+_MAX_COORDINATE = 2**31 - 1
 
 Axis = tuple[int, int, int]  # size, stride in bytes, size of a box
 
 
-class Geometry(NamedTuple):
-    address: int
-    channels: int
-    axes: tuple[Axis, ...]  # after the channels
+def of_pool(
+    pool: Pool, pages: int, page_size: int, heads: int, dim: int, box_keys: int
+) -> tuple[TensorMap, MapUnits]:
+    """Returns a map with the axes channel, row, shift, wrap and page, which csrc/sm90/boxes.cuh explains.
 
-
-def reaches(pool: Pool, heads: int) -> bool:
-    """Whether a map can describe the pool. A head is a part of the channel, which has 32 bits."""
-    return (heads - 1) * pool.head_stride // 2 + _MAX_DIM < 2**31 and pool.slot_stride < 2**64 // _ROW_AXIS
-
-
-def of_pool(pool: Pool, pages: int, page_size: int, heads: int, dim: int, box_keys: int) -> Geometry:
-    """The axes are channel (over all heads), row, shift, wrap and page; see csrc/sm90/boxes.cuh."""
-    channels = (heads - 1) * pool.head_stride // 2 + dim
+    A map has at most five axes, so the head is a part of the channel. Where heads lie too far apart for a
+    32-bit channel, it is a part of the page instead, which then counts in a common unit of both strides.
+    """
+    channels, page_stride = (heads - 1) * pool.head_stride // 2 + dim, pool.page_stride
+    units = (pool.head_stride // 2, 1, 0)
+    if channels > _MAX_COORDINATE:
+        channels, page_stride = dim, math.gcd(pool.page_stride, pool.head_stride)
+        units = (0, pool.page_stride // page_stride, pool.head_stride // page_stride)
+        pages = (pages - 1) * units[1] + (heads - 1) * units[2] + 1
+    if pages > _MAX_COORDINATE or pool.slot_stride >= 2**64 // _ROW_AXIS:
+        raise ValueError(
+            f"the cache's pages, slots and heads lie {pool.page_stride}, {pool.slot_stride} and "
+            f'{pool.head_stride} bytes apart, which no tensor map can describe: plan with kernel="sm80"'
+        )
     axes = (
         (_ROW_AXIS, pool.slot_stride, box_keys),
         (page_size + 1, pool.slot_stride, 1),
         (_ROW_AXIS + 1, 2**64 // _ROW_AXIS - pool.slot_stride, 1),
-        (max(pages, 1), pool.page_stride, 1),
+        (max(pages, 1), page_stride, 1),
     )
-    return Geometry(pool.data, channels, axes)
+    return _map(pool.data, channels, *axes), MapUnits(*units)
 
 
-def of_queries(q: Rows, tokens: int, heads: int, dim: int, box_rows: int) -> Geometry:
-    """The axes are channel, head and token. A box holds as many whole queries as fit, or a part of one."""
-    axes = (
-        (heads, q.head_stride, min(heads, box_rows)),
-        (max(tokens, 1), q.token_stride, box_rows // heads or 1),
-    )
-    return Geometry(q.data, dim, axes)
+def of_queries(q: Rows, tokens: int, heads: int, dim: int, box_rows: int) -> TensorMap:
+    """Returns a map with the axes channel, head and token. A box holds whole queries, or a part of one."""
+    head_axis = (heads, q.head_stride, min(heads, box_rows))
+    return _map(q.data, dim, head_axis, (tokens, q.token_stride, box_rows // heads or 1))
 
 
-@lru_cache(maxsize=1024)
-def encode(geometry: Geometry, device: torch.device, mapped: int) -> TensorMap:
-    """`mapped` is any valid address, for an empty tensor: even a box of zeros touches the map's."""
-    address, channels, axes = geometry._replace(address=geometry.address or mapped)
-    if device.type == "cpu":  # the MapAxes of csrc/host/hopper.h
-        padded = (*axes, (1, 0, 1), (1, 0, 1))[:4]
-        return TensorMap((address, channels, *(number for axis in padded for number in axis)))
-
-    sizes, strides, box = zip(*axes, strict=True)
-    strides = tuple(stride if size > 1 else 16 for size, stride in zip(sizes, strides, strict=True))
-    rank = 1 + len(axes)
-    room = ctypes.create_string_buffer(2 * ctypes.sizeof(TensorMap))
-    aligned = TensorMap.from_buffer(room, -ctypes.addressof(room) % 64)
-    with driver.on_device(device):
-        driver.call(
-            "cuTensorMapEncodeTiled",
-            *(ctypes.byref(aligned), _UINT16, rank, c_void_p(address)),
-            *((c_uint64 * rank)(channels, *sizes), (c_uint64 * rank)(*strides)),
-            *((c_uint32 * rank)(_BOX_CHANNELS, *box), (c_uint32 * rank)(*[1] * rank)),
-            *(_NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _ZERO_FILL),
-        )
-    # The driver may set this bit, which only suits a dense tensor; CUTLASS clears it too.
-    aligned.opaque[1] &= ~(1 << 21)
-    return aligned
+def _map(address: int, channels: int, *axes: Axis) -> TensorMap:
+    return TensorMap(address, channels, (*axes, (1, 0, 1), (1, 0, 1))[:4], len(axes))

@@ -1,22 +1,26 @@
-"""An attention kernel as the planner and the wrappers see it: its tile, its costs, and how to launch it."""
+"""What a kernel family tells the planner and the wrappers: its tiles, their costs, and how to launch them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import torch
 
 from checksame_kernels.families.settings import Settings
 from checksame_kernels.runtime.build import Specialisation
-from checksame_kernels.runtime.launch import Kernel, load
+from checksame_kernels.runtime.chips import Chip
+from checksame_kernels.runtime.launch import Kernel, Launch, load, prepare
 from checksame_kernels.runtime.params import AttentionParams
 
-# An H100's share of device memory for each multiprocessor, in bytes a nanosecond. The cost models use that
-# chip's rates everywhere: only their ratios matter.
+# An H100's memory bandwidth for each multiprocessor, in bytes a nanosecond. The cost models use that chip's
+# rates everywhere: only their ratios matter.
 MEMORY_RATE = 23.0
+
+GRIDS = ("blocks", "merge_blocks")  # the arguments of a launch that `Variant.grids` gives
 
 
 class Order(IntEnum):
-    """See csrc/planner/job.h."""
+    """How the planner orders work items; see csrc/planner/job.h."""
 
     LONGEST_FIRST = 0
     BLENDED = 1
@@ -25,7 +29,7 @@ class Order(IntEnum):
 
 @dataclass(frozen=True)
 class Costs:
-    """In nanoseconds; see csrc/planner/job.h."""
+    """The cost model's times, in nanoseconds; csrc/planner/job.h explains each."""
 
     launch: float
     step: float
@@ -41,25 +45,33 @@ class Costs:
 
 @dataclass(frozen=True)
 class Run:
+    """The checked arguments of an attention call.
+
+    `bindings` names the fields of `params`, and "tokens", to which each launch adds an argument of its own.
+    """
+
     device: torch.device
     params: AttentionParams
     settings: Settings
     tokens: int  # rows of q
     pool_pages: int
-    tickets: int  # work items x KV heads; under capture, as many as later plans should find blocks for
-    has_splits: bool  # under capture, whether later plans may have
+    tickets: int = 0  # work items x KV heads
+    has_splits: bool = False
+    bindings: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Variant:
+    """One tile shape of an attention kernel."""
+
     kernel: Specialisation
-    rows: int
-    keys: int
-    workers: int  # tiles that run at once
+    rows: int  # of queries x heads in a tile
+    keys: int  # in a tile
+    workers: int  # blocks that run at once
     costs: Costs
     order: Order = Order.LONGEST_FIRST
     one_query: bool = False  # a tile must not span two queries
-    resident: int = 1  # workers on a multiprocessor
+    resident: int = 1  # blocks on a multiprocessor
 
     @property
     def name(self) -> str:
@@ -71,5 +83,26 @@ class Variant:
     def load(self, device: torch.device) -> list[Kernel]:
         return [load(kernel, device) for kernel in self.specialisations()]
 
+    def grids(self, tickets: int, has_splits: bool) -> tuple[int, int]:
+        """Returns the blocks of the attention kernel, and of a separate split-KV merge if it has one."""
+        return tickets, 0
+
+    def launches(self, kernels: list[Kernel], run: Run) -> list[Launch]:
+        """Describes the launches of a call. `kernels` is what `load` returned."""
+        bindings = {path: name for path, name in run.bindings.items() if path != "tokens"}
+        return [Launch(kernels[0], run.params, bindings, "blocks")]
+
     def launch(self, kernels: list[Kernel], run: Run) -> None:
-        kernels[0].launch(run.tickets, run.params)
+        """Launches a run without bindings, whose `params` hold whole addresses."""
+        prepare(run.device, GRIDS, *self.launches(kernels, run))(*self.grids(run.tickets, run.has_splits))
+
+
+@dataclass(frozen=True)
+class Family:
+    """The kernels for one generation of GPUs. To add one, list it in `families.registry.FAMILIES`."""
+
+    name: str  # for `plan(kernel=...)`, and the folder in csrc
+    variants: Callable[[Settings, Chip], list[Variant]]  # from narrow to wide
+    obstacle: Callable[[Settings, Chip], str | None] = lambda *_: None  # why it cannot serve a plan
+    archs: tuple[str, ...] | None = None  # where `kernel="auto"` considers it; None for everywhere
+    always_fastest: Callable[[Settings], bool] = lambda _: False  # so earlier families need no estimate

@@ -2,13 +2,16 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from checksame_kernels.families.settings import Operands, Settings
-from checksame_kernels.ops.pools import MLA_LATENT_DIM, MLA_ROPE_DIM, mla_pools
-from checksame_kernels.ops.wrapper import Wrapper
+from checksame_kernels.families.settings import MLA_LATENT_DIM, MLA_ROPE_DIM, Operands, Settings
+from checksame_kernels.ops.library import define, outside_graphs
+from checksame_kernels.ops.pools import mla_pools
+from checksame_kernels.ops.wrapper import WRAPPERS, Wrapper
 from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.page_table import PageTable
 from checksame_kernels.runtime.arguments import HALF_DTYPES, check_choice, check_count, check_finite
+from checksame_kernels.runtime.launcher import launcher
 
 
 def mla_operands(dtype: torch.dtype) -> Operands:
@@ -16,6 +19,9 @@ def mla_operands(dtype: torch.dtype) -> Operands:
 
 
 class MlaAttention(Wrapper):
+    """MLA over a paged cache: `plan` once for a batch, then `run` for each layer."""
+
+    @outside_graphs
     def plan(
         self,
         table: PageTable,
@@ -57,14 +63,34 @@ class MlaAttention(Wrapper):
         out: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Gives the output `[tokens, heads, 512]` and the base-e LSE `[tokens, heads]`.
+        """Returns the output `[tokens, heads, 512]` and the base-e LSE `[tokens, heads]`.
 
         The queries are `[tokens, heads, 512 or 64]`, the caches `[pages, page_size, 512 or 64]`; either pair
         may be views of one tensor.
         """
-        plan = self._current_plan()
-        params = plan.settings.params()
-        params.q = self._query_rows("q_nope", q_nope, MLA_LATENT_DIM)
-        params.q_pe = self._query_rows("q_pe", q_pe, MLA_ROPE_DIM, len(q_nope))
-        pools = mla_pools(ckv, k_pe, plan.table, plan.settings.operands.dtype, self.device)
-        return self._run(params, pools, len(q_nope), out, lse)
+        if is_compiling():
+            out, lse = self._outputs(q_nope.shape[0], out, lse)
+            _OPERATOR(self._handle, q_nope, q_pe, ckv, k_pe, out, lse)
+            return out, lse
+        key, tokens = launcher().describe(b"0000", q_nope, q_pe, out, lse, ckv, k_pe)
+        if (run := self._find_run(key, tokens)) is None:
+            plan = self._current_plan()
+            params = plan.settings.params()
+            params.q = self._query_rows("q_nope", q_nope, MLA_LATENT_DIM)
+            params.q_pe = self._query_rows("q_pe", q_pe, MLA_ROPE_DIM, len(q_nope))
+            pools = mla_pools(ckv, k_pe, plan.table, plan.settings.operands.dtype, self.device)
+            run = self._prepare_run(params, {"q_pe.data": "extra"}, pools, len(q_nope), out, lse)
+            plan.runs.keep(key, run)
+        return self._launch(run, (q_nope, q_pe, ckv, k_pe), tokens, out, lse)
+
+
+def _run_operator(wrapper: int, *tensors: Tensor) -> None:
+    *inputs, out, lse = tensors
+    WRAPPERS[wrapper].run(*inputs, out=out, lse=lse)
+
+
+_OPERATOR = define(
+    "mla_attention(SymInt wrapper, Tensor q_nope, Tensor q_pe, Tensor ckv, Tensor k_pe, "
+    "Tensor(a!) out, Tensor(b!) lse) -> ()",
+    _run_operator,
+)

@@ -1,13 +1,16 @@
 """Paged attention: prefill, decode, and batches that mix them."""
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from checksame_kernels.families.settings import HEAD_DIMS, Operands, Rope, Settings, check_rope
+from checksame_kernels.ops.library import define, outside_graphs
 from checksame_kernels.ops.pools import CacheShape, PointerPages, kv_pools
-from checksame_kernels.ops.wrapper import Wrapper
+from checksame_kernels.ops.wrapper import WRAPPERS, PreparedRun, Wrapper
 from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.page_table import PageTable
 from checksame_kernels.planning.structs import MAX_KEYS
@@ -19,9 +22,13 @@ from checksame_kernels.runtime.arguments import (
     check_finite,
     check_tensor,
 )
+from checksame_kernels.runtime.launcher import launcher
 
 
 class PagedAttention(Wrapper):
+    """Attention over a paged KV cache: `plan` once for a batch, then `run` for each layer."""
+
+    @outside_graphs
     def plan(
         self,
         table: PageTable,
@@ -64,9 +71,8 @@ class PagedAttention(Wrapper):
         masks = Masks(window_right, chunk_size, spans, clamp_spans, tree_parents, custom_mask, alibi_slopes)
         causal = bool(causal) and custom_mask is None
         # A graph that holds the general-mask kernel serves plans without masks too.
-        general_masks = masks.in_use(causal) or bool(
-            self._captured and self._captured.settings.operands.general_masks
-        )
+        captured = self._buffers.captured
+        general_masks = masks.in_use(causal) or bool(captured and captured.settings.operands.general_masks)
         shape = (q_heads, kv_heads, qk_dim, qk_dim if v_dim is None else v_dim)
         storage = (dtype, kv_dtype or dtype, out_dtype or dtype, host.page_size, host.by_address)
         options = (
@@ -99,11 +105,52 @@ class PagedAttention(Wrapper):
         out: Tensor | None = None,
         lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Gives the output `[tokens, q_heads, v_dim]` and the base-e LSE `[tokens, q_heads]`.
+        """Returns the output `[tokens, q_heads, v_dim]` and the base-e LSE `[tokens, q_heads]`.
 
-        Without `v_cache`, `k_cache` holds both as `[pages, 2, ...]`. It never synchronises, and given `out`
-        and `lse` it allocates nothing. A row that sees no key gives 0 and -inf.
+        Without `v_cache`, `k_cache` holds both as `[pages, 2, ...]`. It never synchronises or compiles, and
+        given `out` and `lse` it allocates nothing. A row that sees no key gives 0 and -inf.
         """
+        cache, layer = (k_cache.page, k_cache.layer) if isinstance(k_cache, PointerPages) else (k_cache, None)
+        if is_compiling():
+            out, lse = self._outputs(q.shape[0], out, lse)
+            _OPERATOR(
+                self._handle, q, cache, layer, v_cache, layout, sinks, k_scale, v_scale, out_scale, out, lse
+            )
+            return out, lse
+        key, tokens = launcher().describe(
+            b"000",
+            q,
+            out,
+            lse,
+            cache,
+            v_cache,
+            sinks,
+            cache is k_cache,
+            layer,
+            layout,
+            k_scale,
+            v_scale,
+            out_scale,
+        )
+        if (run := self._find_run(key, tokens)) is None:
+            run = self._check_run(q, k_cache, v_cache, layout, sinks, k_scale, v_scale, out_scale, out, lse)
+            self._current_plan().runs.keep(key, run)
+        return self._launch(run, (q, sinks, cache, v_cache), tokens, out, lse)
+
+    def _check_run(
+        self,
+        q: Tensor,
+        k_cache: Tensor | PointerPages,
+        v_cache: Tensor | None,
+        layout: str,
+        sinks: Tensor | None,
+        k_scale: float,
+        v_scale: float,
+        out_scale: float,
+        out: Tensor | None,
+        lse: Tensor | None,
+    ) -> PreparedRun:
+        """Checks the arguments of `run`, and prepares the launch for all others of their layout."""
         plan = self._current_plan()
         settings, operands = plan.settings, plan.settings.operands
         for name, scale in (("k_scale", k_scale), ("v_scale", v_scale), ("out_scale", out_scale)):
@@ -120,13 +167,13 @@ class PagedAttention(Wrapper):
             check_tensor("sinks", sinks, {"q_heads": settings.q_heads}, [torch.float32], self.device)
             if not sinks.is_contiguous():
                 raise ValueError(f"sinks has the stride {sinks.stride(0)}; it must be dense")
-            params.sinks = sinks.data_ptr()
         dtypes = [FP8 if operands.fp8_cache else operands.dtype]
         shape = CacheShape(settings.kv_heads, operands.qk_dim, operands.v_dim, dtypes, self.device)
-        return self._run(params, kv_pools(k_cache, v_cache, layout, plan.table, shape), len(q), out, lse)
+        pools = kv_pools(k_cache, v_cache, layout, plan.table, shape)
+        return self._prepare_run(params, {"sinks": "extra"}, pools, len(q), out, lse)
 
 
-@lru_cache(maxsize=256, typed=True)  # a server plans with the same ones at every step
+@lru_cache(maxsize=256, typed=True)  # a server plans with the same arguments at every step
 def _settings(
     q_heads: int,
     kv_heads: int,
@@ -146,6 +193,7 @@ def _settings(
     kernel: str,
     general_masks: bool,
 ) -> Settings:
+    """Checks the arguments of `plan`."""
     check_count("q_heads", q_heads)
     check_count("kv_heads", kv_heads)
     if q_heads % kv_heads:
@@ -185,3 +233,19 @@ def _settings(
         logits_soft_cap=logits_soft_cap,
         rope=rope,
     )
+
+
+def _run_operator(wrapper: int, q: Tensor, cache: Tensor, layer: int | None, *arguments: Any) -> None:
+    """With a `layer`, `cache` is a pointer page."""
+    v_cache, layout, *rest = arguments
+    keywords = dict(zip(("sinks", "k_scale", "v_scale", "out_scale", "out", "lse"), rest, strict=True))
+    WRAPPERS[wrapper].run(
+        q, cache if layer is None else PointerPages(cache, layer), v_cache, layout, **keywords
+    )
+
+
+_OPERATOR = define(
+    "paged_attention(SymInt wrapper, Tensor q, Tensor k_cache, SymInt? layer, Tensor? v_cache, str layout, "
+    "Tensor? sinks, float k_scale, float v_scale, float out_scale, Tensor(a!) out, Tensor(b!) lse) -> ()",
+    _run_operator,
+)

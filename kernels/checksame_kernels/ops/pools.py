@@ -1,4 +1,4 @@
-"""Reduces each way to hold a cache to the strides that the kernels take."""
+"""Checks a KV cache, however it is held, and reduces it to the strides that the kernels take."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ class PointerPages:
 
 @dataclass(frozen=True)
 class CacheShape:
+    """What a call expects of its cache."""
+
     kv_heads: int
     k_dim: int
     v_dim: int
@@ -36,15 +38,28 @@ class CacheShape:
 
 @dataclass(frozen=True)
 class Pools:
+    """A checked cache. Each pool's `data` is an offset from the tensor that `owners` names for it."""
+
     k: Pool
     v: Pool
+    owners: tuple[str, ...]  # "k_cache" or "v_cache"; none for pointer pages, which the table locates
     pages: int  # 0 for pointer pages
+    page_size: int
     dtype: torch.dtype
+
+    def bindings(self, k_field: str, v_field: str) -> dict[str, str]:
+        """Returns the bindings of a launch whose parameters hold the pools in these fields."""
+        return dict(zip((f"{k_field}.data", f"{v_field}.data"), self.owners, strict=False))
 
 
 def kv_pools(
-    k_cache: Tensor | PointerPages, v_cache: Tensor | None, layout: str, table: HostTable, shape: CacheShape
+    k_cache: Tensor | PointerPages,
+    v_cache: Tensor | None,
+    layout: str,
+    table: HostTable | None,
+    shape: CacheShape,
 ) -> Pools:
+    """Checks a paged cache against `shape` and, if there is one, against the page table."""
     check_choice("layout", layout, _AXES)
     _check_page_kind(table, isinstance(k_cache, PointerPages))
     if v_cache is None and shape.k_dim != shape.v_dim:
@@ -54,44 +69,52 @@ def kv_pools(
     if isinstance(k_cache, PointerPages):
         if v_cache is not None:
             raise ValueError("v_cache must be None: pointer pages hold both K and V")
+        if table is None:
+            raise ValueError("k_cache is a PointerPages, whose slots have no numbers: use append_kv")
         return _pointer_pools(k_cache, table, shape)
 
-    sizes = {"page_size": table.page_size, "kv_heads": shape.kv_heads}
+    sizes = {"page_size": table.page_size if table else None, "kv_heads": shape.kv_heads}
     page = {axis: sizes[axis] for axis in _AXES[layout]}
+    v_owner, v_offset = "v_cache", 0
     if v_cache is None:
         axes = {"pages": None, "K and V": 2, **page, "dim": shape.k_dim}
         check_tensor("k_cache, without a v_cache,", k_cache, axes, shape.dtypes, shape.device)
         k_cache, v_cache = k_cache.unbind(1)
+        v_owner, v_offset = "k_cache", v_cache.data_ptr() - k_cache.data_ptr()
     check_tensor("k_cache", k_cache, {"pages": None, **page, "dim": shape.k_dim}, shape.dtypes, shape.device)
-    pages = k_cache.shape[0]
-    check_tensor(
-        "v_cache", v_cache, {"pages": pages, **page, "dim": shape.v_dim}, [k_cache.dtype], shape.device
-    )
-    table.check_pool(pages)
-    return Pools(_pool("k_cache", k_cache, layout), _pool("v_cache", v_cache, layout), pages, k_cache.dtype)
+    found = dict(zip(("pages", *page), k_cache.shape, strict=False))
+    check_tensor("v_cache", v_cache, {**found, "dim": shape.v_dim}, [k_cache.dtype], shape.device)
+    if table:
+        table.check_pool(found["pages"])
+    k, v = _pool("k_cache", k_cache, 0, layout), _pool("v_cache", v_cache, v_offset, layout)
+    return Pools(k, v, ("k_cache", v_owner), found["pages"], found["page_size"], k_cache.dtype)
 
 
-def mla_pools(ckv: Tensor, k_pe: Tensor, table: HostTable, dtype: torch.dtype, device: torch.device) -> Pools:
+def mla_pools(
+    ckv: Tensor, k_pe: Tensor, table: HostTable | None, dtype: torch.dtype, device: torch.device
+) -> Pools:
+    """Checks MLA's caches. The kernels take `ckv` in the place of K, and `k_pe` in that of V."""
     _check_page_kind(table, by_address=False)
-    pages = None
+    axes = {"pages": None, "page_size": table.page_size if table else None}
     pools = []
     for name, cache, dim in (("the ckv cache", ckv, MLA_LATENT_DIM), ("the k_pe cache", k_pe, MLA_ROPE_DIM)):
-        check_tensor(name, cache, {"pages": pages, "page_size": table.page_size, "dim": dim}, [dtype], device)
-        pools.append(Pool(cache.data_ptr(), *outer_strides(name, cache), 0))
-        pages = cache.shape[0]
-    table.check_pool(ckv.shape[0])
-    return Pools(pools[0], pools[1], ckv.shape[0], dtype)
+        check_tensor(name, cache, {**axes, "dim": dim}, [dtype], device)
+        pools.append(Pool(0, *outer_strides(name, cache), 0))
+        axes = {"pages": cache.shape[0], "page_size": cache.shape[1]}
+    if table:
+        table.check_pool(ckv.shape[0])
+    return Pools(pools[0], pools[1], ("k_cache", "v_cache"), ckv.shape[0], ckv.shape[1], dtype)
 
 
-def _check_page_kind(table: HostTable, by_address: bool) -> None:
-    if table.by_address != by_address:
+def _check_page_kind(table: HostTable | None, by_address: bool) -> None:
+    if table and table.by_address != by_address:
         kind = "int64 addresses, for PointerPages" if by_address else "int32 indices, for a pool"
         raise ValueError(f"kv_indices has the dtype {table.pages.dtype}; expected {kind}")
 
 
-def _pool(name: str, cache: Tensor, layout: str) -> Pool:
+def _pool(name: str, cache: Tensor, offset: int, layout: str) -> Pool:
     page, slot, head = outer_strides(name, cache)
-    return Pool(cache.data_ptr(), page, *((slot, head) if layout == "NHD" else (head, slot)))
+    return Pool(offset, page, *((slot, head) if layout == "NHD" else (head, slot)))
 
 
 def _pointer_pools(cache: PointerPages, table: HostTable, shape: CacheShape) -> Pools:
@@ -102,4 +125,4 @@ def _pointer_pools(cache: PointerPages, table: HostTable, shape: CacheShape) -> 
         raise ValueError(f"layer is {cache.layer}, but a page holds {len(cache.page)} layers")
     layer, half, head, slot = outer_strides("a pointer page", cache.page)
     k, v = (Pool(cache.layer * layer + offset, 1, slot, head) for offset in (0, half))
-    return Pools(k, v, 0, cache.page.dtype)
+    return Pools(k, v, (), 0, table.page_size, cache.page.dtype)

@@ -1,57 +1,69 @@
-"""What paged attention and MLA share: the plan's buffers, and what a captured graph asks of later plans."""
+"""What paged attention and MLA share: the steps of `plan`, and the launch of a `run`."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from checksame_kernels.errors import CapacityError, PlanError
+from checksame_kernels.families.registry import KERNEL_CHOICES
 from checksame_kernels.families.settings import Settings
-from checksame_kernels.families.variants import Run, Variant
+from checksame_kernels.families.variants import GRIDS, Run, Variant
 from checksame_kernels.ops.pools import Pools
 from checksame_kernels.planning import planner, routing
-from checksame_kernels.planning.capacity import WORKSPACE_BYTES, Capacity, graph_workspace_bytes, room_for
+from checksame_kernels.planning.buffers import Buffers, Captured
+from checksame_kernels.planning.capacity import Capacity
 from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.page_table import PageTable
-from checksame_kernels.planning.planner import Room, Schedule
+from checksame_kernels.planning.planner import Schedule
 from checksame_kernels.planning.scanning import scanned
 from checksame_kernels.planning.structs import MAX_SPLITS
 from checksame_kernels.planning.validation import HostTable, to_host
 from checksame_kernels.runtime.arguments import (
+    check_choice,
     check_count,
     check_tensor,
     check_writable,
-    outer_strides,
     rows_of,
 )
+from checksame_kernels.runtime.build import sources_in_use
 from checksame_kernels.runtime.chips import chip_of, resolve
-from checksame_kernels.runtime.launch import Kernel, is_capturing
+from checksame_kernels.runtime.launch import Kernel, PreparedCalls, capture_test, prepare
 from checksame_kernels.runtime.params import AttentionParams, Rows
+
+# Of a prepared launch. "extra" is the sinks, or MLA's q_pe.
+_ARGUMENTS = ("q", "extra", "k_cache", "v_cache", "out", "lse", "tokens", "plan", "partials", *GRIDS)
+_BINDINGS = {"plan": "plan", "partials": "partials", "q.data": "q", "out.data": "out", "lse.data": "lse"}
+_NO_PLAN = "there is no valid plan: call plan first, and again after one that failed"
+
+# An operator takes only tensors and numbers, so it finds its wrapper here.
+WRAPPERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_handles = itertools.count(2)  # torch.compile would treat 0 and 1 as special sizes
+
+
+class PreparedRun(NamedTuple):
+    launch: Callable[..., None]
+    pool_pages: int
 
 
 class Plan(NamedTuple):
     table: HostTable
     settings: Settings
     schedule: Schedule
+    splits: int | None
     kernels: list[Kernel]
-    splits: int | None = None
-
-
-@dataclass(frozen=True)
-class _Captured:
-    """What the graphs that hold this wrapper's launches have fixed."""
-
-    settings: Settings
-    variant: Variant
+    runs: PreparedCalls[PreparedRun]  # shared by all plans with these settings and this variant
     tokens: int
-    pool_pages: int
-    workspace_bytes: int  # 0 where a graph leaves out the merge
+    max_page: int  # -1 if the pages are addresses, which no pool bounds
+    grids: tuple[int, int]
 
 
 class Wrapper:
-    """One plan at a time, on one device. Its plans, runs and replays must be ordered, as on one stream."""
+    """Holds one plan at a time, on one device. Plans, runs and replays must be ordered, as on one stream."""
 
     def __init__(
         self,
@@ -65,25 +77,37 @@ class Wrapper:
         self.device = resolve(device)
         self.capacity = capacity
         self._chip = chip_of(self.device)
-        self._owns_workspace = workspace is None
-        if workspace is not None:
-            check_tensor("workspace", workspace, {"bytes": None}, [torch.uint8], self.device)
-            outer_strides("workspace", workspace)
-        self._workspace = self._empty(0, torch.uint8) if workspace is None else workspace
-        self._words = self._empty(0, torch.int32)
+        self._buffers = Buffers(self.device, workspace)
         self._plan: Plan | None = None
-        self._captured: _Captured | None = None
+        # All that torch.compile reads of a plan, so that a new one needs no recompilation.
+        self._output_form: tuple[int, int, torch.dtype] | None = None  # heads, dim, dtype
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Gives a copy a handle of its own."""
+        vars(self).update(state)
+        self._register()
+
+    def _register(self) -> None:
+        self._handle = next(_handles)
+        WRAPPERS[self._handle] = self
 
     @property
     def kernel_name(self) -> str:
         """The kernel of the current plan, as family-rows x keys: "sm80-16x64"."""
         return self._current_plan().schedule.variant.name
 
+    def _current_plan(self) -> Plan:
+        if self._plan is None:
+            raise PlanError(_NO_PLAN)
+        return self._plan
+
     def _begin_plan(self, table: PageTable) -> HostTable:
-        self._plan = None  # a plan that fails must not leave the last one in force
-        if is_capturing(self.device):
+        """Drops the last plan, which must not stay in force if this one fails, and checks the table."""
+        self._plan, self._is_capturing = None, capture_test(self.device)
+        if self._is_capturing():
             raise PlanError("plan works on the host: call it before the capture, and capture only run")
-        host = scanned(table) or to_host(table)
+        host = scanned(table, for_gpu=self.device.type == "cuda") or to_host(table)
         if self.capacity:
             needs = {"requests": len(host.kv_lens), "tokens": host.tokens, "pages": len(host.pages)}
             for name, limit in vars(self.capacity).items():
@@ -92,129 +116,114 @@ class Wrapper:
         return host
 
     def _finish_plan(self, table: HostTable, settings: Settings, splits: int | None, masks: Masks) -> None:
+        """Picks a kernel, loads it, schedules the batch and copies the schedule to the device."""
+        check_choice("kernel", settings.kernel, KERNEL_CHOICES)
         if splits is not None:
             check_count("splits", splits)
             splits = min(splits, MAX_SPLITS)
-        check_count("tokens x q_heads", table.tokens * settings.q_heads, least=0)
-        if self._captured:
-            _check_replayable(self._captured, table, settings)
-            variants = [self._captured.variant]
+        tokens, buffers = table.tokens, self._buffers
+        check_count("tokens x q_heads", tokens * settings.q_heads, least=0)
+        if buffers.captured:
+            buffers.captured.check_replayable(table, settings)
+            variants = [buffers.captured.variant]
         else:
             variants = routing.candidates(settings, self._chip, table)
         general = settings.operands.general_masks
         section = masks.section(table, settings, self.device) if general else planner.NO_MASKS
-        schedule = planner.best_schedule(table, section, settings, variants, splits, self._room())
-        kernels = schedule.variant.load(self.device)
-        self._reserve(schedule, settings, splits, masks)
-        # From pageable memory the driver stages the words before it returns, so they may then be freed.
-        words = np.concatenate([schedule.head, section, table.pages.view(np.int32)])
-        self._words[: schedule.words].copy_(torch.from_numpy(words), non_blocking=True)
-        self._plan = Plan(table, settings, schedule, kernels, splits)
+        schedule = planner.best_schedule(table, section, settings, variants, splits, buffers.room())
+        loaded = _loaded(schedule.variant, settings, self.device, sources_in_use.get())
+        buffers.reserve(schedule, self.capacity, settings, splits, masks)
+        buffers.upload(schedule, section, table)
 
-    def _room(self) -> Room:
-        if self._captured:
-            return Room(self._words.numel(), self._captured.workspace_bytes)
-        return Room(2**31 - 1, WORKSPACE_BYTES if self._owns_workspace else self._workspace.numel())
+        grids = schedule.variant.grids(schedule.items * settings.kv_heads, schedule.workspace_bytes > 0)
+        max_page = -1 if table.by_address else table.max_page
+        self._output_form = (settings.q_heads, settings.operands.v_dim, settings.out_dtype)
+        self._plan = Plan(table, settings, schedule, splits, *loaded, tokens, max_page, grids)
 
-    def _reserve(self, schedule: Schedule, settings: Settings, splits: int | None, masks: Masks) -> None:
-        words, workspace_bytes = schedule.words, schedule.workspace_bytes
-        if self._captured and words > self._words.numel():
-            raise CapacityError(
-                f"the plan takes {4 * words} bytes, and a captured graph holds its buffer at "
-                f"{4 * self._words.numel()}: capture with a wrapper of larger capacity"
-                + (", or with the largest mask" if settings.operands.general_masks else "")
-            )
-        if (self._captured or not self._owns_workspace) and workspace_bytes > (
-            limit := self._room().workspace_bytes
-        ):
-            raise CapacityError(f"these splits need a workspace of {workspace_bytes} bytes; it has {limit}")
-        if self._captured:
-            return
-
-        if self.capacity:
-            spare = room_for(self.capacity, settings, schedule.variant, splits, masks)
-            words, workspace_bytes = max(words, spare.words), max(workspace_bytes, spare.workspace_bytes)
-        else:
-            words = max(words, planner.likely_words(0, 0, settings, schedule.variant))
-        if words > self._words.numel():
-            self._words = self._empty(words * 3 // 2, torch.int32)
-        if workspace_bytes > self._workspace.numel() and self._owns_workspace:
-            self._workspace = self._empty(workspace_bytes, torch.uint8)
-
-    def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
-        with torch.inference_mode(False):  # an inference tensor could not be refilled outside that mode
-            return torch.empty(size, dtype=dtype, device=self.device)
-
-    def _current_plan(self) -> Plan:
-        if self._plan is None:
-            raise PlanError("there is no valid plan: call plan first, and again after one that failed")
-        return self._plan
+    def _find_run(self, key: object, tokens: int) -> PreparedRun | None:
+        """Returns the launch prepared for arguments of this layout, if they also fit the current plan."""
+        plan = self._plan
+        if plan is None or (run := plan.runs.get(key)) is None or plan.max_page >= run.pool_pages:
+            return None
+        return run if tokens == plan.tokens or (tokens > plan.tokens and self.capacity) else None
 
     def _query_rows(self, name: str, q: Tensor, dim: int, tokens: int | None = None) -> Rows:
-        """With a capacity, q may be a static buffer with more rows than the plan has tokens."""
+        """Checks queries. With a capacity they may be a static buffer, with more rows than the plan."""
         plan = self._current_plan()
         axes = {"tokens": tokens, "q_heads": plan.settings.q_heads, "dim": dim}
         check_tensor(name, q, axes, [plan.settings.operands.dtype], self.device)
-        if len(q) < plan.table.tokens or (len(q) > plan.table.tokens and not self.capacity):
-            raise PlanError(f"{name} has {len(q)} tokens, but the plan has {plan.table.tokens}: is it stale?")
+        if len(q) < plan.tokens or (len(q) > plan.tokens and not self.capacity):
+            raise PlanError(f"{name} has {len(q)} tokens, but the plan has {plan.tokens}: is it stale?")
         return rows_of(name, q)
 
-    def _run(
-        self, params: AttentionParams, pools: Pools, tokens: int, out: Tensor | None, lse: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _prepare_run(
+        self,
+        params: AttentionParams,
+        bindings: Mapping[str, str],
+        pools: Pools,
+        tokens: int,
+        out: Tensor | None,
+        lse: Tensor | None,
+    ) -> PreparedRun:
+        """Checks the outputs, and prepares the launch. `params` and `bindings` cover the other inputs."""
         plan = self._current_plan()
-        settings, variant = plan.settings, plan.schedule.variant
-        axes = {"tokens": tokens, "q_heads": settings.q_heads}
-        out = self._output("out", out, {**axes, "dim": settings.operands.v_dim}, settings.out_dtype)
+        axes = {"tokens": tokens, "q_heads": plan.settings.q_heads}
+        out = self._output("out", out, {**axes, "dim": plan.settings.operands.v_dim}, plan.settings.out_dtype)
         lse = self._output("lse", lse, axes, torch.float32)
         params.out = rows_of("out", out, alignment=8 * out.element_size())
-        params.lse = Rows(lse.data_ptr(), 4 * lse.stride(0), 4 * lse.stride(1))
+        params.lse = Rows(0, 4 * lse.stride(0), 4 * lse.stride(1))
         params.k, params.v = pools.k, pools.v
-
-        tickets, has_splits = plan.schedule.items * settings.kv_heads, plan.schedule.workspace_bytes > 0
-        if is_capturing(self.device):  # later plans may hold more work, and with a capacity may split it
-            tickets, has_splits = max(tickets, variant.workers), has_splits or self.capacity is not None
-            self._widen_workspace(plan, tokens)
-            self._note_capture(plan, tokens, pools.pages, self._workspace.numel() * has_splits)
-        params.plan, params.partials = self._words.data_ptr(), self._workspace.data_ptr()
-        if tickets:
-            variant.launch(
-                plan.kernels, Run(self.device, params, settings, tokens, pools.pages, tickets, has_splits)
-            )
-        return out, lse
-
-    def _widen_workspace(self, plan: Plan, tokens: int) -> None:
-        """At the first capture, which shows how many tokens its replays can have."""
-        if self.capacity and self._owns_workspace and not self._captured:
-            most = replace(self.capacity, tokens=min(tokens, self.capacity.tokens))
-            size = graph_workspace_bytes(most, plan.settings, plan.schedule.variant, plan.splits)
-            if size > self._workspace.numel():
-                self._workspace = self._empty(size, torch.uint8)
-
-    def _note_capture(self, plan: Plan, *sizes: int) -> None:
-        if earlier := self._captured:
-            sizes = tuple(map(min, sizes, (earlier.tokens, earlier.pool_pages, earlier.workspace_bytes)))
-        self._captured = _Captured(plan.settings, plan.schedule.variant, *sizes)
+        bindings = {**_BINDINGS, **bindings, **pools.bindings("k", "v"), "tokens": "tokens"}
+        run = Run(self.device, params, plan.settings, 0, pools.pages, bindings=bindings)
+        launches = plan.schedule.variant.launches(plan.kernels, run)
+        return PreparedRun(prepare(self.device, _ARGUMENTS, *launches), pools.pages)
 
     def _output(self, name: str, given: Tensor | None, axes: dict[str, int], dtype: torch.dtype) -> Tensor:
+        """Checks an output. For one that the run will allocate, returns a stand-in with its strides."""
         if given is None:
-            return torch.empty(*axes.values(), dtype=dtype, device=self.device)
+            return torch.empty(*axes.values(), dtype=dtype, device="meta")
         check_tensor(name, given, axes, [dtype], self.device)
         check_writable(name, given)
         return given
 
+    def _outputs(self, tokens: int, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Allocates the outputs that were not given."""
+        if self._output_form is None:
+            raise PlanError(_NO_PLAN)
+        heads, dim, dtype = self._output_form
+        if out is None:
+            out = torch.empty(tokens, heads, dim, dtype=dtype, device=self.device)
+        if lse is None:
+            lse = torch.empty(tokens, heads, dtype=torch.float32, device=self.device)
+        return out, lse
 
-def _check_replayable(captured: _Captured, table: HostTable, settings: Settings) -> None:
-    if settings.operands.general_masks and not captured.settings.operands.general_masks:
-        raise PlanError(
-            "a graph captured this wrapper without general masks or ALiBi; use another one for them"
-        )
-    for name, was in vars(captured.settings).items():
-        if (now := getattr(settings, name)) != was:
-            raise PlanError(f"a graph captured this wrapper with {name} {was}; use another one for {now}")
-    if table.tokens > captured.tokens:
-        raise CapacityError(
-            f"the batch has {table.tokens} tokens; the captured q has {captured.tokens}. "
-            "Graphs of different sizes need a wrapper each"
-        )
-    table.check_pool(captured.pool_pages)
+    def _launch(
+        self,
+        run: PreparedRun,
+        inputs: tuple[Tensor | None, ...],
+        tokens: int,
+        out: Tensor | None,
+        lse: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """`inputs` are the first four of the _ARGUMENTS."""
+        if out is None or lse is None:
+            out, lse = self._outputs(tokens, out, lse)
+        plan, buffers = self._current_plan(), self._buffers
+        grids = self._capture(plan, tokens, run.pool_pages) if self._is_capturing() else plan.grids
+        run.launch(*inputs, out, lse, tokens, buffers.words, buffers.workspace, *grids)
+        return out, lse
+
+    def _capture(self, plan: Plan, tokens: int, pool_pages: int) -> tuple[int, int]:
+        """Notes that a graph captures this run. Returns grids that fill the device, for later plans' sake."""
+        variant = plan.schedule.variant
+        launch = Captured(plan.settings, variant, tokens, pool_pages, plan.schedule.workspace_bytes)
+        may_split = self._buffers.capture(launch, self.capacity, plan.splits)
+        return variant.grids(max(plan.schedule.items * plan.settings.kv_heads, variant.workers), may_split)
+
+
+@lru_cache(maxsize=256)
+def _loaded(
+    variant: Variant, _settings: Settings, device: torch.device, _sources: str
+) -> tuple[list[Kernel], PreparedCalls[PreparedRun]]:
+    """Returns the variant's kernels, and the runs that have been prepared for them under these settings."""
+    return variant.load(device), PreparedCalls()

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from checksame_kernels.families.settings import Settings
 from checksame_kernels.families.variants import Variant
-from checksame_kernels.planning.structs import HEADER_WORDS, ITEM_WORDS, Job, Summary
+from checksame_kernels.planning.structs import CONSTANTS, HEADER_WORDS, ITEM_WORDS, STRUCTS, Job, Summary
 from checksame_kernels.planning.validation import HostTable
-from checksame_kernels.runtime.build import build_planner
+from checksame_kernels.runtime.build import Build
+from checksame_kernels.runtime.params import layout_checks
 
 MAX_WAVES = 6  # the cost model stops splitting at this many items for each worker
 NO_MASKS = np.empty(0, np.int32)
@@ -89,9 +90,14 @@ def likely_words(requests: int, tokens: int, settings: Settings, variant: Varian
     return 2 * HEADER_WORDS + ITEM_WORDS * max(tiles, spread) + spread
 
 
+def planner_build() -> Build:
+    program = ['#include "planner/planner.cpp"', *layout_checks(STRUCTS, CONSTANTS)]
+    return Build.of_library("planner", program, ["-O3"])
+
+
 @cache
 def library() -> ctypes.CDLL:
-    native = ctypes.CDLL(str(build_planner()))
+    native = planner_build().load(lambda path: ctypes.CDLL(str(path)))
     native.plan.argtypes, native.plan.restype = (c_void_p, c_void_p), c_void_p
     native.write_masks.argtypes, native.write_masks.restype = (c_void_p, c_void_p), None
     native.scan.argtypes = (c_void_p,)

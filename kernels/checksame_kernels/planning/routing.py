@@ -2,17 +2,20 @@
 
 from functools import lru_cache
 
-from checksame_kernels.families import sm80, sm90
+from checksame_kernels.families.registry import FAMILIES
 from checksame_kernels.families.settings import Settings
 from checksame_kernels.families.variants import Variant
 from checksame_kernels.planning.validation import HostTable
-from checksame_kernels.runtime.chips import HOPPER, Chip
+from checksame_kernels.runtime.chips import Chip
 
 _MAX_TILES = 4  # for one request
 
 
 def candidates(settings: Settings, chip: Chip, table: HostTable) -> list[Variant]:
-    """A narrow tile is worth an estimate if each request takes few of them, or all of them run at once."""
+    """Returns the variants that are worth an estimate for this batch.
+
+    The widest always is. A narrower one is if each request takes few of its tiles, or all tiles run at once.
+    """
     variants = every_variant(settings, chip)
     if settings.batch_invariant:
         # The tile decides the order of sums, so the batch must not decide the tile.
@@ -29,13 +32,14 @@ def candidates(settings: Settings, chip: Chip, table: HostTable) -> list[Variant
 
 @lru_cache(maxsize=256)
 def every_variant(settings: Settings, chip: Chip) -> list[Variant]:
-    """From narrow to wide."""
-    obstacle = sm90.obstacle(settings, chip)
-    if settings.kernel == "sm90" and obstacle:
-        raise ValueError(f'kernel is "sm90", but {obstacle}')
-    wanted = settings.kernel == "sm90" or (settings.kernel == "auto" and chip.arch == HOPPER)
-    hopper = [sm90.variant_for(settings, chip)] if wanted and not obstacle else []
-    if hopper and (settings.kernel == "sm90" or settings.operands.mla):
-        return hopper
-    tiles = (sm80.variant_for(settings.operands, rows, chip) for rows in (sm80.NARROW_ROWS, sm80.WIDE_ROWS))
-    return [variant for variant in tiles if variant] + hopper
+    """Returns all variants that can serve the settings, from narrow to wide."""
+    variants: list[Variant] = []
+    for family in FAMILIES:
+        if settings.kernel == family.name:
+            if obstacle := family.obstacle(settings, chip):
+                raise ValueError(f'kernel is "{family.name}", but {obstacle}')
+            return family.variants(settings, chip)
+        suits_chip = family.archs is None or chip.arch in family.archs
+        if settings.kernel == "auto" and suits_chip and not family.obstacle(settings, chip):
+            variants = ([] if family.always_fastest(settings) else variants) + family.variants(settings, chip)
+    return variants

@@ -11,9 +11,14 @@ from checksame_kernels.planning.planner import address_of, library
 from checksame_kernels.planning.structs import Scan
 from checksame_kernels.planning.validation import HostTable
 
+_PINNED_FROM = 16_384  # pages; a shorter list goes to the device faster in one copy with the rest of the plan
 
-def scanned(table: PageTable) -> HostTable | None:
-    """None for any other table, and for one with a fault."""
+
+def scanned(table: PageTable, *, for_gpu: bool = False) -> HostTable | None:
+    """Copies and checks the table. Returns None for any other kind of table, and for one with a fault.
+
+    `for_gpu` copies a long page list straight into pinned memory, so the host passes over it only once.
+    """
     if not isinstance(table, PageTable) or type(size := table.page_size) is not int or not 0 < size < 2**31:
         return None
     tensors = (table.qo_indptr, table.kv_indptr, table.kv_last_page_len, table.kv_indices)
@@ -22,17 +27,18 @@ def scanned(table: PageTable) -> HostTable | None:
     qo_size, kv_size, n, entries = map(Tensor.numel, tensors)
     if not qo_size == kv_size == n + 1:
         return None
-    copy = np.empty(3 * n + 2 + entries, np.int32)
-    scan = Scan(*map(Tensor.data_ptr, tensors), address_of(copy), n, entries, size)
+    pinned = None
+    if for_gpu and entries >= _PINNED_FROM:
+        pinned = torch.empty(entries, dtype=torch.int32, device="cpu", pin_memory=True)
+    copy, pages = (
+        np.empty(3 * n + 2, np.int32),
+        np.empty(entries, np.int32) if pinned is None else pinned.numpy(),
+    )
+    scan = Scan(*map(Tensor.data_ptr, tensors), address_of(copy), address_of(pages), n, entries, size)
     if not library().scan(addressof(scan)):
         return None
-    parts = (
-        copy[: n + 1],
-        copy[n + 1 : 2 * n + 2],
-        copy[2 * n + 2 : 3 * n + 2],
-        copy[3 * n + 2 :][: scan.owned],
-    )
-    return HostTable(*parts, size, scan.max_queries, scan.max_page)
+    parts = (copy[: n + 1], copy[n + 1 : 2 * n + 2], copy[2 * n + 2 :], pages[: scan.owned])
+    return HostTable(*parts, size, scan.max_queries, scan.max_page, pinned)
 
 
 def _is_usual(x: Tensor) -> bool:

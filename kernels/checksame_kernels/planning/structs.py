@@ -56,7 +56,7 @@ class MaskJob(Structure):
 
 class Scan(Structure):
     _fields_ = (
-        *fields(c_uint64, "qo_indptr kv_indptr last_page_len entries copy"),
+        *fields(c_uint64, "qo_indptr kv_indptr last_page_len entries copy pages"),
         *fields(c_int64, "requests entry_count page_size owned max_queries max_page"),
     )
 

@@ -28,6 +28,7 @@ class HostTable:
     page_size: int
     max_queries: int
     max_page: int
+    pinned_pages: Tensor | None = None  # begins with `pages`, where those lie in pinned memory
 
     @property
     def tokens(self) -> int:
@@ -118,6 +119,20 @@ def validate(
                 "Give window_left: -1 makes this an error, and a window allows it for keys that it has left"
             )
             warnings.warn(f"{fault} {advice}", stacklevel=2)
+
+
+def slot_mapping(table: PageTable, pool_pages: int | None = None) -> Tensor:
+    """Returns the slot of each row of q for `append_kv_slots`: int64 `[tokens]`, on the host.
+
+    It checks the table as `append_kv` does, but once for all layers.
+    """
+    host = to_host(table)
+    if host.by_address:
+        raise PageTableError("kv_indices holds int64 addresses; only the slots of a pool have numbers")
+    if pool_pages is not None:
+        host.check_pool(pool_pages)
+    pages, offsets = host.appended_slots().T
+    return torch.from_numpy(pages * host.page_size + offsets)
 
 
 def to_host(table: PageTable) -> HostTable:

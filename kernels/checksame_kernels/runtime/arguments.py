@@ -11,8 +11,8 @@ from checksame_kernels.runtime.params import Rows
 
 FP8 = torch.float8_e4m3fn
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-ELEMENT_NAMES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "Float"}
-CHUNK_BYTES = 16  # the kernels move rows in pieces of this size
+ELEMENT_NAMES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "Float"}  # in C++
+CHUNK_BYTES = 16  # the width of the kernels' loads and stores
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -37,7 +37,7 @@ def check_tensor(
     dtypes: Collection[torch.dtype],
     device: torch.device | None = None,
 ) -> None:
-    """`axes` gives each axis's name and size; None takes any size, or any device."""
+    """Checks shape, dtype and device. `axes` gives each axis's name and size; None allows any."""
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} is a {type(tensor).__name__}; expected a tensor")
     shape = tensor.shape
@@ -50,7 +50,7 @@ def check_tensor(
 
 
 def outer_strides(name: str, tensor: Tensor, alignment: int = CHUNK_BYTES) -> list[int]:
-    """The strides in bytes of all axes but the last, which must be dense. An axis of size 1 gets 0."""
+    """Checks that rows are dense and aligned, and returns the other axes' strides in bytes (0 for size 1)."""
     if not tensor.numel():
         return [0] * (tensor.ndim - 1)
     item = tensor.element_size()
@@ -66,8 +66,8 @@ def outer_strides(name: str, tensor: Tensor, alignment: int = CHUNK_BYTES) -> li
 
 
 def rows_of(name: str, tensor: Tensor, alignment: int = CHUNK_BYTES) -> Rows:
-    """For `[tokens, heads, dim]`."""
-    return Rows(tensor.data_ptr(), *outer_strides(name, tensor, alignment))
+    """Checks and returns the strides of `[tokens, heads, dim]`. The launch adds the address."""
+    return Rows(0, *outer_strides(name, tensor, alignment))
 
 
 def check_writable(name: str, tensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What the planner and the build need to know of a device."""
+"""What the planner and the build need to know of a device, and whether the kernels can run on it."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,12 +6,14 @@ from functools import cache
 import torch
 
 from checksame_kernels.errors import BuildError
-from checksame_kernels.runtime.build import HOST
-from checksame_kernels.runtime.toolchain import cuda_compiler, host_compiler
+from checksame_kernels.runtime import driver
+from checksame_kernels.runtime.build import HOST, check_compiler
+from checksame_kernels.runtime.cache import cache_folder, is_intact
+from checksame_kernels.runtime.launcher import launcher, launcher_build
 
 HOPPER = "sm_90a"
 
-# Shared memory of a multiprocessor, in KB, by compute capability. All others have 100.
+# Shared memory of a multiprocessor (SM), in KB, by compute capability. All others have 100.
 _SHARED_KB = {(8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228, (10, 3): 228}
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -32,18 +34,19 @@ class Chip:
         return self.shared_bytes // blocks - _RESERVED_BYTES
 
 
-# An H100's tiles, on few enough multiprocessors that small batches fill them.
+# The emulator has an H100's shared memory, and so its tiles, but so few SMs that small batches fill them.
 EMULATED = Chip(HOST, 8, 228 * 1024)
 
 
 def resolve(device: torch.device | str | None) -> torch.device:
-    """Gives a device that equals its tensors' `.device`. None is the current GPU, or else the CPU."""
+    """Returns the device as its tensors' `.device` spells it. None is the current GPU, or else the CPU."""
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
         raise ValueError(f"device is {device}; the kernels run on cuda, or emulated on cpu")
-    if not torch.cuda.is_available() or torch.version.hip:
+    _refuse_rocm()
+    if not torch.cuda.is_available():
         raise ValueError("torch sees no CUDA device")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
@@ -52,6 +55,7 @@ def resolve(device: torch.device | str | None) -> torch.device:
 def chip_of(device: torch.device) -> Chip:
     if device.type == "cpu":
         return EMULATED
+    _refuse_rocm()
     gpu = torch.cuda.get_device_properties(device)
     if gpu.major < 8:
         raise ValueError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}; the kernels need 8.0")
@@ -59,11 +63,28 @@ def chip_of(device: torch.device) -> Chip:
 
 
 def unavailable_reason(device: torch.device | str | None = None) -> str | None:
-    """Why the kernels cannot run on `device`, or None if they can."""
+    """Returns why the kernels cannot run on `device`, or None if they can.
+
+    They need working compilers, or else a cache that holds kernels for the device. In that case a plan that
+    needs another kernel raises BuildError.
+    """
     try:
-        host_compiler()
-        if chip_of(resolve(device)).arch != HOST:
-            cuda_compiler()
+        arch = chip_of(resolve(device)).arch
+        launcher_build().built()
+        launcher()
+        if not any(
+            map(is_intact, cache_folder().glob("*-attention-*.so" if arch == HOST else f"*-{arch}.cubin"))
+        ):
+            check_compiler(arch, None if arch == HOST else driver.cuda_version())
     except (BuildError, ValueError) as error:
         return str(error)
     return None
+
+
+def _refuse_rocm() -> None:
+    """ROCm's torch calls its GPUs "cuda" too, and reports an MI200 as capability 9.0, like an H100."""
+    if torch.version.hip:
+        raise ValueError(
+            "torch sees no CUDA device: it is built for ROCm, and the kernels need an NVIDIA GPU, "
+            'or the device "cpu" to run emulated'
+        )

@@ -1,23 +1,16 @@
-"""Loads and launches cubins through the CUDA driver, so one build serves every version of torch."""
+"""Loads cubins through the CUDA driver, so that one build serves every version of torch."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_void_p
 from functools import cache
 from pathlib import Path
 
-import torch
-
 from checksame_kernels.errors import LaunchError
 from checksame_kernels.runtime.build import Specialisation
+from checksame_kernels.runtime.toolchain import Version
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
-_OVERLAP_ATTRIBUTE = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: programmatic stream serialisation, allowed
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (("shape", c_uint * 7), ("stream", c_void_p), ("attributes", c_void_p), ("count", c_uint))
+_UNUSABLE_CUBIN = (200, 209, 222, 300)  # CUresults: invalid image, for another GPU, too new, invalid source
 
 
 @cache
@@ -25,45 +18,39 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def call(function: str, *arguments: object) -> None:
+def _call(function: str, *arguments: object) -> None:
     if status := getattr(_library(), function)(*arguments):
         reason = c_char_p()
         _library().cuGetErrorString(status, byref(reason))
-        raise LaunchError(f"{function} failed with CUDA error {status}: {(reason.value or b'').decode()}")
+        message = f"{function} failed with CUDA error {status}: {(reason.value or b'').decode()}"
+        raise OSError(message) if status in _UNUSABLE_CUBIN else LaunchError(message)
+
+
+def cuda_version() -> Version:
+    """The latest CUDA version that the driver serves."""
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value // 1000, version.value % 1000 // 10
 
 
 @cache
-def _primary_context(index: int) -> c_void_p:
+def primary_context(index: int) -> int:
+    """The CUcontext that torch uses on that GPU."""
     device, context = c_int(), c_void_p()
-    call("cuInit", 0)
-    call("cuDeviceGet", byref(device), index)
-    call("cuDevicePrimaryCtxRetain", byref(context), device)
-    return context
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context.value or 0
 
 
-@contextmanager
-def on_device(device: torch.device) -> Iterator[None]:
-    call("cuCtxPushCurrent_v2", _primary_context(device.index))
+def load_function(context: int, kernel: Specialisation, cubin: Path) -> int:
+    """Returns the kernel's CUfunction. Raises OSError if the driver refuses the cubin."""
+    module, function = c_void_p(), c_void_p()
+    _call("cuCtxPushCurrent_v2", c_void_p(context))
     try:
-        yield
+        _call("cuModuleLoadData", byref(module), cubin.read_bytes())
+        _call("cuModuleGetFunction", byref(function), module, kernel.name.encode())
+        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
     finally:
-        call("cuCtxPopCurrent_v2", byref(c_void_p()))
-
-
-class CudaKernel:
-    def __init__(self, cubin: Path, kernel: Specialisation, device: torch.device) -> None:
-        self._kernel, self._device, self._function = kernel, device, c_void_p()
-        module = c_void_p()
-        with on_device(device):
-            call("cuModuleLoadData", byref(module), cubin.read_bytes())
-            call("cuModuleGetFunction", byref(self._function), module, kernel.name.encode())
-            call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
-
-    def launch(self, blocks: int, params: ctypes.Structure, *, overlapping: bool = False) -> None:
-        """An `overlapping` kernel may start before the one before it ends, and waits for that by itself."""
-        stream = torch.cuda.current_stream(self._device).cuda_stream
-        shape = (blocks, 1, 1, self._kernel.threads, 1, 1, self._kernel.shared_bytes)
-        config = _LaunchConfig(shape, stream, ctypes.addressof(_OVERLAP_ATTRIBUTE), overlapping)
-        arguments = (c_void_p * 1)(ctypes.addressof(params))
-        with on_device(self._device):
-            call("cuLaunchKernelEx", byref(config), self._function, arguments, None)
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+    return function.value or 0

@@ -1,79 +1,139 @@
-"""Gives a kernel ready to launch, on a GPU or emulated."""
+"""Loads kernels and prepares their launches, on a GPU or emulated.
 
-import copy
+A call is cheap because it is checked and prepared only once for each layout of its arguments. The launcher's
+`describe` gives that layout as a key, a `PreparedCalls` keeps what `prepare` returned for it, and later calls
+only pass their tensors' addresses.
+"""
+
 import ctypes
-import threading
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from checksame_kernels.errors import LaunchError
-from checksame_kernels.runtime.build import HOST, Specialisation, build_kernel, sources_in_use
+from checksame_kernels.runtime import driver
+from checksame_kernels.runtime.build import HOST, Build, Specialisation, sources_in_use
 from checksame_kernels.runtime.chips import chip_of
-from checksame_kernels.runtime.driver import CudaKernel
+from checksame_kernels.runtime.emulated_graph import recording
+from checksame_kernels.runtime.launcher import launcher
+from checksame_kernels.runtime.params import Binding, Recipe
 
-_recording: ContextVar[list[Callable[[], None]] | None] = ContextVar("recording", default=None)
-_emulator_lock = threading.Lock()
+_MAX_LAYOUTS = 1024  # of one PreparedCalls; a model has one, or with fp8 scales one for each layer
 
-
-class EmulatedGraph:
-    """A CPU's stand-in for a CUDA graph: launches inside `with` are recorded, not run.
-
-    As with a real graph, it keeps addresses, so the caller keeps the wrapper and all tensors alive.
-    """
-
-    def __init__(self) -> None:
-        self._launches: list[Callable[[], None]] = []
-
-    def __enter__(self) -> "EmulatedGraph":
-        self._token = _recording.set(self._launches)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _recording.reset(self._token)
-
-    def replay(self) -> None:
-        for launch in self._launches:
-            launch()
+Prepared = TypeVar("Prepared")
 
 
-def is_capturing(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return _recording.get() is not None
-    if device.index == torch.cuda.current_device():
-        return torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+class Kernel(NamedTuple):
+    """A loaded kernel."""
+
+    specialisation: Specialisation
+    function: int  # a CUfunction, or the address of the emulator's entry point
+    context: int  # a CUcontext; 0 for the emulator
 
 
-class EmulatedKernel:
-    def __init__(self, library: Path, name: str) -> None:
-        self._name = name
-        self._entry = ctypes.CDLL(str(library)).launch
-        self._entry.restype = ctypes.c_char_p
+class Launch(NamedTuple):
+    """A kernel launch, less what changes from call to call. Strings name the call's arguments."""
 
-    def launch(self, blocks: int, params: ctypes.Structure, *, overlapping: bool = False) -> None:
-        if (recording := _recording.get()) is not None:
-            recording.append(partial(self.launch, blocks, copy.copy(params)))
-            return
-        with _emulator_lock:
-            failure = self._entry(blocks, ctypes.byref(params))
-        if failure:
-            raise LaunchError(f"the emulated kernel {self._name} failed: {failure.decode()}")
+    kernel: Kernel
+    params: ctypes.Structure
+    bindings: Mapping[str, str]  # a field of `params`, such as "q.data": the argument that is added to it
+    blocks: str  # the size of the grid
+    tensor_maps: Sequence[str] = ()  # the fields of `params` to encode for TMA
+    overlapping: bool = False  # programmatic dependent launch
 
 
-Kernel = CudaKernel | EmulatedKernel
+class PreparedCalls(dict[Hashable, Prepared]):
+    """What was prepared for each key from the launcher's `describe`."""
+
+    def keep(self, key: Hashable | None, prepared: Prepared) -> Prepared:
+        if len(self) >= _MAX_LAYOUTS:
+            self.clear()
+        if key is not None:
+            self[key] = prepared
+        return prepared
 
 
 def load(kernel: Specialisation, device: torch.device) -> Kernel:
+    """Returns the kernel, ready to launch. Its first use compiles it, unless it is in the cache."""
     return _load(kernel, device, sources_in_use.get())
 
 
+def prepare(device: torch.device, arguments: Sequence[str], *launches: Launch) -> Callable[..., None]:
+    """Returns a function that launches the kernels in order, on the current stream.
+
+    It takes the named `arguments` by position. Each is a tensor (its address is used), an integer or None.
+    """
+    recipes = b"".join(bytes(_recipe(launch, arguments)) for launch in launches)
+    if device.type == "cpu":
+        return partial(_emulate, recipes)
+    return partial(launcher().launch, recipes, _current_stream(device))
+
+
+def capture_test(device: torch.device) -> Callable[[], bool]:
+    """Returns a function that says whether a graph is capturing the device's current stream."""
+    if device.type == "cpu":
+        return _is_recording
+    return partial(launcher().is_capturing, _current_stream(device))
+
+
+def _current_stream(device: torch.device) -> Callable[[], int]:
+    torch.cuda.init()
+    return partial(torch._C._cuda_getCurrentRawStream, device.index)  # what Triton's launches use too
+
+
+def _is_recording() -> bool:
+    return recording.get() is not None
+
+
+def _emulate(recipes: bytes, *arguments: Tensor | int | None) -> None:
+    if (steps := recording.get()) is None:
+        launcher().launch(recipes, lambda: 0, *arguments)
+    else:
+        addresses = (each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
+        steps.append(partial(_emulate, recipes, *addresses))
+
+
 @cache
-def _load(kernel: Specialisation, device: torch.device, _sources: Path) -> Kernel:
+def _load(kernel: Specialisation, device: torch.device, _sources: str) -> Kernel:
     arch = chip_of(device).arch
-    path = build_kernel(kernel, arch)
-    return EmulatedKernel(path, kernel.name) if arch == HOST else CudaKernel(path, kernel, device)
+    if arch == HOST:
+        return Kernel(kernel, Build.of_kernel(kernel, arch).load(_emulator_entry), 0)
+    context, build = (
+        driver.primary_context(device.index),
+        Build.of_kernel(kernel, arch, driver.cuda_version()),
+    )
+    return Kernel(kernel, build.load(partial(driver.load_function, context, kernel)), context)
+
+
+def _emulator_entry(library: Path) -> int:
+    return ctypes.cast(ctypes.CDLL(str(library)).launch, ctypes.c_void_p).value or 0
+
+
+def _recipe(launch: Launch, arguments: Sequence[str]) -> Recipe:
+    kernel, params, struct = launch.kernel.specialisation, bytes(launch.params), type(launch.params)
+    bindings = [
+        Binding(*_field(struct, path), arguments.index(name)) for path, name in launch.bindings.items()
+    ]
+    maps = [_field(struct, path)[0] for path in launch.tensor_maps]
+    return Recipe(
+        *(launch.kernel.function, launch.kernel.context, kernel.threads, kernel.shared_bytes),
+        *(launch.overlapping, arguments.index(launch.blocks), len(bindings), len(maps), len(params)),
+        *(tuple(bindings), tuple(maps), kernel.name.encode()),
+        (ctypes.c_uint8 * Recipe.params.size).from_buffer_copy(params.ljust(Recipe.params.size, b"\0")),
+    )
+
+
+@cache
+def _field(kind: Any, path: str) -> tuple[int, int]:
+    """Returns the offset and the size of a nested field, such as "q.axes.1.size"."""
+    offset = 0
+    for part in path.split("."):
+        if part.isdigit():
+            kind = kind._type_
+            offset += int(part) * ctypes.sizeof(kind)
+        else:
+            offset, kind = offset + getattr(kind, part).offset, dict(kind._fields_)[part]
+    return offset, ctypes.sizeof(kind)

@@ -1,11 +1,33 @@
-"""The structs of csrc/common/params.h and csrc/sm90/params.h, field by field."""
+"""The structs of csrc/common/params.h, sm90/params.h and launcher/recipe.h.
 
-from ctypes import Structure, c_double, c_float, c_int32, c_int64, c_uint32, c_uint64
+The launcher's build checks each against its header, field by field; see `layout_checks`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from ctypes import Structure, c_char, c_double, c_float, c_int32, c_int64, c_uint8, c_uint32, c_uint64, sizeof
 from typing import Any
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
+
+
+def layout_checks(structs: Iterable[type[Structure]], constants: Mapping[str, int]) -> Iterator[str]:
+    """Yields C++ assertions that the structs and constants of these names are as Python declares them."""
+    yield "#include <stddef.h>\n#include <type_traits>"
+    for expression, value in constants.items():
+        yield f'static_assert({expression} == {value}, "Python has another {expression}");'
+    for struct in structs:
+        name = struct.__name__
+        padded = f"({sizeof(struct)} + alignof({name}) - 1) / alignof({name}) * alignof({name})"
+        yield f'static_assert(sizeof({name}) == {padded}, "Python has another size of {name}");'
+        for field, kind, *_ in struct._fields_:
+            member, is_float = f"{name}::{field}", int(kind in (c_float, c_double))
+            yield (
+                f"static_assert(offsetof({name}, {field}) == {getattr(struct, field).offset} && "
+                f"sizeof({member}) == {sizeof(kind)} && "
+                f'std::is_floating_point_v<decltype({member})> == {is_float}, "Python has another {member}");'
+            )
 
 
 class Rows(Structure):
@@ -21,6 +43,7 @@ class Divisor(Structure):
 
     @classmethod
     def of(cls, value: int) -> "Divisor":
+        """Returns the multiplier and shift with which a kernel divides by `value`."""
         value = int(value)
         shift = (value - 1).bit_length()
         return cls(value, 2**32 * (2**shift - value) // value + 1, shift)
@@ -48,8 +71,20 @@ class AttentionParams(Structure):
     )
 
 
+class MapAxis(Structure):
+    _fields_ = fields(c_int64, "size stride box")
+
+
 class TensorMap(Structure):
-    _fields_ = (("opaque", c_uint64 * 16),)
+    _fields_ = (
+        *fields(c_int64, "address channels"),
+        ("axes", MapAxis * 4),
+        *fields(c_int64, "axis_count spare_address"),
+    )
+
+
+class MapUnits(Structure):
+    _fields_ = fields(c_int32, "head_channels page_units head_units")
 
 
 class HopperParams(Structure):
@@ -57,7 +92,7 @@ class HopperParams(Structure):
         *fields(TensorMap, "k v q q_pe"),
         ("attention", AttentionParams),
         *fields(c_int32, "log2_box_keys block_rows"),
-        ("padding", c_uint64 * 8),  # the device's struct is rounded up to the alignment of its maps
+        *fields(MapUnits, "k_units v_units"),
     )
 
 
@@ -68,6 +103,8 @@ class AppendParams(Structure):
         *fields(Pool, "k_pool v_pool"),
         *fields(c_int32, "heads k_dim v_dim fp8_cache"),
         *fields(c_float, "k_scale v_scale"),
+        *fields(c_int32, "slot_bytes page_size"),
+        *fields(c_int64, "slot_stride pool_slots"),
     )
 
 
@@ -77,8 +114,31 @@ class RopeParams(Structure):
         *fields(Rows, "q k"),
         ("rotation", Rotation),
         *fields(c_int32, "q_heads k_heads"),
+        ("position_stride", c_int64),
     )
 
 
 class MergeParams(Structure):
     _fields_ = fields(c_uint64, "outs lses out lse") + fields(c_int32, "parts rows dim")
+
+
+class Binding(Structure):
+    _fields_ = fields(c_int32, "offset bytes argument")
+
+
+class Recipe(Structure):
+    _fields_ = (
+        *fields(c_uint64, "function context"),
+        *fields(c_int32, "threads shared_bytes overlapping blocks_argument"),
+        *fields(c_int32, "binding_count map_count params_bytes"),
+        ("bindings", Binding * 24),
+        ("map_offsets", c_int32 * 4),
+        ("name", c_char * 32),
+        ("params", c_uint8 * 1024),
+    )
+
+
+STRUCTS = (
+    *(Rows, Pool, Divisor, Paging, Rotation, AttentionParams, AppendParams, RopeParams, MergeParams),
+    *(MapAxis, TensorMap, MapUnits, HopperParams, Binding, Recipe),
+)

@@ -46,11 +46,13 @@ struct AttentionParams {
 };
 
 struct AppendParams {
-  const int64_t* places;  // [tokens, 2]: the page and the slot
+  const void* places;  // a slot mapping; or if slot_bytes is 0, int64 [tokens, 2]: the page and the slot in it
   Rows k, v;
   Pool k_pool, v_pool;
   int32_t heads, k_dim, v_dim, fp8_cache;
   float k_scale, v_scale;
+  int32_t slot_bytes, page_size;    // the size of an entry of the slot mapping
+  int64_t slot_stride, pool_slots;  // the stride of its entries, in entries
 };
 
 struct RopeParams {
@@ -58,6 +60,7 @@ struct RopeParams {
   Rows q, k;
   Rotation rotation;
   int32_t q_heads, k_heads;
+  int64_t position_stride;  // in entries
 };
 
 struct MergeParams {

@@ -99,14 +99,8 @@ class Barrier {
 
 namespace host {
 
-// What tensor_maps.py puts into a TensorMap for a CPU: the axes after the channel, padded with axes of size 1.
-struct MapAxes {
-  int64_t address, channels;
-  struct { int64_t size, stride, box; } axes[4];
-};
-
-inline void copy_rows(void* target, const TensorMap& map, int channel, const int (&origin)[4], Barrier& landed) {
-  const auto& m = reinterpret_cast<const MapAxes&>(map);
+// A TMA load of one box. Rows outside the map become zeros.
+inline void copy_rows(void* target, const TensorMap& m, int channel, const int (&origin)[4], Barrier& landed) {
   check_shared(target, 1024);
   if (channel < 0 || channel + 64 > m.channels) fail("a bulk copy leaves the channels");
   Transfer transfer = {&landed, {}, true};

@@ -8,32 +8,44 @@ constexpr int64_t kMaxKeys = 1 << 30;
 
 struct Scan {
   const int32_t *qo_indptr, *kv_indptr, *last_page_len, *entries;
-  int32_t* copy;  // [qo_indptr][kv_indptr][kv_lens][the entries that requests own]
+  int32_t* copy;   // receives [qo_indptr][kv_indptr][kv_lens]
+  int32_t* pages;  // receives the entries that requests own
   int64_t requests, entry_count, page_size;
   int64_t owned, max_queries, max_page;  // results
 };
 
+// Returns the largest entry, taken as unsigned, so that a negative one shows. With pages of one token this is most
+// of a plan's time, and baseline x86-64 has no vector instruction for such a maximum.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+__attribute__((target_clones("avx2", "default")))
+#endif
+static uint32_t copy_pages(const int32_t* __restrict entries, int64_t count, int32_t* __restrict pages) {
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t entry = entries[i];
+    pages[i] = entry;
+    largest = entry > largest ? entry : largest;
+  }
+  return largest;
+}
+
+// Returns whether the table is valid.
 inline bool copy_and_check(Scan& scan) {
   const int64_t n = scan.requests;
-  int32_t *kv_lens = std::copy_n(scan.kv_indptr, n + 1, std::copy_n(scan.qo_indptr, n + 1, scan.copy));
-  bool sound = scan.qo_indptr[0] == 0 && scan.kv_indptr[0] == 0 && scan.kv_indptr[n] <= scan.entry_count;
+  int32_t* kv_lens = std::copy_n(scan.kv_indptr, n + 1, std::copy_n(scan.qo_indptr, n + 1, scan.copy));
+  bool valid = scan.qo_indptr[0] == 0 && scan.kv_indptr[0] == 0 && scan.kv_indptr[n] <= scan.entry_count;
   scan.max_queries = 0;
   for (int64_t i = 0; i < n; ++i) {
     const int64_t queries = int64_t{scan.qo_indptr[i + 1]} - scan.qo_indptr[i], last = scan.last_page_len[i];
     const int64_t pages = int64_t{scan.kv_indptr[i + 1]} - scan.kv_indptr[i];
     const int64_t keys = pages > 0 ? (pages - 1) * scan.page_size + last : 0;
-    sound &= queries >= 0 && pages >= 0 && last >= (pages > 0) && last <= scan.page_size && keys <= kMaxKeys;
+    valid &= queries >= 0 && pages >= 0 && last >= (pages > 0) && last <= scan.page_size && keys <= kMaxKeys;
     kv_lens[i] = keys;
     scan.max_queries = std::max(scan.max_queries, queries);
   }
-  if (!sound) return false;
+  if (!valid) return false;
 
   scan.owned = scan.kv_indptr[n];
-  std::copy_n(scan.entries, scan.owned, kv_lens + n);
-  int32_t most = -1, signs = 0;
-  for (const int32_t *entry = scan.entries, *end = entry + scan.owned; entry < end; ++entry) {
-    most = std::max(most, *entry), signs |= *entry;
-  }
-  scan.max_page = most;
-  return signs >= 0;
+  scan.max_page = scan.owned ? int64_t{copy_pages(scan.entries, scan.owned, scan.pages)} : -1;
+  return scan.max_page <= INT32_MAX;
 }

@@ -21,7 +21,7 @@ template <int Pairs, bool Interleaved>
 DEVICE void rotate_token(const RopeParams& p) {
   using Pieces = PairPieces<Pairs>;
   const int log2_lanes = p.rotation.pairs > 8 * Pairs ? 4 : 3, stride = THREADS >> log2_lanes;
-  const int heads = p.q_heads + p.k_heads, position = p.positions[blockIdx.x];
+  const int heads = p.q_heads + p.k_heads, position = p.positions[blockIdx.x * p.position_stride];
   for (int pair = threadIdx.x % (1 << log2_lanes) * Pairs; pair < p.rotation.pairs; pair += Pairs << log2_lanes) {
     const auto piece = [&](int head, int which) -> auto& {
       return reinterpret_cast<typename Pieces::Piece&>(head_of(p, head)[Pieces::channel(p.rotation, pair, which)]);

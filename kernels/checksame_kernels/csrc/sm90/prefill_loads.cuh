@@ -31,13 +31,14 @@ class BoxCopier {
   }
 
   template <int Dim>
-  DEVICE_MEMBER void copy(const HopperParams& h, const TensorMap& map, const Pool& pool, Panels<kKeys, Dim>& stage,
-                          Barrier& landed) const {
+  DEVICE_MEMBER void copy(const HopperParams& h, const TensorMap& map, const MapUnits& units, const Pool&,
+                          Panels<kKeys, Dim>& stage, Barrier& landed) const {
     const bool has_box = panel < Dim / 64;
     const int boxes = __popc(__ballot_sync(~0u, has_box));
     if (threadIdx.x % 32 == 0) landed.arrive_expecting(boxes * 128 << h.log2_box_keys);
-    const int channel = box.head * static_cast<int>(pool.head_stride / 2) + 64 * panel;
-    if (has_box) copy_box(stage.panels[panel].elements + 64 * row, map, channel, box, landed);
+    const int channel = box.head * units.head_channels + 64 * panel;
+    const Box placed = {box.row, box.shift, box.head, box.page * units.page_units + box.head * units.head_units};
+    if (has_box) copy_box(stage.panels[panel].elements + 64 * row, map, channel, placed, landed);
     __syncwarp();
   }
 };
@@ -61,8 +62,8 @@ class ChunkCopier {
   }
 
   template <int Dim>
-  DEVICE_MEMBER void copy(const HopperParams&, const TensorMap&, const Pool& pool, Panels<kKeys, Dim>& stage,
-                          Barrier& landed) const {
+  DEVICE_MEMBER void copy(const HopperParams&, const TensorMap&, const MapUnits&, const Pool& pool,
+                          Panels<kKeys, Dim>& stage, Barrier& landed) const {
     const int64_t own = live ? reinterpret_cast<int64_t>(slot_address(pool, page, slot, head)) : 0;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -121,12 +122,12 @@ DEVICE void run_loader(const HopperParams& h, SharedMemory& shared) {
         ticket = gridDim.x + atomicInc(&plan_header(p).ticket, tickets - 1);
       }
       shared.k_barriers.released[ring.stage].wait(ring.parity ^ 1);
-      copier.copy(h, h.k, p.k, shared.k.stages[ring.stage], shared.k_barriers.landed[ring.stage]);
+      copier.copy(h, h.k, h.k_units, p.k, shared.k.stages[ring.stage], shared.k_barriers.landed[ring.stage]);
       const KeyCopier next(h, task.work, task.first_key + (step + 1) * kKeys);
       if (kFusedRope && step == 0) convert_queries<1>(p, shared, task);
       if (kConverts && step > 0) convert_keys<2>(p, shared, task, step - 1, ring.previous());
       shared.v_barriers.released[ring.stage].wait(ring.parity ^ 1);
-      copier.copy(h, h.v, p.v, shared.v.stages[ring.stage], shared.v_barriers.landed[ring.stage]);
+      copier.copy(h, h.v, h.v_units, p.v, shared.v.stages[ring.stage], shared.v_barriers.landed[ring.stage]);
       if (kConverts && step > 0) convert_values<2>(shared, ring.previous());
       copier = next;
     }

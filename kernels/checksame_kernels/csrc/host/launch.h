@@ -1,5 +1,5 @@
-// Builds the kernel KERNEL_NAME of KERNEL_SOURCE for a CPU, behind one C function.
-#include KERNEL_SOURCE
+// The emulator's entry point: runs the kernel KERNEL_NAME on a CPU. The build includes this after the kernel's source.
+#pragma once
 
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
