@@ -65,9 +65,8 @@ class Engine:
         self.model = Decoder(device, torch.float16)
         self.attention = ck.PagedAttention(device, ck.Capacity(MAX_REQUESTS, MAX_TOKENS, POOL_PAGES))
         shape = (LAYERS, POOL_PAGES, 2, PAGE_SIZE, KV_HEADS, DIM)
-        self.pools = torch.full(
-            shape, torch.nan, dtype=torch.float16, device=device
-        )  # unused slots are not read
+        # NaN in unused slots shows that no kernel reads them.
+        self.pools = torch.full(shape, torch.nan, dtype=torch.float16, device=device)
         self.free_pages = list(range(POOL_PAGES))
 
         # The graph's inputs. Rows past the batch are padding: the append skips their slot of -1.
@@ -75,7 +74,7 @@ class Engine:
         self.positions = torch.zeros(MAX_TOKENS, dtype=torch.int32, device=device)
         self.slots = torch.full((MAX_TOKENS,), -1, device=device)
 
-        # Capture with a typical batch, since that fixes the kernel's tile. An eager step first loads the kernels.
+        # The capture fixes the kernel's tile, so use a typical batch. An eager step first loads the kernels.
         self.plan([[0]] * MAX_REQUESTS, [1] * MAX_REQUESTS, [1] * MAX_REQUESTS)
         self.model(self.token_ids, self.attend)
         if device.type == "cuda":

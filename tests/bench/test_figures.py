@@ -43,7 +43,7 @@ def test_work_counts_visible_pairs_and_keys(causal, window):
 def benchmark_of(times):
     works = [Work(shape, "decode", 10**9, 10**8) for shape in ("a", "b")]
     timings = [
-        Timing(work.shape, name, "pass", "", 0.5, us, 9.0, True)
+        Timing(work.shape, name, "pass", "", 0.5, us, 9.0, True, 7.0)
         if us
         else Timing(work.shape, name, "fail", "wrong")
         for name, each in times.items()
@@ -61,6 +61,12 @@ def test_speedup_is_over_the_fastest_peer_that_was_right():
     assert benchmark.verdict == "fail"
     timing = bench_fields(benchmark)["shapes"][0]["timings"][0]
     assert (timing["gb_per_s"], timing["tflop_per_s"], timing["fastest_peer"]) == (2000, 20, "one")
+
+
+def test_the_hosts_time_for_a_run_stands_beside_that_of_plan():
+    text = bench_text(benchmark_of({"mine": (50, 100)}))
+    assert "plan us  host us" in text
+    assert "      9        7" in text
 
 
 def test_names_cannot_drive_the_terminal():

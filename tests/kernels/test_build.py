@@ -119,7 +119,8 @@ WITHOUT_COMPILERS = """
 import torch, checksame_kernels as ck
 print(ck.unavailable_reason("cpu"))
 table = ck.PageTable.from_block_table([[0]], [3], [3], 16)
-x, pool, attention = torch.ones(3, 1, 64).half(), torch.zeros(1, 2, 16, 1, 64).half(), ck.PagedAttention("cpu")
+x, pool = torch.ones(3, 1, 64).half(), torch.zeros(1, 2, 16, 1, 64).half()
+attention = ck.PagedAttention("cpu")
 ck.apply_rope(x.clone(), x.clone(), table.positions()[1])
 ck.append_kv_slots(x, x, ck.slot_mapping(table), pool)
 attention.plan(table, q_heads=1, kv_heads=1, qk_dim=64, dtype=x.dtype, chunk_size=2)

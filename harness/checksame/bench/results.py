@@ -86,6 +86,7 @@ class Timing:
     run_us: float | None = None
     plan_us: float | None = None
     graphed: bool = False
+    host_us: float | None = None  # the host's time for one eager `run`, without the wait for the device
 
 
 @dataclass(frozen=True)

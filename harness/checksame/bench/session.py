@@ -131,14 +131,13 @@ def _measure(backend: Backend, batch: Batch, sample: Sample, stopwatch: Stopwatc
     plan_us = stopwatch.host_time(lambda: backend.plan(batch)) if backend.has("plan") else None
     judge("the output", backend.run(batch).out)
     run = _Run(backend, batch)
+    host_us = stopwatch.launch_time(run) if stopwatch.on_gpu else None
     replay = stopwatch.captured(run)
     if replay:  # a graph that captured nothing must not pass on what the last call left
         run.out.copy_(torch.full((), math.nan, device=batch.device))
     run_us = stopwatch.device_time(replay or run)
     share = judge("the output of the timed calls", run.out)
-    return Timing(
-        batch.case.name, backend.name, "pass", "", share, run_us, plan_us, graphed=replay is not None
-    )
+    return Timing(batch.case.name, backend.name, "pass", "", share, run_us, plan_us, bool(replay), host_us)
 
 
 class _Run:

@@ -75,6 +75,16 @@ class Stopwatch:
         """From the call until the device has finished what it queued."""
         return median(self._seconds(call) for _ in range(self._repeats_for(call))) * 1e6
 
+    def launch_time(self, call: Call) -> float:
+        """Return how long the call keeps the host busy. The device is not waited for, as in a server."""
+        seconds = []
+        for _ in range(self._repeats_for(call)):  # too few to fill the device's queue, which would block
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+        self.wait()
+        return median(seconds) * 1e6
+
     def machine(self) -> Machine:
         """Memory speed from a large read, arithmetic from a matrix product, latency from a tiny graph."""
         elements, side, dtype = (

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
@@ -52,5 +52,6 @@ def _study(saved: Mapping[str, Any]) -> Study:
 
 
 def _restored(kind: Any, saved: Mapping[str, Any]) -> Any:
-    """Leaves out the figures that a report derives."""
-    return kind(**{item.name: saved[item.name] for item in fields(kind)})
+    """Builds the dataclass from its fields. One with a default may be absent, as in an older report."""
+    names = (item.name for item in fields(kind) if item.name in saved or item.default is MISSING)
+    return kind(**{name: saved[name] for name in names})

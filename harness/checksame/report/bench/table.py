@@ -7,7 +7,18 @@ from typing import Any
 from checksame.bench.results import Benchmark, Timing, Work
 from checksame.report.text import printable
 
-_HEADINGS = ("shape", "backend", "us", "GB/s", "TFLOP/s", "of floor", "speed-up", "plan us", "error")
+_HEADINGS = (
+    "shape",
+    "backend",
+    "us",
+    "GB/s",
+    "TFLOP/s",
+    "of floor",
+    "speed-up",
+    "plan us",
+    "host us",
+    "error",
+)
 
 
 def bench_fields(benchmark: Benchmark) -> dict[str, Any]:
@@ -75,7 +86,7 @@ def _row(benchmark: Benchmark, work: Work, timing: Timing) -> Sequence[str]:
         f"{figures['tflop_per_s']:.1f}",
         f"{figures['share_of_floor']:.0%}",
         "-" if figures["speedup"] is None else f"{figures['speedup']:.3f}",
-        "-" if timing.plan_us is None else f"{timing.plan_us:.0f}",
+        *("-" if us is None else f"{us:.0f}" for us in (timing.plan_us, timing.host_us)),
         f"{timing.error_share:.2f}",
     )
 
