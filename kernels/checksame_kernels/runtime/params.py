@@ -131,7 +131,7 @@ class Recipe(Structure):
         *fields(c_uint64, "function context"),
         *fields(c_int32, "threads shared_bytes overlapping blocks_argument"),
         *fields(c_int32, "binding_count map_count params_bytes"),
-        ("bindings", Binding * 24),
+        ("bindings", Binding * 40),
         ("map_offsets", c_int32 * 4),
         ("name", c_char * 32),
         ("params", c_uint8 * 1024),

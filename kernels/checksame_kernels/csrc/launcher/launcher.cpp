@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr int kMaxArguments = 16, kMaxRank = 5;
+constexpr int kMaxArguments = 24, kMaxRank = 5;
 
 TensorReader tensors;
 PyObject *none, *launch_error;

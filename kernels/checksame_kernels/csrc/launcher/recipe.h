@@ -16,7 +16,7 @@ struct Recipe {
   int32_t overlapping;      // programmatic dependent launch: it may start before the previous kernel has ended
   int32_t blocks_argument;  // which argument gives the size of the grid; with 0 blocks nothing is launched
   int32_t binding_count, map_count, params_bytes;
-  Binding bindings[24];
+  Binding bindings[40];
   int32_t map_offsets[4];  // of the TensorMaps to encode, once the bindings are applied
   char name[32];
   uint8_t params[1024];
