@@ -64,8 +64,8 @@ def attention_kernels(
     chip: Chip, operands: Sequence[Operands], options: Collection[str], families: Collection[str]
 ) -> Iterator[Specialisation]:
     """Yields, with repeats, what plans for these operands could load: with TMA (pages of 16) and without."""
-    switches = (_settings_of(option, options) for option in OPTIONS[3:])
-    for each, page_size, family, cap, fp8_out in itertools.product(operands, (1, 16), families, *switches):
+    caps, outs = _settings_of("soft-cap", options), _settings_of("fp8-out", options)
+    for each, page_size, family, cap, fp8_out in itertools.product(operands, (1, 16), families, caps, outs):
         out_dtype = FP8 if fp8_out else each.dtype
         settings = Settings(each, 1, 1, page_size, False, True, 1.0, out_dtype, False, family, -1, float(cap))
         if not any(known.name == family and known.obstacle(settings, chip) for known in FAMILIES):
