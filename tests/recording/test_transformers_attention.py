@@ -45,8 +45,8 @@ def test_a_padded_batch_matches_sdpa(settings, options, tmp_path):
 
 def test_what_a_backend_cannot_serve_is_named():
     mask = torch.ones(1, 4, dtype=torch.long)
-    with pytest.raises(checksame.ChecksameError, match="fp16 or bf16"):
-        logits(tiny(torch.float32), checksame.register_attention("torch"), mask)
+    with pytest.raises(checksame.ChecksameError, match="fp16, bf16 or fp32"):
+        logits(tiny(torch.float64), checksame.register_attention("torch"), mask)
     with pytest.raises(checksame.ChecksameError, match="cannot serve layer 1: does not declare head dim 32"):
         logits(tiny(), checksame.register_attention("torch", layers={1: lambda batch: None}), mask)
 

@@ -58,7 +58,7 @@ def assert_paged_attention(
     if (sinks := features.get("sinks")) is not None and len(_tensor("sinks", sinks, 1)) != q.shape[1]:
         raise ValueError(f"sinks has {len(sinks)} entries for {q.shape[1]} query heads")
     scale = q.shape[2] ** -0.5 if sm_scale is None else sm_scale
-    contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
+    contract = Contract(precision=precision, lse_base=lse_base)
     evidence = _evidence((out, lse), q, [k], v, table, scale, {"causal": causal, **features}, contract)
     return require_right(evidence, strict, describe_call(evidence, table.page_size))
 
@@ -85,7 +85,7 @@ def assert_mla_attention(
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in named.items())
         raise ValueError(f"these shapes do not fit: {shapes}")
     q, keys = torch.cat([q_nope, q_pe], dim=-1), [ckv[:, :, None], k_pe[:, :, None]]
-    contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
+    contract = Contract(precision=precision, lse_base=lse_base)
     evidence = _evidence((out, lse), q, keys, keys[0], table, sm_scale, {"causal": causal}, contract)
     return require_right(evidence, strict, describe_call(evidence, table.page_size, mla=True))
 
@@ -115,7 +115,11 @@ def _evidence(
     require(len(q), "no request has a query, so there is nothing to compare")
     heads = f"q_heads ({q.shape[1]}) must be a multiple of kv_heads ({v.shape[2]})"
     require(v.shape[2] and q.shape[1] % v.shape[2] == 0, heads)
-    attention = from_arguments(scale, features, Shape(tuple(qo_lens), tuple(kv_lens), q.shape[1], q.shape[2]))
+    attention = from_arguments(
+        scale,
+        features,
+        Shape(tuple(qo_lens), tuple(kv_lens), q.shape[1], q.shape[2], group=q.shape[1] // v.shape[2]),
+    )
     sinks = features.get("sinks")
 
     starts, indices = table.kv_indptr.cpu().numpy(), table.kv_indices.cpu().numpy()

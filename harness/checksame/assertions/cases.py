@@ -40,7 +40,7 @@ def assert_attention(
     """
     if not isinstance(batch, Batch):
         raise TypeError(f"batch is a {type(batch).__name__}; for bare tensors use assert_paged_attention")
-    contract = Contract(precision=precision, lse_base=lse_base)  # type: ignore[arg-type]
+    contract = Contract(precision=precision, lse_base=lse_base)
     case, tokens = batch.case, Tokens.generate(batch.case, batch.device)
     out, lse = results(out, lse, batch.out_shape, batch.device, contract)
     evidence = Evidence(**vars(Call.of(case, tokens, precision)), out=out, lse=lse, paging=paging_of(batch))

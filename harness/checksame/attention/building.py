@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from checksame.attention.description import UNUSED_ARGUMENTS, Attention
@@ -33,11 +34,11 @@ def conflict(kinds: Sequence[type[Feature]], causal: bool) -> str | None:
     return None
 
 
-def validate(features: Sequence[Feature], shape: Shape, causal: bool) -> None:
+def validate(features: Sequence[Feature], shape: Shape) -> None:
     """Raise CaseError unless each feature is valid for the shape, and all go together."""
     for feature in features:
-        feature.check(shape, causal)
-    reason = conflict([type(feature) for feature in features], causal)
+        feature.check(shape)
+    reason = conflict([type(feature) for feature in features], shape.causal)
     require(reason is None, reason or "")
 
 
@@ -53,10 +54,12 @@ def from_arguments(scale: float, arguments: Mapping[str, Any], shape: Shape) -> 
     require_known(arguments)
     require(0 < scale < math.inf, f"sm_scale must be positive and finite, not {scale}")
     keys: dict[str, Any] = {}
+    shape = replace(shape, causal=bool(arguments.get("causal")))
     for kind in REGISTERED:
         if own := {name: arguments[name] for name in kind.unused() if arguments.get(name) is not None}:
             converted = kind.from_arguments(own, shape)
             keys |= {k: kind.convert(k, v) if k in kind.off() else v for k, v in converted.items()}
     features = features_in(keys)
-    validate(features, shape, bool(keys.get("causal")))
+    shape = replace(shape, causal=bool(keys.get("causal")))  # a feature may have switched it off
+    validate(features, shape)
     return Attention(float(scale), tuple(feature.resolve(shape) for feature in features))

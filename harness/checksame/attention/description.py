@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checksame.attention.feature import Feature, Keeps
+from checksame.attention.feature import Feature, Keeps, Mistake
 from checksame.attention.format import CacheFormat, OutputFormat
 from checksame.attention.mask import Mask
 from checksame.attention.places import Places, Rows, Shape
@@ -53,6 +53,12 @@ class Attention:
         own = {key: value for feature in self.features for key, value in feature.settings().items()}
         return {"sm_scale": self.scale, **off, **own}
 
+    @property
+    def lacks_functions(self) -> bool:
+        """Whether it names a user's mod without holding it, as in a process without the backend."""
+        values = (value for f in self.features if f.from_backend for value in f.settings().values())
+        return not all(map(callable, values))
+
     def lacking(self, wanted: Keeps) -> list[Feature]:
         """List the features that do not keep a property."""
         return [feature for feature in self.features if wanted not in feature.keeps]
@@ -61,6 +67,12 @@ class Attention:
         """Return this attention with one feature replaced, or with None removed."""
         features = (new if feature is old else feature for feature in self.features)
         return replace(self, features=tuple(feature for feature in features if feature is not None))
+
+    def mistaken(self, feature: Feature, mistake: Mistake) -> "Attention":
+        """Return what a kernel computes that makes one of a feature's mistakes."""
+        if mistake.first and mistake.instead:
+            return replace(self, features=(mistake.instead, *self.swapped(feature, None).features))
+        return self.swapped(feature, mistake.instead)
 
     def visible(self, places: Places) -> Tensor:
         """Return whether each query sees each key. The head axis is broadcast unless a mask depends on it."""

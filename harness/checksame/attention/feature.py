@@ -1,7 +1,7 @@
 """The base class of all features: everything that the harness can ask of one."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cache, lru_cache
 from typing import Any, ClassVar, Self, get_type_hints
@@ -35,6 +35,7 @@ class Mistake:
     summary: str  # completes "a kernel that ..."
     instead: "Feature | None"  # what such a kernel computes in place of the feature
     cause: str = "dropped-option"  # groups findings; for a mask it follows from the keys instead
+    first: bool = False  # the kernel applies `instead` before all other score mods
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Draw:
     head_dim: int
     page_size: int
     empty_rows: bool  # the backend declares that it serves rows that see no key
+    earlier: Mapping[str, Any] = field(default_factory=dict)  # the case keys of features drawn before
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Feature:
 
     name: ClassVar[str]  # the flag in a contract, and the word in Case.features, --options and known faults
     title: ClassVar[str]  # completes "a kernel that ignores ..."
-    # The keys of a case in which each mistake changes the output. Its requests are `EXAMPLE_REQUESTS`.
+    # Case keys under which each of its mistakes changes the output of `problem.examples.example_case`.
     example: ClassVar[Mapping[str, Any]]
     keeps: ClassVar[frozenset[Keeps]] = frozenset()
     in_mla: ClassVar[bool] = False
@@ -94,7 +96,7 @@ class Feature:
         plain = value.tolist() if hasattr(value, "tolist") else value
         return Schema(CaseError).value(plain, cls.key_types()[key], key)
 
-    def check(self, shape: Shape, causal: bool) -> None:
+    def check(self, shape: Shape) -> None:
         """Raise CaseError unless the values are valid for a call of this shape."""
 
     @classmethod
@@ -149,9 +151,6 @@ class Feature:
     def mistakes(self, scale: float) -> Iterator[Mistake]:
         """Yield ways to get the feature wrong, the likeliest first. `scale` is the call's softmax scale."""
         yield Mistake("ignored", f"ignores {self.title}", None)
-
-
-EXAMPLE_REQUESTS = ((9, 40), (12, 12), (1, 23))  # (queries, keys)
 
 
 @lru_cache(maxsize=4)

@@ -13,6 +13,8 @@ from checksame.attention.places import Places, Rows
 
 MASK_KEEPS = frozenset({Keeps.ANY_BATCH, Keeps.ZERO_SCORES, Keeps.EQUAL_SCORES})
 
+PATTERN = "mask pattern"  # the family of masks whose combination no kernel defines
+
 
 class Stage(IntEnum):
     """Masks apply in this order. Most hide keys; a widening one shows keys that earlier stages hid."""
@@ -55,6 +57,10 @@ class Mask(Feature):
     def mistake(self, name: str, summary: str, visible: Callable[[Places], Tensor]) -> Mistake:
         """Describe a kernel that applies `visible` in place of this mask."""
         return Mistake(name, summary, _Mistaken(visible, self.stage))
+
+    def misreading(self, name: str, summary: str, misread: Callable[[Places], Places]) -> Mistake:
+        """Describe a kernel that applies this mask at the wrong places."""
+        return self.mistake(name, summary, lambda places: self.visible(misread(places)))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ class Shape:
     head_dim: int
     ids: tuple[int, ...] = ()  # by default, each request's place in the batch
     seed: int = 0
+    group: int = 1  # query heads for each KV head
+    causal: bool = True
 
     @property
     def requests(self) -> list[tuple[int, int, int]]:
@@ -69,6 +71,11 @@ class Places:
     def age(self) -> Tensor:
         """How many positions the key lies behind the query; negative for a later key."""
         return self.query - self.key
+
+    def under(self, heads: Tensor) -> "Places":
+        """Return these places for each of some heads, along a new first axis."""
+        places = Places(**{name: x[None] for name, x in vars(self).items()})
+        return replace(places, head=heads.view(-1, *[1] * self.key.ndim))
 
     def shifted(self, positions: Tensor | int) -> "Places":
         """Return these places with the queries so many positions later."""

@@ -4,7 +4,14 @@ from checksame.attention.feature import Feature
 from checksame.attention.formats.fp8_cache import Fp8Cache
 from checksame.attention.formats.fp8_output import Fp8Output
 from checksame.attention.masks.causal import Causal
+from checksame.attention.masks.chunked import Chunked
+from checksame.attention.masks.custom import CustomMask
+from checksame.attention.masks.mask_mod import MaskMod
+from checksame.attention.masks.spans import Spans
+from checksame.attention.masks.tree import Tree
 from checksame.attention.masks.window import Window
+from checksame.attention.masks.window_right import WindowRight
+from checksame.attention.scores.alibi import Alibi
 from checksame.attention.scores.rope import FusedRope
 from checksame.attention.scores.sinks import Sinks
 from checksame.attention.scores.soft_cap import SoftCap
@@ -18,6 +25,13 @@ REGISTERED: tuple[type[Feature], ...] = (
     FusedRope,
     Fp8Cache,
     Fp8Output,
+    WindowRight,
+    Chunked,
+    Spans,
+    Tree,
+    CustomMask,
+    Alibi,
+    MaskMod,
 )
 
 # Those that a case may have or not, as `--options` chooses.

@@ -72,6 +72,10 @@ class ScoreMod(Feature):
         """Describe a kernel that applies `apply` in place of this mod."""
         return Mistake(name, summary, _Mistaken(apply, self), "score-mod")
 
+    def misreading(self, name: str, summary: str, misread: Callable[[Places], Places]) -> Mistake:
+        """Describe a kernel that applies this mod at the wrong places."""
+        return self.mistake(name, summary, lambda scores, places: self.apply(scores, misread(places)))
+
 
 @dataclass(frozen=True)
 class _Mistaken(ScoreMod):

@@ -22,9 +22,9 @@ in `batch.out_dtype`, and `lse` is [queries, q_heads]. Any call may raise Unsupp
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 
@@ -58,8 +58,8 @@ def _with_feature_flags(cls: _Class) -> _Class:
     """Append a field, off by default, for each registered feature that the class does not list itself."""
     for kind in REGISTERED:
         if kind.name not in cls.__annotations__:
-            cls.__annotations__ = {**cls.__annotations__, kind.name: bool}
-            setattr(cls, kind.name, False)
+            cls.__annotations__ = {**cls.__annotations__, kind.name: Any if kind.from_backend else bool}
+            setattr(cls, kind.name, None if kind.from_backend else False)
     return cls
 
 
@@ -107,16 +107,24 @@ class Contract:
     zeroed_workspace: bool = False  # it needs that tensor to start as zeros, and keeps it fit for itself
     emulated: bool = False  # GPU code on a CPU, and labelled so in reports
 
+    if TYPE_CHECKING:  # a type checker cannot see the appended flags
+
+        def __init__(self, *fields: Any, **named_fields: Any) -> None: ...
+        def __getattr__(self, name: str) -> Any: ...
+
     def __post_init__(self) -> None:
         for name in ("dtypes", "head_dims", "page_sizes", "groups", "same_bits"):
             if isinstance(getattr(self, name), str | int | torch.dtype):
                 object.__setattr__(self, name, (getattr(self, name),))
+        for kind in REGISTERED:
+            if kind.from_backend and (value := getattr(self, kind.name)):
+                object.__setattr__(self, kind.name, kind.convert(kind.name, value))
         spelled = (str(dtype).lower().removeprefix("torch.") for dtype in self.dtypes)
-        short = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+        short = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32"}
         object.__setattr__(self, "dtypes", tuple(short.get(name, name) for name in spelled))
         object.__setattr__(self, "lse_base", "e" if self.lse_base == math.e else str(self.lse_base))
         for name, given, allowed in (
-            ("dtypes", self.dtypes, ("fp16", "bf16")),
+            ("dtypes", self.dtypes, ("fp16", "bf16", "fp32")),
             ("precision", [self.precision], ("fp32", "low")),
             ("lse_base", [self.lse_base], ("e", "2")),
             ("same_bits", self.same_bits, ("rerun", "pages", "twins", "batch")),
@@ -131,12 +139,24 @@ class Contract:
     def serves_page_size(self, size: int) -> bool:
         return size % self.page_multiple == 0 and (self.page_sizes is None or size in self.page_sizes)
 
+    @property
+    def own_features(self) -> dict[str, Any]:
+        """The case keys that the backend sets in every case, such as its `mask_mod`."""
+        return {k.name: value for k in REGISTERED if k.from_backend and (value := getattr(self, k.name))}
+
+    def applied_to(self, case: Case) -> Case:
+        """Return the case as this backend computes it: with its `own_features`."""
+        return replace(case, **self.own_features) if self.own_features else case
+
     def refusal(self, case: Case) -> str | None:
         """Why the case lies outside the contract, or None."""
         if case.steps:
             return next(filter(None, map(self.refusal, case.calls)), None)
         if missing := sorted(name for name in case.features if not getattr(self, name)):
             return f"does not declare {', '.join(missing)}"
+        for name, own in self.own_features.items():
+            if getattr(case, name) not in ("", own):
+                return f"declares the {name} {own}, not {getattr(case, name)}"
         if case.freed_pages and not self.freed_pages:
             return "does not declare freed_pages"
         if case.dtype not in self.dtypes:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 INT32_MAX = 2**31 - 1

@@ -97,8 +97,10 @@ def _measure_shape(
             continue
         if tokens is None:
             tokens = Tokens.generate(case, stopwatch.device)
-            sample = Sample(case, tokens)
-        batch = Batch(case, tokens=tokens)  # its own, in case an earlier kernel wrote to its inputs
+            shared = Sample(case, tokens)
+        own = backend.contract.applied_to(case)
+        sample = shared if own is case else Sample(own, tokens)
+        batch = Batch(own, tokens=tokens)  # its own, in case an earlier kernel wrote to its inputs
         yield Starting(case.name, backend.name)
         try:
             yield _measure(renew(backend.name), batch, sample, stopwatch)

@@ -1,5 +1,6 @@
 """An attention call as a dump holds it, whoever wrote it. The tensors still lie in their files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from checksame.dumps.page_table import Pages
 from checksame.dumps.tensors import Tensor
+
+ARGUMENT = "argument."  # in a recording, starts the names of the tensors that belong to `Dumped.settings`
 
 
 class NotReplayable(Exception):
@@ -22,19 +25,6 @@ class InvalidCall(Exception):
 
 
 @dataclass(frozen=True)
-class CallOptions:
-    """flashinfer's names and meanings."""
-
-    sm_scale: float
-    causal: bool
-    window_left: int = -1
-    logits_soft_cap: float = 0.0
-    k_scale: float = 1.0
-    v_scale: float = 1.0
-    rope: dict[str, Any] | None = None  # the fields of a Rope, where the kernel rotates
-
-
-@dataclass(frozen=True)
 class Dumped:
     """`q` and `k` are one tensor each, or in MLA the two parts that lie side by side."""
 
@@ -43,13 +33,15 @@ class Dumped:
     v: Tensor | None  # None in MLA, where V is the first part of K
     qo_indptr: np.ndarray
     table: Pages | np.ndarray  # or where each request's keys begin
-    settings: CallOptions
+    settings: Mapping[str, Any]  # `sm_scale`, and features named as a Batch's attributes; some are Tensors
     out: Tensor | None  # None where the call never returned
     lse: Tensor | None = None  # [rows, q_heads]
     sinks: Tensor | None = None
     lse_base: str = "e"
     fp32_scores: bool = False  # the kernel is known to have them, so that 16-bit scores excuse nothing
-    unknown: tuple[str, ...] = ()  # the options that the dump cannot show; `settings` has their defaults
+    unknown: tuple[
+        str, ...
+    ] = ()  # the options that the dump cannot show; `settings` has their defaults or lacks them
 
 
 def integers(tensor: Tensor) -> np.ndarray:

@@ -4,11 +4,10 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Generic, TypeVar
 
-from checksame.dumps.attention import CallOptions
 from checksame.dumps.dtypes import float_named
 from checksame.dumps.entries import Key
 from checksame.errors import ChecksameError
@@ -142,8 +141,12 @@ def _scale(value: float | str) -> float:
 
 
 def _call_option(name: str | None, value: Any) -> tuple[str, Any]:
-    """Parse one --assume, as the type that `CallOptions` gives that name."""
-    kinds = {known.name: known.type for known in fields(CallOptions) if known.type in (bool, int, float)}
+    """Parse one --assume. It names the scale, or an argument of a feature that is a number or a flag."""
+    from checksame.attention.description import (
+        UNUSED_ARGUMENTS,  # it imports torch, which a diff may not need
+    )
+
+    kinds = {"sm_scale": float} | {k: type(v) for k, v in UNUSED_ARGUMENTS.items() if v is not None}
     if name is None or name not in kinds:
         raise ChecksameError(f"--assume names {name or value!r}; it takes NAME=VALUE, for {', '.join(kinds)}")
     if name == "sm_scale":

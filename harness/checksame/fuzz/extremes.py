@@ -81,7 +81,7 @@ def needed_checks(axis: Axis, case: Case) -> list[str]:
     """List the checks that keep a rare, extreme case from missing a lost key or a drifting sum."""
     if axis in ("heads", "requests"):
         return []
-    telling = case.values in ("normal", "flat") and (case.dtype == "fp16" or max(case.kv_lens) < 300)
+    telling = case.values in ("normal", "flat") and (case.dtype != "bf16" or max(case.kv_lens) < 300)
     return ["census"] * (not telling) + ["sums"] * (axis in ("keys", "pages"))
 
 

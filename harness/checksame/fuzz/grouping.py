@@ -13,7 +13,7 @@ _FAMILIES = {"missing-keys": "keys", "extra-keys": "keys", "wrong-keys": "keys",
 def traits(case: Case) -> frozenset[str]:
     """What sets a case apart from the plainest. Those that survive shrinking are what the fault needs."""
     present = {
-        "bf16": case.dtype == "bf16",
+        case.dtype: case.dtype != "fp16",
         "sm_scale": case.sm_scale is not None,
         "scattered": case.page_order != "consecutive" or case.page_gap > 0,
         "batch": len(case.requests) > 1,

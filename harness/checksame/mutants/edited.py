@@ -4,14 +4,16 @@ from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import checksame_kernels as ck
+from checksame.attention import OPTIONAL
 from checksame.backends.adapters.own_kernels import OwnKernels
 from checksame.errors import ChecksameError
+from checksame.mutants.model import Model
 from checksame.problem import Batch, Case, Request
 from checksame_kernels.runtime.build import SOURCES, cache_folder, using_sources
 
@@ -65,6 +67,8 @@ class Edited(OwnKernels):
         self.contract = replace(
             self.contract, dtypes=("fp16",), head_dims=(64,), mla=False, rope=False, fp8_cache=False
         )
+        unedited: dict[str, Any] = {k.name: False for k in OPTIONAL if not getattr(Model.contract, k.name)}
+        self.contract = replace(self.contract, **unedited)  # they need further builds, which no edit concerns
         self._sources = _edited_sources(self.edits)
 
     def compile(self, device: torch.device) -> None:

@@ -98,7 +98,7 @@ class Model:
 
     def attend(self, batch: Batch, work: Work, caches: tuple[Tensor, Tensor]) -> Part:
         k, v = self.gather(batch, work, caches)
-        scores = self.mask(batch, work, self.cap(batch, self.scores(batch, work, k)))
+        scores = self.mask(batch, work, self.modify_scores(batch, work, self.scores(batch, work, k)))
         v = v * self.v_scale(batch, work)
         parts = [self.partial(batch, scores[..., a:b], v[:, a:b]) for a, b in self.splits(batch, work)]
         return parts[0] if len(parts) == 1 else self.merge(parts)
@@ -142,6 +142,9 @@ class Model:
             q = rotate(q, self.rope_positions(work), batch.rope).float()
             k = rotate(k, work.k_position, batch.rope).float()
         return by_group(q, k.transpose(1, 2)) * self.scale(batch, work)
+
+    def modify_scores(self, batch: Batch, work: Work, scores: Tensor) -> Tensor:
+        return self.cap(batch, scores)
 
     def cap(self, batch: Batch, scores: Tensor) -> Tensor:
         cap = batch.logits_soft_cap

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from checksame.attention import OPTIONAL, REGISTERED, Attention, Feature, Shape
 from checksame.attention.building import features_in, validate
@@ -18,7 +18,7 @@ __all__ = ["FEATURE_NAMES", "OPTION_NAMES", "Case", "CaseError", "Request", "Rop
 _Class = TypeVar("_Class", bound=type)
 
 Kind = Literal["paged", "mla"]
-DType = Literal["fp16", "bf16"]
+DType = Literal["fp16", "bf16", "fp32"]
 Layout = Literal["NHD", "HND"]
 PageOrder = Literal["consecutive", "reversed", "shuffled", "swapped"]
 QueryLayout = Literal["contiguous", "fused", "padded"]
@@ -121,6 +121,10 @@ class Case:
     also_on: tuple[str, ...] = ()  # backends that run the case beside the default ones
     tensors: str = ""  # a safetensors file that holds the values; see recorded.py
 
+    if TYPE_CHECKING:  # a type checker cannot see the appended fields
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __post_init__(self) -> None:
         mla = self.kind == "mla"
         head_dim = self.head_dim or (MLA_LATENT_DIM + MLA_ROPE_DIM if mla else 128)
@@ -159,7 +163,7 @@ class Case:
         require(self.q_heads % self.kv_heads == 0, heads)
         require(self.total_queries > 0, "no request has a query, so there is nothing to compare")
         require(self.layer < self.layers, f"layer {self.layer} is not among {self.layers} layers")
-        validate(self._options, self.shape, self.causal)
+        validate(self._options, self.shape)
         # Beyond this range, a right kernel's fp32 arithmetic overflows.
         for name, value in vars(self).items():
             if type(value) is float and value and not 1e-12 <= abs(value) <= 1e12:
@@ -194,7 +198,9 @@ class Case:
     @property
     def shape(self) -> Shape:
         ids = tuple(request.id for request in self.requests)
-        return Shape(self.qo_lens, self.kv_lens, self.q_heads, self.qk_dim, ids, self.seed)
+        return Shape(
+            self.qo_lens, self.kv_lens, self.q_heads, self.qk_dim, ids, self.seed, self.group, self.causal
+        )
 
     @cached_property
     def _options(self) -> tuple[Feature, ...]:

@@ -97,7 +97,15 @@ def _requests(entries: Any, path: str) -> tuple[Request, ...]:
 _SCHEMA = Schema(
     CaseError,
     readers={"requests": _requests, "checks": _names, "also_on": _names, "off": _names},
-    synonyms={"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16": "bf16", "gqa": "paged"},
+    synonyms={
+        "float16": "fp16",
+        "half": "fp16",
+        "f16": "fp16",
+        "bfloat16": "bf16",
+        "float32": "fp32",
+        "f32": "fp32",
+        "gqa": "paged",
+    },
 )
 
 

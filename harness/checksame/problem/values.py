@@ -16,7 +16,7 @@ CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 numbe
 _MARKED = ("census", "tally", "level")  # these overwrite all of V
 _OUTLIERS = slice(3, None, 29)
 # Keys for each channel of a tally: one more or fewer is four times the bound.
-_TALLY_DEPTH = {"fp16": 128, "bf16": 16}
+_TALLY_DEPTH = {"fp16": 128, "bf16": 16, "fp32": 64}
 
 
 def marked_keys(case: Case) -> int:

@@ -1,10 +1,15 @@
-"""Reads a dense attention mask as what paged kernels take: lengths, a causal flag and a window."""
+"""Reads a model's dense attention mask as what paged kernels take: lengths, and masks such as a window."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from checksame.attention import Shape
+from checksame.attention.building import from_arguments
 from checksame.errors import ChecksameError
 
 
@@ -17,7 +22,7 @@ class Pattern:
 
 
 def pattern_of(visible: Tensor, causal: bool) -> Pattern:
-    """`visible` is bool [batch, queries, keys]. `causal` decides where the mask itself cannot tell."""
+    """Read `visible` [batch, queries, keys] as a full or causal mask. `causal` decides where both fit."""
     keys, seeing = visible.any(1), visible.any(2)
     if (visible == keys[:, None])[seeing].all() and not (causal and _one_query_each(visible)):
         return Pattern(seeing, keys, causal=False, window_left=-1)
@@ -29,11 +34,53 @@ def pattern_of(visible: Tensor, causal: bool) -> Pattern:
     window_left = int(counts[queries].max()) - 1 if (counts < newest)[queries].any() else -1
     age = (keys.sum(1) - queries.sum(1))[:, None, None] + queries.cumsum(1)[..., None] - place
     expected = keys[:, None] & (age >= 0) & ((age <= window_left) | (window_left < 0))
-    if not (visible == expected)[queries].all():
+    # Each padding token hides its own key. The last rows under a two-sided window bring no key either.
+    only_padding_dropped = ((~queries).sum(1) <= (~keys).sum(1)).all()
+    if not (only_padding_dropped and (visible == expected)[queries].all()):
         raise ChecksameError(
             "the model's attention mask is neither full nor causal, with or without a window"
         )
     return Pattern(queries, keys, causal=True, window_left=window_left)
+
+
+def features_of(visible: Tensor, causal: bool) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Return the queries and the keys that are no padding, and the plainest case keys that give this mask."""
+    with suppress(ChecksameError):
+        plain = pattern_of(visible, causal)
+        return plain.queries, plain.keys, {"causal": plain.causal, "window_left": plain.window_left}
+    queries, keys = visible.any(2), visible.any(1)
+    masks = [mask[rows][:, columns] for mask, rows, columns in zip(visible, queries, keys, strict=True)]
+    shape = Shape(tuple(len(mask) for mask in masks), tuple(mask.shape[1] for mask in masks), 1, 1)
+    flat = torch.cat([mask.flatten() for mask in masks])
+    for arguments in (*_guesses(masks), {"custom_mask": flat}):
+        attention = from_arguments(1.0, arguments, shape)
+        if torch.equal(attention.flat_mask(shape, flat.device), flat):
+            break
+    return (
+        queries,
+        keys,
+        {"causal": False} | {k: v for f in attention.features for k, v in f.settings().items()},
+    )
+
+
+def _guesses(masks: list[Tensor]) -> Iterator[dict[str, Any]]:
+    """Yield the window, the chunks and the spans that fit the first and the last key of each row."""
+    by_request = []
+    for mask in masks:
+        (m, n), key = mask.shape, torch.arange(mask.shape[1])
+        ends = [key.where(mask, n).amin(1), key.where(mask, 0).amax(1)] if m else [key[:0]] * 2
+        by_request.append(torch.stack([torch.arange(n - m, n), *ends], 1))
+    position, first, last = torch.cat(by_request).T
+    left = int((position - first)[first > 0].min().clamp(min=0)) if first.any() else -1
+    yield {"window_left": left, "window_right": max(0, int((last - position).max()))}
+    if first.any():
+        yield {"causal": True, "chunk_size": int(first[first > 0].min())}
+    spans = []
+    for rows in by_request:  # a span's rows end at its last token, and the first of them is its first
+        starts = {end: max(0, at) for at, _, end in reversed(rows.tolist()) if end > max(0, at)}
+        spans.append([(start, end) for end, start in sorted(starts.items())])
+    for clamp in (False, True):
+        yield {"causal": True, "window_left": left, "spans": spans, "clamp_spans": clamp}
 
 
 def _one_query_each(visible: Tensor) -> bool:
@@ -41,7 +88,7 @@ def _one_query_each(visible: Tensor) -> bool:
 
 
 def visible_keys(mask: Tensor | None, batch: int, queries: int, keys: int, causal: bool) -> Tensor:
-    """From a boolean or additive mask of [batch, 1, queries, keys], or none. On the host."""
+    """Turn a boolean or additive mask [batch, 1, queries, keys], or None, into booleans on the host."""
     if mask is None:
         full = torch.ones(batch, queries, keys, dtype=torch.bool)
         return full.tril(keys - queries) if causal else full

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from checksame.dumps.attention import CallOptions
+from checksame.attention.building import require_known
 from checksame.dumps.entries import Key
 from checksame.dumps.options import Options, PathLike
 from checksame.errors import ChecksameError
-from checksame.problem import Rope
 from checksame.recording import hooks
+from checksame.recording.arguments import split_arguments
 from checksame.recording.calls import Part, live_inputs
 from checksame.recording.writer import Writer, byte_count
 
@@ -107,12 +106,6 @@ class Recorder:
         layer: int | None = None,
         name: str = "attention",
         layout: str = "NHD",
-        window_left: int = -1,
-        logits_soft_cap: float | None = 0.0,
-        k_scale: float = 1.0,
-        v_scale: float = 1.0,
-        sinks: Tensor | None = None,
-        rope: Rope | None = None,
         lse: Tensor | None = None,
         lse_base: str | int = "e",
         whole_cache: bool = False,
@@ -123,8 +116,13 @@ class Recorder:
         kv_last_page_len: Any = None,
         kv_lens: Any = None,
         block_table: Any = None,
+        **features: Any,
     ) -> Result:
-        """Records a call's inputs, and returns `result(out, lse=None)` for a call that has yet to run."""
+        """Records a call's inputs, and returns `result(out, lse=None)` for a call that has yet to run.
+
+        `features` are named as a batch's attributes, such as `window_left`, `sinks` or `tree_parents`.
+        """
+        require_known(features)
         if str(lse_base) not in ("e", "2"):
             raise ChecksameError(f"lse_base is {lse_base!r}; use 'e' or 2")
         if (writer := self._writer_for(name, layer)) is None:
@@ -132,12 +130,11 @@ class Recorder:
         table = {"qo_indptr": qo_indptr, "qo_lens": qo_lens, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
         table |= {"kv_last_page_len": kv_last_page_len, "kv_lens": kv_lens, "block_table": block_table}
         tensors = live_inputs(q, k, v, layout, whole_cache, table)
-        settings = CallOptions(
-            *(float(sm_scale), bool(causal), int(window_left), float(logits_soft_cap or 0)),
-            *(float(k_scale), float(v_scale), asdict(rope) if rope else None),
-        )
+        settings, arguments = split_arguments({"causal": causal, **features})
         record = {**self._place(name, layer), "call": next(self._calls), "lse_base": str(lse_base)}
-        writer.write(_present({**tensors, "sinks": sinks}), {**record, "settings": asdict(settings)})
+        writer.write(
+            _present(tensors | arguments), {**record, "settings": {"sm_scale": float(sm_scale), **settings}}
+        )
         rows, heads = (q if isinstance(q, Tensor) else q[0]).shape[:2]
         live = int(tensors["qo_indptr"][-1])
 

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from checksame.attention.description import UNUSED_ARGUMENTS
 from checksame.backends import Unsupported
 from checksame.backends.kernel import Backend, KernelError
 from checksame.backends.registry import resolve
+from checksame.basics.tensors import DTYPES
 from checksame.errors import ChecksameError
 from checksame.problem import Batch, Case, Request, Tokens
-from checksame.recording.masks import pattern_of, visible_keys
+from checksame.recording.masks import features_of, visible_keys
 from checksame.recording.recorder import Result, current_recorder
 
+_TABLE = ("qo_indptr", "kv_indptr", "kv_indices", "kv_last_page_len")
 _numbers = count()
+_DTYPE_NAMES: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def register_attention(
@@ -59,23 +63,24 @@ class _Attention:
         (size, heads, rows, _), layer = query.shape, getattr(module, "layer_idx", None)
         causal = given.get("is_causal")
         causal = bool(getattr(module, "is_causal", True) if causal is None else causal)
-        pattern = pattern_of(visible_keys(attention_mask, size, rows, key.shape[2], causal), causal)
-        live_queries, live_keys = pattern.queries.to(query.device), pattern.keys.to(query.device)
+        queries, keys, masks = features_of(
+            visible_keys(attention_mask, size, rows, key.shape[2], causal), causal
+        )
+        live_queries, live_keys = queries.to(query.device), keys.to(query.device)
         sinks = given.get("s_aux")
         case = Case(
-            tuple(map(Request, pattern.queries.sum(1).tolist(), pattern.keys.sum(1).tolist())),
+            tuple(map(Request, queries.sum(1).tolist(), keys.sum(1).tolist())),
             q_heads=heads,
             kv_heads=key.shape[1],
             head_dim=query.shape[3],
             v_head_dim=value.shape[3],
-            dtype="fp16" if query.dtype == torch.float16 else "bf16",
-            causal=pattern.causal,
+            dtype=_DTYPE_NAMES[query.dtype],
             sm_scale=given.get("scaling"),
-            window_left=pattern.window_left,
             logits_soft_cap=given.get("softcap") or 0.0,
             sinks=sinks is not None,
             page_size=self._page_size,
             page_order="shuffled",
+            **masks,
         )
         k, v = (x.detach().transpose(1, 2)[live_keys].to(query.dtype) for x in (key, value))
         q = query.detach().transpose(1, 2)[live_queries]
@@ -102,9 +107,9 @@ class _Attention:
 
 
 def _check(query: Tensor, given: Mapping[str, Any]) -> None:
-    if query.dtype not in (torch.float16, torch.bfloat16):
+    if query.dtype not in _DTYPE_NAMES:
         raise ChecksameError(
-            f"backends take fp16 or bf16, not {query.dtype}: load the model with such a dtype"
+            f"backends take fp16, bf16 or fp32, not {query.dtype}: load the model with such a dtype"
         )
     if given.get("dropout"):
         raise ChecksameError("backends have no dropout: call model.eval()")
@@ -121,11 +126,5 @@ def _record(batch: Batch, layer: int | None) -> Result:
         *(batch.q, batch.k_cache, batch.v_cache),
         layer=layer,
         whole_cache=True,
-        **{
-            name: getattr(batch, name)
-            for name in (
-                *("sm_scale", "causal", "window_left", "logits_soft_cap", "sinks"),
-                *("qo_indptr", "kv_indptr", "kv_indices", "kv_last_page_len"),
-            )
-        },
+        **{name: getattr(batch, name) for name in (*UNUSED_ARGUMENTS, "sm_scale", *_TABLE)},
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from checksame.attention import Places, Rows
 from checksame.attention.format import Half
 from checksame.basics.tensors import bits, offsets, upload
+from checksame.errors import ChecksameError
 from checksame.problem import Case, Tokens
 from checksame.reference.blocks import Block, Budget, blocks
 from checksame.reference.bounds import SMALLEST, bounds, lse_floor, output_floor
@@ -63,6 +64,9 @@ def truth_of(call: Call, budget: Budget | None = None, only: np.ndarray | None =
         truth = replace(
             truth, empty_rows=np.flatnonzero(empty.all(1)), empty=truth.empty if empty.any() else None
         )
+    for mod in attention.scores:
+        if mod.may_hide_keys and not (truth.lse < math.inf).all():
+            raise ChecksameError(f"{mod.name} returned NaN or infinity for a key that its query sees")
     out, out_bound = attention.output.store(truth.out, truth.out_bound)
     return replace(truth, out=out, out_bound=out_bound.float())
 

@@ -32,7 +32,9 @@ class Rounding:
 
     @property
     def u(self) -> float:
-        """The unit roundoff."""
+        """The unit roundoff. For fp32 at low precision it is that of TF32, which tensor cores truncate to."""
+        if self.dtype == torch.float32 and self.precision == "low":
+            return 2.0**-10
         return torch.finfo(self.dtype).eps / 2
 
     @property

@@ -127,9 +127,13 @@ def _keys(case: Case, finding: Finding) -> _Keys:
     number = seen.request if seen else int(np.argmax(np.array(case.qo_lens) > 0))
     queries, keys = case.qo_lens[number], case.kv_lens[number]
     runs = dict(seen.rows) if seen else dict.fromkeys(range(0, queries, -(-queries // _ROWS)))
-    places = Places.in_request(number, queries, keys, torch.tensor(list(runs)), seen.head if seen else 0)
-    visible = case.attention.visible(places).numpy()
-    rows = [(row, _spans(wanted, read)) for (row, read), wanted in zip(runs.items(), visible, strict=True)]
+    if case.attention.lacks_functions:  # the keys to expect are unknown in this process
+        runs = {}
+    places = Places.in_request(
+        number, queries, keys, torch.tensor(list(runs), dtype=torch.long), seen.head if seen else 0
+    )
+    visible = case.attention.visible(places).numpy() if runs else np.empty((0, keys))
+    rows = [(row, _spans(visible[at], read)) for at, (row, read) in enumerate(runs.items())]
     return _Keys(number, keys, seen.head if seen else None, seen.source if seen else None, rows)
 
 

@@ -137,8 +137,9 @@ class Runner:
                 results[backend.name] = Result(backend.name, "unsupported", _NO_MEMORY, why="too_large")
             else:
                 problem = problem or Problem(case, self.device)
-                result, output = self._attempt(problem, backend, explaining)
-                if output and (differences or witness):
+                own = _as_computed_by(backend, problem)
+                result, output = self._attempt(own, backend, explaining)
+                if output and own is problem and (differences or witness):
                     outputs[backend.name] = output
                 del output
                 if not self.broken:
@@ -168,7 +169,7 @@ class Runner:
         backend = self._backends[name]
         if refusal := self.broken or backend.contract.refusal(case):
             return Result(backend.name, "unsupported", refusal)
-        return self._attempt(Problem(case, self.device), backend, explaining)[0]
+        return self._attempt(_as_computed_by(backend, Problem(case, self.device)), backend, explaining)[0]
 
     def gpu_is_lost(self, suspect: str) -> bool:
         """Return whether CUDA now refuses this process; if so, `broken` blames `suspect`."""
@@ -187,6 +188,15 @@ def _required(specs: Sequence[Any], loaded: list[str]) -> list[list[str]]:
     families = [names_of(spec) for spec in specs if isinstance(spec, str)]
     groups = [[name for name in family if name in loaded] for family in families]
     return groups + [[name] for name in loaded if specs and not any(name in group for group in groups)]
+
+
+def _as_computed_by(backend: Backend, problem: Problem) -> Problem:
+    """Add the backend's own mods. The reference runs first, so that a bad mod is not blamed on the kernel."""
+    if not backend.contract.own_features:
+        return problem
+    own = Problem(backend.contract.applied_to(problem.case), problem.device, problem.tokens)
+    own.truth(backend.contract.precision)
+    return own
 
 
 def _cached_bytes(device: torch.device) -> int:

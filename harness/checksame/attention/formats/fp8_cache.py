@@ -29,7 +29,7 @@ class Fp8Cache(CacheFormat):
     keeps = frozenset(Keeps)
     quantised = True
 
-    def check(self, shape: Shape, causal: bool) -> None:
+    def check(self, shape: Shape) -> None:
         for key, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
             require(0 < scale < math.inf, f"{key} must be positive and finite, not {scale}")
         require(self.fp8_cache, "k_scale and v_scale need fp8_cache")

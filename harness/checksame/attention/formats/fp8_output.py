@@ -26,7 +26,7 @@ class Fp8Output(OutputFormat):
     example: ClassVar = {"fp8_out": True, "out_scale": 20.0}
     keeps = frozenset({Keeps.ANY_BATCH, Keeps.ZERO_SCORES, Keeps.EQUAL_SCORES})
 
-    def check(self, shape: Shape, causal: bool) -> None:
+    def check(self, shape: Shape) -> None:
         require(0 < self.out_scale < math.inf, f"out_scale must be positive and finite, not {self.out_scale}")
         require(self.fp8_out, "out_scale needs fp8_out")
 

@@ -25,7 +25,7 @@ class Window(Mask):
     is_interval = True
     frees_pages = True
 
-    def check(self, shape: Shape, causal: bool) -> None:
+    def check(self, shape: Shape) -> None:
         width = self.window_left
         require(0 <= width <= INT32_MAX, f"window_left must be -1 to 2^31 - 1, not {width}")
 

@@ -33,7 +33,7 @@ class FusedRope(ScoreMod):
         assert self.rope
         return self.rope
 
-    def check(self, shape: Shape, causal: bool) -> None:
+    def check(self, shape: Shape) -> None:
         check_rope(self._rope, shape.head_dim)
 
     @classmethod

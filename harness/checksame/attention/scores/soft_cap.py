@@ -26,7 +26,7 @@ class SoftCap(ScoreMod):
     keeps = frozenset(Keeps)
     telling_values = ("sharp", "sharp", "shifted") * 2  # scores that reach the cap, and that lie far past it
 
-    def check(self, shape: Shape, causal: bool) -> None:
+    def check(self, shape: Shape) -> None:
         cap = self.logits_soft_cap
         require(0 < cap < math.inf, f"logits_soft_cap must be positive, or 0 for none, not {cap}")
 

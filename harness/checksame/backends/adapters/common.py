@@ -9,10 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.attention import OPTIONAL
+from checksame.attention.mask import Mask
 from checksame.backends.protocol import Unavailable
 from checksame.problem import Batch, Rope
 
 ANY_LENGTHS: Mapping[str, Any] = {"no_queries": True, "no_keys": True, "more_queries_than_keys": True}
+# For a backend that takes `batch.mask`, which covers all of them.
+EVERY_MASK: Mapping[str, Any] = {kind.name: True for kind in OPTIONAL if issubclass(kind, Mask)}
 
 
 def require_gpu(device: torch.device, hopper: bool = False) -> None:

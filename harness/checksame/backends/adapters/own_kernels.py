@@ -14,6 +14,12 @@ from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsuppo
 from checksame.problem import Batch
 from checksame.serving import PerDevice
 
+_SM80_ONLY = ("window_right", "chunked", "spans", "tree", "custom_mask", "alibi")
+_MASK_ARGUMENTS = (
+    *("window_right", "chunk_size", "spans", "clamp_spans"),
+    *("tree_parents", "custom_mask", "alibi_slopes"),
+)
+
 
 class OwnKernels:
     def __init__(self, device: torch.device, kernel: str = "auto", batch_invariant: bool = False) -> None:
@@ -45,6 +51,7 @@ class OwnKernels:
             if batch_invariant
             else ("rerun", "pages", "twins"),
             emulated=emulated,
+            **dict.fromkeys(_SM80_ONLY, kernel != "sm90"),
         )
 
     def plan(self, batch: Batch) -> None:
@@ -63,6 +70,7 @@ class OwnKernels:
             out_dtype=batch.out_dtype,
             window_left=batch.window_left,
             logits_soft_cap=batch.logits_soft_cap,
+            **{name: getattr(batch, name) for name in _MASK_ARGUMENTS},
             rope=ck.Rope(**asdict(batch.rope)) if batch.rope else None,
             **shared,
         )

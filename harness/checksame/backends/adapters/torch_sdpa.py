@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from checksame.backends.adapters.common import ANY_LENGTHS, require_gpu
+from checksame.backends.adapters.common import ANY_LENGTHS, EVERY_MASK, require_gpu
 from checksame.backends.protocol import Contract, Unavailable, Unsupported
 from checksame.problem import Batch
 
@@ -32,10 +32,12 @@ class TorchSdpa:
             dims = range(8, 257, 8)
             return Contract(head_dims=dims, no_queries=True, hnd=True, same_bits=("rerun", "pages"))
         return Contract(
+            dtypes=("fp16", "bf16", "fp32"),
             head_dims=(*range(1, 513), (192, 128)),
             **ANY_LENGTHS,
             mla=True,
-            window=True,
+            **EVERY_MASK,
+            alibi=True,
             fp8_cache=True,
             hnd=True,
             pointers=True,
@@ -83,6 +85,10 @@ def _attend_in_fp32(batch: Batch, request: int, q: Tensor, k: Tensor, v: Tensor,
     for rows in visible.any(1).nonzero().flatten().split(step):  # the others stay 0
         folded = q[rows].float().unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
         mask = visible[rows].repeat_interleave(group, dim=0)
+        if batch.alibi_slopes is not None:
+            distance = (rows[:, None] + (keys - len(q)) - torch.arange(keys, device=q.device)).abs()
+            bias = -batch.alibi_slopes.view(-1, 1, group, 1) * distance[:, None]
+            mask = bias.flatten(1, 2).masked_fill(~mask, -torch.inf)
         result = scaled_dot_product_attention(folded, k, v, mask, scale=batch.sm_scale)
         out[rows] = result.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2).to(out.dtype)
 

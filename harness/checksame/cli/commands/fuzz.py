@@ -56,7 +56,7 @@ def fuzz(
     head_dim: Annotated[Texts, option("DIMS", "Only these, such as 128 or 192/128 (QK/V).", _DRAW)] = None,
     page_size: Annotated[Texts, option("SIZES", "Only these page sizes.", _DRAW)] = None,
     options: Annotated[
-        Texts, option("OPTIONS", "Only these, such as window, soft_cap or fp8_cache; or none.", _DRAW)
+        Texts, option("OPTIONS", "Only these, such as window, tree or fp8_cache; or none.", _DRAW)
     ] = None,
     options_at_once: Annotated[int, option("N", "At most so many options in one case (2).", _DRAW)] = 2,
     without: Annotated[

@@ -4,10 +4,11 @@ torch is imported only once a call has all that it needs.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from checksame.dumps.attention import CallOptions, InvalidCall, Lacking, NotReplayable
+from checksame.dumps.attention import InvalidCall, Lacking, NotReplayable
 from checksame.dumps.compare.results import Comparison, DiffResult, Divergence
 from checksame.dumps.entries import DumpProblem, Side, Site
 from checksame.dumps.judgement import Judgement
@@ -25,7 +26,7 @@ class Blame:
     def __init__(self, report: DiffResult) -> None:
         self._report, self._options = report, report.options
         self._judged: dict[Site, Judgement] = {}
-        self._call_options: dict[Site, CallOptions] = {}  # with those that were inferred
+        self._call_options: dict[Site, Mapping[str, Any]] = {}  # with those that were inferred
         self._asked = self._options.scale or self._options.length or self._options.kv_caches
         self._complaints: set[str] = set()
         self._explaining = max(self._options.details, 1) * 2

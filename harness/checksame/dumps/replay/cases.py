@@ -3,11 +3,12 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from checksame.basics.tensors import FP8
+from checksame.basics.tensors import DTYPES, FP8
 from checksame.dumps.attention import NotReplayable
 from checksame.dumps.entries import Key
 from checksame.dumps.replay.loading import Loaded
@@ -19,8 +20,7 @@ def as_case(call: Loaded) -> tuple[Case, Tokens]:
     """Only the live keys, on as many pages as they need; those are shuffled unless they were consecutive."""
     evidence, tokens = call.evidence, call.evidence.tokens
     dtype = evidence.rounding.dtype
-    if dtype not in (torch.float16, torch.bfloat16):
-        raise NotReplayable("backends and cases take fp16 or bf16, and its tensors are wider")
+    names: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.items()}
     q, k, v = (x if x.dtype == FP8 else x.to(dtype) for x in (tokens.q, tokens.k, tokens.v))
     consecutive = call.pages is None or (np.diff(np.concatenate(call.pages)) == 1).all()
     settings = evidence.attention.settings()
@@ -33,7 +33,7 @@ def as_case(call: Loaded) -> tuple[Case, Tokens]:
             kv_heads=k.shape[1],
             head_dim=k.shape[2],
             v_head_dim=v.shape[2],
-            dtype="fp16" if dtype == torch.float16 else "bf16",
+            dtype=names[dtype],
             **settings,
             page_size=call.page_size or 16,
             page_order="consecutive" if consecutive else "shuffled",

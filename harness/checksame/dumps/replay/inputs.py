@@ -9,6 +9,7 @@ from checksame.dumps.compare.judge import percent
 from checksame.dumps.replay.loading import Loaded
 
 _LISTED = 8
+_LISTED_CHARACTERS = 160
 
 
 def difference(a: Loaded, b: Loaded) -> tuple[str, float]:
@@ -43,7 +44,7 @@ def _settings(a: Loaded, b: Loaded) -> str | None:
         values = (value, second.attention.settings()[name])
         in_a, in_b = (f"{value:.6g}" if isinstance(value, float) else str(value) for value in values)
         if in_a != in_b:
-            return f"{name}: {in_a} in A, {in_b} in B"
+            return f"{name}: {in_a} in A, {in_b} in B" if len(in_a + in_b) <= _LISTED_CHARACTERS else name
     return None
 
 

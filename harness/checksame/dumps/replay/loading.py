@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -82,15 +83,19 @@ def load(dumped: Dumped, device: torch.device, precision: str | None = None) -> 
     out = _result("output", dumped.out, shape, device)
     lse = _result("LSE", dumped.lse, shape[:2], device)
     sinks = _result("sinks", dumped.sinks, shape[1:2], device)
-    settings = dumped.settings
-    if not 0 < settings.sm_scale < math.inf:
-        raise InvalidCall(f"its scale is {settings.sm_scale}")
-    arguments = {**vars(settings), "sinks": sinks}
+    arguments: dict[str, Any] = {
+        name: _as_torch(x, device) if isinstance(x, Tensor) else x for name, x in dumped.settings.items()
+    }
+    arguments["sinks"] = sinks
+    if not 0 < arguments.get("sm_scale", 0) < math.inf:
+        raise InvalidCall(f"its scale is {arguments.get('sm_scale')}")
     try:
-        sizes = Shape(tuple(qo_lens), tuple(kv_lens), q.shape[1], q.shape[2])
+        sizes = Shape(tuple(qo_lens), tuple(kv_lens), q.shape[1], q.shape[2], group=q.shape[1] // k.shape[1])
         attention = from_arguments(arguments.pop("sm_scale"), arguments, sizes)
     except CaseError as error:
         raise InvalidCall(str(error)) from error
+    except TypeError as error:  # a later release may have recorded it
+        raise NotReplayable(str(error)) from error
     evidence = Evidence(
         Tokens(q, k, v, None if sinks is None else sinks.float()),
         *(qo_lens, kv_lens, attention, _rounding(dumped, k, precision)),
@@ -219,7 +224,7 @@ def _rounding(dumped: Dumped, k: torch.Tensor, precision: str | None) -> Roundin
     return Rounding(
         getattr(torch, precision if precision and rounded_inside else dtype),
         "low" if rounded_inside else "fp32",
-        quantised=k.dtype == FP8 or dumped.settings.v_scale != 1,
+        quantised=k.dtype == FP8 or dumped.settings.get("v_scale", 1) != 1,
     )
 
 

@@ -6,7 +6,7 @@ logged. The defaults would then accuse a right call, so the values that reproduc
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -15,9 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from checksame.attention import Attention, Places
+from checksame.attention.building import features_in
 from checksame.basics.tensors import ragged
-from checksame.dumps.attention import CallOptions
 from checksame.dumps.replay.loading import Loaded
+
+CallOptions = dict[str, Any]  # as `Attention.settings` gives them
 
 _SAMPLED = 8  # rows of each kind: the worst, and others from all over the call
 _CLOSE = 4  # times the best squared error: options that fit worse are not worth judging
@@ -33,16 +36,16 @@ class _Rows:
     products: Tensor  # [rows, keys]: q . k
     v: Tensor  # [keys, dim]
     got: Tensor  # [rows, dim]
-    positions: Tensor  # [rows]
+    places: Places  # [rows, keys]
     sink: float
     lse: Tensor | None  # [rows], in base e
 
     def scores(self, options: CallOptions) -> Tensor:
         """Return [rows, keys + 1]; the last column is the sink's."""
-        scores, cap = self.products * options.sm_scale, options.logits_soft_cap
-        scores = cap * (scores / cap).tanh() if cap else scores
-        ages = self.positions[:, None] - torch.arange(len(self.v))
-        hidden = ((ages < 0) & options.causal) | ((ages > options.window_left) & (options.window_left >= 0))
+        attention = Attention(options["sm_scale"], features_in(options))
+        scores, hidden = self.products * attention.scale, ~attention.visible(self.places)
+        for mod in attention.scores:
+            scores = mod.apply(scores, self.places)
         return pad(scores.masked_fill(hidden, -math.inf), (0, 1), value=self.sink)
 
     def residuals(self, options: CallOptions, lse_weight: float = 0) -> Tensor:
@@ -55,29 +58,29 @@ class _Rows:
 
     def errors_by_window(self, options: CallOptions, windows: int) -> Tensor:
         """Return the first row's squared error under each `window_left` below `windows`."""
-        weights = self.scores(replace(options, window_left=-1)).softmax(1).nan_to_num().T[:, :1]
+        weights = self.scores({**options, "window_left": -1}).softmax(1).nan_to_num().T[:, :1]
         sums, totals = (x.flip(0).cumsum(0).flip(0) for x in (weights * pad(self.v, (0, 0, 0, 1)), weights))
         by_first_key = ((sums / totals).nan_to_num() - self.got[0]).square().sum(1)
-        return by_first_key[(self.positions[0] - torch.arange(windows)).clamp(min=0)]
+        return by_first_key[(self.places.query[0] - torch.arange(windows)).clamp(min=0)]
 
 
 def candidates(call: Loaded) -> list[dict[str, Any]]:
     """Return sets of values for the call's unknown options that may reproduce its result, simplest first."""
-    default, unknown = call.dumped.settings, call.dumped.unknown
+    default, unknown = call.evidence.attention.settings(), call.dumped.unknown
     if not (sample := _sample(call)):
         return []
     error = partial(_error, sample)
-    numbers = [name for name in ("sm_scale", "logits_soft_cap") if name in unknown]
-    masks = dict.fromkeys([default.causal, "causal" in unknown or default.causal])
-    best = min((_search(sample, replace(default, causal=c), unknown, numbers) for c in masks), key=error)
+    numbers: list[str] = [name for name in ("sm_scale", "logits_soft_cap") if name in unknown]
+    masks = dict.fromkeys([default["causal"], "causal" in unknown or default["causal"]])
+    best = min((_search(sample, default | {"causal": c}, unknown, numbers) for c in masks), key=error)
     found = []
     for count in range(len(numbers) + 1):
         for free in combinations(numbers, count):
-            start = replace(best, **{name: getattr(default, name) for name in numbers if name not in free})
+            start = best | {name: default[name] for name in numbers if name not in free}
             found.append(_least_squares(sample, start, free, _LSE_WEIGHT))
     close = [options for options in (default, *found) if error(options) <= _CLOSE * error(best)]
     return [
-        {name: getattr(options, name) for name in unknown if getattr(options, name) != getattr(default, name)}
+        {name: options[name] for name in unknown if options[name] != default[name]}
         for options in close or [best]
     ]
 
@@ -95,10 +98,10 @@ def _search(sample: list[_Rows], best: CallOptions, unknown: Sequence[str], free
             return options
         errors = torch.stack([rows.errors_by_window(options, longest) for rows in sample]).sum(0)
         window = -1 if errors[-1] <= 1.01 * errors.min() else int(errors.argmin())
-        return replace(options, window_left=window)
+        return {**options, "window_left": window}
 
     factors = (1, 1 / 2, 2, 1 / 4, 4, 1 / 8, 8) if "sm_scale" in free else (1,)
-    best = min((with_window(replace(best, sm_scale=best.sm_scale * f)) for f in factors), key=error)
+    best = min((with_window(best | {"sm_scale": best["sm_scale"] * f}) for f in factors), key=error)
     for _ in range(2):
         best = with_window(_least_squares(sample, best, free))
     return best
@@ -115,14 +118,13 @@ def _least_squares(
             "sm_scale": float(x[0].exp()),
             "logits_soft_cap": 100 / squared**0.5 if squared > 0 else 0.0,
         }
-        changes: dict[str, Any] = {name: values[name] for name in free}
-        return replace(start, **changes)
+        return start | {name: values[name] for name in free}
 
     def residuals(x: Tensor) -> Tensor:
         return torch.cat([rows.residuals(options(x), lse_weight).flatten() for rows in sample])
 
-    cap = start.logits_soft_cap
-    x = torch.tensor([math.log(start.sm_scale), (100 / cap) ** 2 if cap else 0], dtype=torch.float64)
+    cap = start["logits_soft_cap"]
+    x = torch.tensor([math.log(start["sm_scale"]), (100 / cap) ** 2 if cap else 0], dtype=torch.float64)
     for _ in range(_ITERATIONS if free else 0):
         left = residuals(x)
         slopes = torch.stack([(residuals(x + step) - left) / 1e-5 for step in 1e-5 * torch.eye(2)], 1)
@@ -137,7 +139,7 @@ def _least_squares(
 
 
 def _sample(call: Loaded) -> list[_Rows]:
-    evidence, options = call.evidence, call.dumped.settings
+    evidence, options = call.evidence, call.evidence.attention.settings()
     q, k, v, sinks = evidence.tokens.q, evidence.tokens.k, evidence.tokens.v, evidence.tokens.sinks
     requests, places = (torch.from_numpy(x) for x in ragged(evidence.qo_lens))
     keys, values = (x.split(list(evidence.kv_lens)) for x in (k, v))
@@ -147,10 +149,10 @@ def _sample(call: Loaded) -> list[_Rows]:
         request = int(requests[rows[0]])
         own_k, own_v = (x[request][:, head // group].cpu().double() for x in (keys, values))
         return _Rows(
-            q[rows, head].cpu().double() @ own_k.T * options.k_scale,
-            own_v * options.v_scale,
+            q[rows, head].cpu().double() @ own_k.T * options["k_scale"],
+            own_v * options["v_scale"],
             evidence.out[rows, head].cpu().double(),
-            places[rows] + len(own_k) - evidence.qo_lens[request],
+            Places.in_request(request, evidence.qo_lens[request], len(own_k), places[rows], head),
             -math.inf if sinks is None else float(sinks[head]),
             None if evidence.lse is None else evidence.lse[rows, head].cpu(),
         )

@@ -98,7 +98,7 @@ def judge_dumped(call: Loaded, options: Options, explain: bool) -> tuple[Referen
     """Judge the dumped result. Options that the dump cannot show get the values that fit it best."""
 
     def judged(inferred: dict[str, Any], explain: bool) -> tuple[Reference, Judgement]:
-        changed = replace(dumped, settings=replace(dumped.settings, **inferred))
+        changed = replace(dumped, settings={**dumped.settings, **inferred})
         own = load(changed, call.evidence.out.device, options.precision) if inferred else call
         reference = Reference(own, options.strict)
         found = reference.judge(own.evidence.out, own.evidence.lse, explain)
@@ -137,6 +137,8 @@ def _judge_backend(reference: Reference, backend: Backend, explain: bool) -> Jud
         case, tokens = as_case(reference.call)
         if reason := contract.refusal(case):
             raise Unsupported(reason)
+        if own := list(contract.own_features):
+            raise Unsupported(f"applies its own {own[0]}, which the dumped call did not")
         batch = Batch(case, tokens=tokens)
         backend.plan(batch)
         result = backend.run(batch)

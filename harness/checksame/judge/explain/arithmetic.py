@@ -17,7 +17,7 @@ def mistakes_in(feature: Feature, suspect: Suspect) -> Iterator[Guess]:
     """Yield the mistakes that a score mod or a format lists for itself."""
 
     def edit(mistake: Mistake) -> Edit:
-        return lambda excerpt: replace(excerpt, attention=excerpt.attention.swapped(feature, mistake.instead))
+        return lambda excerpt: replace(excerpt, attention=excerpt.attention.mistaken(feature, mistake))
 
     for mistake in feature.mistakes(suspect.evidence.attention.scale):
         yield Guess(mistake.cause, mistake.summary, edit(mistake))

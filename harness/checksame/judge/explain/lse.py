@@ -44,4 +44,8 @@ def _candidates(evidence: Evidence, truth: Truth) -> Iterator[tuple[str, str, Te
     for mod in evidence.attention.scores:
         without = truth_of(replace(evidence, attention=evidence.attention.swapped(mod, None)))
         yield "lse", f"leaves {mod.title} out of the LSE", without.lse, 1
+        for mistake in mod.mistakes(evidence.attention.scale):  # some move all of a row's scores alike
+            mistaken = replace(evidence, attention=evidence.attention.mistaken(mod, mistake))
+            if mistake.instead:
+                yield "lse", mistake.summary, truth_of(mistaken).lse, 1
     yield "lse", "lays the LSE out as [heads, queries]", truth.lse.T.reshape(truth.lse.shape), 2

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -25,19 +26,22 @@ def key_cause(missing: bool, extra: bool) -> str:
 def hypotheses(suspect: Suspect) -> Iterator[Guess]:
     """Yield one hypothesis for each distinct mask on the sampled rows.
 
-    In a small case different mistakes give the same mask. A feature's mistake then names one rival too.
+    In a small case different mistakes give the same mask. A hypothesis then lists those as its rivals.
     """
     excerpt = suspect.sample.excerpt
-    own = list(_feature_mistakes(excerpt.attention))
-    tried, common = [excerpt.hidden], [*_lost_newest_key(excerpt), *own, *_misaligned(excerpt)]
-    for summary, mask in (*common, *_fitted(suspect)):
-        hidden = mask(excerpt)
+    common = [*_lost_newest_key(excerpt), *_feature_mistakes(excerpt.attention), *_misaligned(excerpt)]
+    effects = [(summary, mask, mask(excerpt)) for summary, mask in common]
+    tried = [excerpt.hidden]
+    for summary, mask, hidden in chain(effects, ((s, m, m(excerpt)) for s, m in _fitted(suspect))):
         if not any(torch.equal(hidden, other) for other in tried):
             tried.append(hidden)
             cause = key_cause(bool((hidden & ~excerpt.hidden).any()), bool((excerpt.hidden & ~hidden).any()))
-            others = [pair for pair in common if pair[1] is not mask and (summary, mask) in own]
-            alike = [Guess(cause, s, _masked(m)) for s, m in others if torch.equal(m(excerpt), hidden)]
-            yield Guess(cause, summary, _masked(mask), tuple(alike[:1]))
+            alike = (
+                Guess(cause, rival, _masked(other))
+                for rival, other, effect in effects
+                if not rival.startswith(summary) and torch.equal(effect, hidden)
+            )
+            yield Guess(cause, summary, _masked(mask), tuple(alike))
 
 
 def _masked(mask: Hiding) -> Callable[[Excerpt], Excerpt]:
@@ -62,7 +66,7 @@ def _feature_mistakes(attention: Attention) -> Iterator[tuple[str, Hiding]]:
     for mask in reversed(attention.features):
         if isinstance(mask, Mask):
             for mistake in mask.mistakes(attention.scale):
-                yield mistake.summary, _under(attention.swapped(mask, mistake.instead))
+                yield mistake.summary, _under(attention.mistaken(mask, mistake))
 
 
 def _misaligned(excerpt: Excerpt) -> Iterator[tuple[str, Hiding]]:

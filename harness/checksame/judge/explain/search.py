@@ -57,7 +57,7 @@ def search(suspect: Suspect) -> Explanation:
     first = matches[0]
     rivals = [*filter(suspect.reproduced_by, first.alike), *matches[1:]]
     lines = [f"{suspect.where}: reproduced within the bound by a kernel that {first.summary}"]
-    lines += [f"these values cannot tell that from one that {rival.summary}" for rival in rivals[:2]]
+    lines += [f"these values cannot tell that from one that {rival.summary}" for rival in rivals[:3]]
     if first.caveat:
         lines.append(first.caveat)
     if suspect.share < _TELLING_SHARE:
@@ -118,7 +118,14 @@ def _zeros(suspect: Suspect) -> Explanation | None:
         return None
     whole = not suspect.got[suspect.wrong].any()
     part = "" if whole else f", in {named('channel', channels.nonzero().flatten().tolist())}"
-    return Explanation("zeros", "gives zeros", (f"the output is exactly 0 in {suspect.where}{part}",))
+    lines = [f"the output is exactly 0 in {suspect.where}{part}"]
+    if (
+        whole
+        and suspect.keys > 1
+        and (match := next(filter(suspect.reproduced_by, masks.hypotheses(suspect)), None))
+    ):
+        lines.append(f"those rows would see no key in a kernel that {match.summary}")
+    return Explanation("zeros", "gives zeros", tuple(lines))
 
 
 def _misplaced(suspect: Suspect) -> Explanation | None:

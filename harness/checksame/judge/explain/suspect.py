@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -73,8 +73,8 @@ class Suspect:
     def _mask_depends_on_head(self) -> bool:
         first = torch.zeros(1, dtype=torch.long, device=self.got.device)
         places = Places.in_request(self.request, self.queries, self.keys, first)
-        heads = torch.arange(self.got.shape[1], device=first.device)[:, None]
-        return bool(self.keys) and len(self.evidence.attention.visible(replace(places, head=heads))) > 1
+        heads = torch.arange(self.got.shape[1], device=first.device)
+        return bool(self.keys) and len(self.evidence.attention.visible(places.under(heads))) > 1
 
     @property
     def where(self) -> str:

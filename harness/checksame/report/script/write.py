@@ -49,6 +49,10 @@ def write_script(
     """Return None for a sequence of calls, a very large case, or a backend that needs checksame."""
     if case.steps or case.serving or flops(case) > _MAX_FLOPS:
         return None
+    if contract and contract.own_features:
+        case = contract.applied_to(case)
+    if case.attention.lacks_functions:
+        return None
     if ":" in backend:
         where, _, name = backend.rpartition(":")
         file = Path(where).expanduser().resolve()

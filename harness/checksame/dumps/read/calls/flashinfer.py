@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from checksame.dumps.attention import (
-    CallOptions,
     Dumped,
     InvalidCall,
     Lacking,
@@ -177,7 +176,9 @@ def _lengths(
     return np.arange(len(table.indptr)) * int(arguments.get("q_len_per_req", 1)), table
 
 
-def _settings(call: Call, tensors: Mapping[str, Lazy], arguments: Mapping[str, Any], dim: int) -> CallOptions:
+def _settings(
+    call: Call, tensors: Mapping[str, Lazy], arguments: Mapping[str, Any], dim: int
+) -> dict[str, Any]:
     def factor(name: str) -> float:
         if name not in tensors:
             return float(arguments.get(name, 1.0))
@@ -193,12 +194,12 @@ def _settings(call: Call, tensors: Mapping[str, Lazy], arguments: Mapping[str, A
         raise NotReplayable(f"the reference does not compute {encoding}")
     rope = {"base": arguments.get("rope_theta", 1e4), "scale": arguments.get("rope_scale", 1.0)}
     decode = "decode" in call.function.lower()
-    return CallOptions(
-        float(dim**-0.5 if scale is None else scale) * factor("q_scale"),
-        bool(arguments.get("is_causal", True) if decode else arguments.get("causal")),
-        int(arguments.get("window_left", -1)),
-        max(float(arguments.get("logits_soft_cap", 0)), 0.0),
-        factor("k_scale"),
-        factor("v_scale"),
-        rope if encoding == "ROPE_LLAMA" else None,
-    )
+    return {
+        "sm_scale": float(dim**-0.5 if scale is None else scale) * factor("q_scale"),
+        "causal": bool(arguments.get("is_causal", True) if decode else arguments.get("causal")),
+        "window_left": int(arguments.get("window_left", -1)),
+        "logits_soft_cap": max(float(arguments.get("logits_soft_cap", 0)), 0.0),
+        "k_scale": factor("k_scale"),
+        "v_scale": factor("v_scale"),
+        "rope": rope if encoding == "ROPE_LLAMA" else None,
+    }

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from checksame.dumps import names
-from checksame.dumps.attention import CallOptions, Dumped, InvalidCall, Lacking, indexed
+from checksame.dumps.attention import Dumped, InvalidCall, Lacking, indexed
 from checksame.dumps.entries import Dump, Entry, Site
 from checksame.dumps.options import Options
 from checksame.dumps.page_table import Pages
@@ -75,7 +75,7 @@ class _Run:
             None,
             np.array([0, queries]),
             Pages(np.array([0, pages]), np.arange(pages), lengths=np.array([keys])),
-            CallOptions(options.scale, causal=True),
+            {"sm_scale": options.scale, "causal": True},
             parts["attn_output"].load(),
         )
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from checksame.dumps.attention import CallOptions, Dumped, NotReplayable, integers
+from checksame.dumps.attention import ARGUMENT, Dumped, NotReplayable, integers
 from checksame.dumps.entries import Dump, DumpProblem, Entry, Key, Paged, Site
 from checksame.dumps.page_table import Pages, TableError, field_of
 from checksame.dumps.read import paging
@@ -47,7 +47,8 @@ class _Call:
             v=found.get("v"),
             qo_indptr=integers(found["qo_indptr"]),
             table=table,
-            settings=CallOptions(**self.settings),
+            settings=self.settings
+            | {n.removeprefix(ARGUMENT): x for n, x in found.items() if n.startswith(ARGUMENT)},
             out=found.get("out"),
             lse=found.get("lse"),
             lse_base=self.lse_base,

@@ -1,0 +1,10 @@
+"""The small case on which each feature is tested, and from which its mutants take their names."""
+
+from checksame.attention import Feature
+from checksame.problem.case import Case, Request
+
+
+def example_case(kind: type[Feature]) -> Case:
+    """Return a prefill after some context, a whole prompt and a decode step, with the feature's `example`."""
+    requests = (Request(9, 40), Request(12, 12), Request(1, 23))
+    return Case(requests, q_heads=4, kv_heads=2, head_dim=64, **kind.example)
