@@ -15,6 +15,7 @@ from checksame.attention.scores.alibi import Alibi
 from checksame.attention.scores.rope import FusedRope
 from checksame.attention.scores.sinks import Sinks
 from checksame.attention.scores.soft_cap import SoftCap
+from checksame.attention.scores.user_score_mod import UserScoreMod
 
 # Score mods apply in this order, and the fuzzer draws in it.
 REGISTERED: tuple[type[Feature], ...] = (
@@ -32,6 +33,7 @@ REGISTERED: tuple[type[Feature], ...] = (
     CustomMask,
     Alibi,
     MaskMod,
+    UserScoreMod,
 )
 
 # Those that a case may have or not, as `--options` chooses.
