@@ -20,6 +20,8 @@ BUILT_IN: dict[str, BuiltIn] = {
     "torch": _entry(_SDPA, "SDPA's math path, in fp32", kernel="math"),
     "torch-fa2": _entry(_SDPA, "SDPA's FlashAttention-2 kernel", kernel="fa2"),
     "torch-cudnn": _entry(_SDPA, "SDPA's cuDNN kernel", kernel="cudnn"),
+    "flex": _entry("flex:Flex", "torch's FlexAttention; compiled on a GPU", False),
+    "flex-mods": _entry("flex:Flex", "the same, with an example mask_mod and score_mod", False, mods=True),
     "triton": _entry("triton_decode:TritonDecode", "our split-KV decode; interpreted on a CPU"),
     "flashinfer-fa2": _entry(_FLASHINFER, "prefill and MLA, mma.sync template", kernel="fa2"),
     "flashinfer-fa3": _entry(_FLASHINFER, "prefill and MLA, Hopper template", kernel="fa3"),
