@@ -167,3 +167,14 @@ def test_a_mistake_in_a_list_of_faults_is_named(tmp_path, text, message):
     (tmp_path / "known.toml").write_text(text)
     with pytest.raises(checksame.ChecksameError, match=message):
         load_faults([tmp_path / "known.toml"])
+
+
+def test_earlier_cases_run_first_and_are_not_judged():
+    seen = []
+
+    def wrong_on_three_keys(batch):
+        seen.append(batch.case.kv_lens)
+        return kernel("plain")(batch) + (batch.case.kv_lens == (3,))
+
+    result = result_of(wrong_on_three_keys, Case((Request(1, 5),), after=(Case((Request(1, 3),)),)))
+    assert (result.outcome, seen) == ("pass", [(3,), (5,)])

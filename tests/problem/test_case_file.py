@@ -115,3 +115,13 @@ def test_only_named_cases_on_a_cpu_are_reduced_and_they_are_labelled(tmp_path):
     for chosen in (select([str(tmp_path)], CPU), select(["mla/twins"], CPU, full=True)):
         assert chosen[0].case == whole["mla/twins"]
     assert select(["mla/twins"], torch.device("cuda"))[0].case == whole["mla/twins"]
+
+
+def test_earlier_cases_survive_a_file_and_do_not_nest(read):
+    earlier = Case((Request(2, 9),), dtype="bf16", rope=Rope(base=500.0), checks=("rerun",))
+    case = Case((Request(1, 5),), "mine", after=(earlier, replace(earlier, page_size=3)))
+    assert read(to_toml(case)) == [case]
+    with pytest.raises(ChecksameError, match="no `after` or `tensors` of its own"):
+        read(ONE + "after = [{ requests = [[1, 1]], after = [{ requests = [[1, 1]] }] }]")
+    with pytest.raises(ChecksameError, match="after must be a list of tables"):
+        read(ONE + "after = [3]")

@@ -8,6 +8,7 @@ import torch
 from checksame.basics.tensors import bits
 from checksame.problem import Case, Request, Tokens
 from checksame.problem.case import Values
+from checksame.problem.values import WITH_STRENGTH
 
 CASE = Case((Request(3, 40), Request(5, 21), Request(1, 70)), q_heads=4, kv_heads=2, head_dim=64, sinks=True)
 
@@ -73,3 +74,10 @@ def test_a_gpu_generates_the_same_bits(values):
     for case in (CASE, fp8, Case(CASE.requests, kind="mla")):
         case = replace(case, values=values)
         assert checksum(Tokens.generate(case, "cuda")) == checksum(Tokens.generate(case))
+
+
+@pytest.mark.parametrize("values", WITH_STRENGTH)
+def test_a_weaker_pattern_has_smaller_values(values):
+    full, weak = (Tokens.generate(replace(CASE, values=values, strength=s)) for s in (1.0, 0.01))
+    part = "v" if values == "offset" else "q"
+    assert getattr(weak, part).float().norm() < getattr(full, part).float().norm()

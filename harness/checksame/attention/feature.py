@@ -72,6 +72,8 @@ class Feature:
     # For the fuzzer: features that it often goes wrong with, and value patterns that bring out its faults.
     often_with: ClassVar[tuple[str, ...]] = ()
     telling_values: ClassVar[tuple[str, ...]] = ()
+    # Its keys that kernels take at run time. The fuzzer draws them for each layout; the others may compile.
+    data_keys: ClassVar[tuple[str, ...]] = ()
 
     # The feature in a case
 
@@ -143,6 +145,11 @@ class Feature:
     def draw(cls, draw: Draw) -> Self:
         """Choose values for the feature, favouring those at which kernels go wrong."""
         raise NotImplementedError
+
+    @property
+    def reach(self) -> int:
+        """The number of keys past which the feature hides some, if any. The fuzzer draws lengths past it."""
+        return 0
 
     def simpler(self, shape: Shape) -> Iterator[Self]:
         """Yield plainer values to try when shrinking. Removing the feature is tried anyway."""

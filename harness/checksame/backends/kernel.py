@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,6 +66,7 @@ class Backend:
         self._keywords = {step: accepted_keywords(call) for step, call in self._calls.items()}
         # Told when a call into the kernel begins, and with None when it ends.
         self.on_call: Callable[[str | None], None] = lambda step: None
+        self.call_seconds = 0.0  # spent in all such calls so far
 
     def has(self, step: str) -> bool:
         return step in self._calls
@@ -127,6 +129,7 @@ class Backend:
         case = batch.case
         self.on_call(step)
         correct_triton_interpreter()
+        start = time.monotonic()
         try:
             with torch.no_grad(), no_copy_of_the_pool(case, self.device):
                 result = call()
@@ -141,6 +144,7 @@ class Backend:
                 raise Unavailable(reason) from error
             raise KernelError(f"{step} raised {summarise(error)}") from error
         finally:
+            self.call_seconds += time.monotonic() - start
             self.on_call(None)
         return result
 

@@ -73,6 +73,8 @@ class CaseResult:
     results: dict[str, Result]  # by backend
     differences: dict[tuple[str, str], float]  # the largest between the outputs of two backends
     witnessed: Any = None  # what the run's `witness` returned
+    seconds: float = field(default=0.0, compare=False)  # for the whole run
+    call_seconds: float = field(default=0.0, compare=False)  # of those, inside the backends' calls
 
     def with_outcome(self, outcome: Outcome) -> list[Result]:
         return [result for result in self.results.values() if result.outcome == outcome]

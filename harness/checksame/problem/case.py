@@ -120,6 +120,8 @@ class Case:
     serving: Serving | None = None
     also_on: tuple[str, ...] = ()  # backends that run the case beside the default ones
     tensors: str = ""  # a safetensors file that holds the values; see recorded.py
+    strength: float = 1.0  # up to 1: how far the value pattern departs from standard normal values
+    after: tuple["Case", ...] = ()  # the backend runs these first, and their results are not judged
 
     if TYPE_CHECKING:  # a type checker cannot see the appended fields
 
@@ -137,6 +139,7 @@ class Case:
             "pools": self.pools or (1 if mla or self.pointers else 2),
             "checks": tuple(self.checks),
             "also_on": tuple(self.also_on),
+            "after": tuple(self.after),
         }
         for key, kind in _APPENDED.items():
             if (value := getattr(self, key)) is not kind.off()[key]:
@@ -155,6 +158,9 @@ class Case:
             value = getattr(self, name)
             require(least <= value <= INT32_MAX, f"{name} must be {least} to 2^31 - 1, not {value}")
         require(0 < self.scale < math.inf, f"sm_scale must be positive and finite, not {self.scale}")
+        require(0 < self.strength <= 1, f"strength must be above 0 and at most 1, not {self.strength}")
+        plain = not any(case.after or case.tensors for case in self.after)
+        require(plain, "a case in `after` has no `after` or `tensors` of its own")
         require(self.pools in (1, 2), f"pools must be 1 or 2, not {self.pools}")
         require(0 <= self.seed < 2**63, f"seed must be 0 to 2^63 - 1, not {self.seed}")
 

@@ -94,9 +94,15 @@ def _requests(entries: Any, path: str) -> tuple[Request, ...]:
     return tuple(requests)
 
 
+def _cases(tables: Any, path: str) -> tuple[Case, ...]:
+    if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+        raise CaseError(f"{path} must be a list of tables, each with the keys of a case")
+    return tuple(map(from_table, tables))
+
+
 _SCHEMA = Schema(
     CaseError,
-    readers={"requests": _requests, "checks": _names, "also_on": _names, "off": _names},
+    readers={"requests": _requests, "checks": _names, "also_on": _names, "off": _names, "after": _cases},
     synonyms={
         "float16": "fp16",
         "half": "fp16",
@@ -117,6 +123,8 @@ def to_table(case: Case) -> dict[str, Any]:
         del table["pools"]
     del table["requests"]
     table.pop("steps", None)
+    if case.after:
+        table["after"] = [to_table(earlier) for earlier in case.after]
     table = {item.name: table[item.name] for item in fields(Case) if item.name in table}
     if case.steps:
         steps = [_changed(step) | {"requests": _request_tables(step.requests)} for step in case.steps]
@@ -143,10 +151,11 @@ def _changed(record: Any) -> dict[str, Any]:
 
 def to_toml(case: Case) -> str:
     table = to_table(case)
-    listed = "steps" if case.steps else "requests"
-    entries = "".join(f"  {_toml(entry)},\n" for entry in table.pop(listed))
-    lines = "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
-    return f"format = {FORMAT}\n{lines}{listed} = [\n{entries}]\n"
+    lists = {key: table.pop(key) for key in ("after", "steps", "requests") if key in table}
+    lines = [f"format = {FORMAT}", *(f"{key} = {_toml(value)}" for key, value in table.items())]
+    for key, entries in lists.items():
+        lines += [f"{key} = [", *(f"  {_toml(entry)}," for entry in entries), "]"]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _toml(value: Any) -> str:

@@ -17,7 +17,7 @@ _IN_THE_HEAD = {
     "dtype",
     "causal",
 }
-_LEFT_OUT = {*_IN_THE_HEAD, "page_size", "pools", "seed", "checks", "steps", "also_on", "tensors"}
+_LEFT_OUT = {*_IN_THE_HEAD, "page_size", "pools", "seed", "checks", "steps", "also_on", "tensors", "after"}
 _LISTED_REQUESTS = 4
 _LISTED_CHARACTERS = 48
 
@@ -46,6 +46,8 @@ def describe(case: Case) -> str:
         value = getattr(case, item.name)
         if item.name not in _LEFT_OUT and value != item.default:
             parts.append(describe_setting(item.name, value))
+    if case.after:
+        parts.append(f"after {count(len(case.after), 'earlier case')}")
     return ", ".join(parts)
 
 

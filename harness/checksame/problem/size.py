@@ -55,6 +55,8 @@ def memory_free(device: torch.device) -> int:
 
 
 def require_room(case: Case, device: torch.device) -> None:
+    for earlier in case.after:
+        require_room(earlier, device)
     needed, free = memory_needed(case), memory_free(device)
     what = f"case {case.name}" if case.name else "the case"
     if needed > free:

@@ -12,6 +12,7 @@ from checksame.basics.tensors import DTYPES, FP8, bits, ragged, to_device, uploa
 from checksame.problem.case import Case
 from checksame.problem.recorded import load_tensors
 
+WITH_STRENGTH = ("sharp", "offset", "outliers", "shifted", "needle", "level")  # patterns that it scales
 CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 number
 _MARKED = ("census", "tally", "level")  # these overwrite all of V
 _OUTLIERS = slice(3, None, 29)
@@ -136,30 +137,34 @@ def _in_chunks(
 # "shifted", "level" and "needle" use the last channel, which in MLA is no part of V.
 
 
+def _gain(case: Case, full: float) -> float:
+    return 1 + (full - 1) * case.strength
+
+
 def _shape_queries(case: Case, q: Tensor) -> Tensor:
     match case.values:
         case "sharp":
-            q *= 8
+            q *= _gain(case, 8)
         case "flat":
             q *= 1 / 16
         case "outliers":
-            q[..., _OUTLIERS] *= 2
+            q[..., _OUTLIERS] *= _gain(case, 2)
         case "shifted":  # every score of a row moves by the same amount, up or down
-            q[..., -1] *= 96 if case.dtype == "fp16" else 1024  # q . k itself stays within the dtype
+            q[..., -1] *= case.strength * (96 if case.dtype == "fp16" else 1024)  # q . k fits the dtype
         case "needle":
-            q[..., -1] = 8
+            q[..., -1] = 8 * case.strength
         case "census" | "tally":
             q.zero_()
         case "level":  # as "shifted", but the scores of a row are equal in any precision
             q[..., :-1] = 0
-            q[..., -1] *= 96 if case.dtype == "fp16" else 2048
+            q[..., -1] *= case.strength * (96 if case.dtype == "fp16" else 2048)
     return q
 
 
 def _shape_keys(case: Case, k: Tensor, from_focus: Tensor) -> Tensor:
     match case.values:
         case "outliers":
-            k[..., _OUTLIERS] *= 8
+            k[..., _OUTLIERS] *= _gain(case, 8)
         case "shifted" | "level":
             k[..., -1] = 128
         case "needle":
@@ -170,9 +175,9 @@ def _shape_keys(case: Case, k: Tensor, from_focus: Tensor) -> Tensor:
 def _shape_values(case: Case, v: Tensor, from_focus: Tensor) -> Tensor:
     match case.values:
         case "offset":
-            v += 8
+            v += 8 * case.strength
         case "outliers":
-            v[..., _OUTLIERS] *= 4 if case.kind == "mla" else 64
+            v[..., _OUTLIERS] *= _gain(case, 4 if case.kind == "mla" else 64)
         case "census":  # channel c marks key focus + c
             v[:] = (from_focus[:, None, None] == torch.arange(case.v_dim, device=v.device)) * CENSUS_MARK
         case "tally" | "level":  # each lap round the channels starts at another one

@@ -1,6 +1,7 @@
 """Runs cases on backends. Cases go in and plain results come out; no tensor crosses this boundary."""
 
 import math
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -91,7 +92,8 @@ class Runner:
 
     def admit(self, case: Case) -> None:
         """Raises ChecksameError if the case cannot be run here."""
-        checks_of(case)
+        for each in (*case.after, case):
+            checks_of(each)
         require_room(case, self.device)
 
     def run(
@@ -105,6 +107,7 @@ class Runner:
     ) -> CaseResult:
         results: dict[str, Result] = {}
         chosen = [b for name, b in self._backends.items() if only is None or name in only]
+        start, called = time.monotonic(), sum(backend.call_seconds for backend in chosen)
         try:
             with exit_guard():
                 ran = self._run(case, chosen, results, differences, explain, witness)
@@ -115,7 +118,8 @@ class Runner:
             ran = CaseResult(case, short | results, {})
         if self.device.type == "cuda" and not self.broken and _cached_bytes(self.device) > _MOST_CACHED_BYTES:
             torch.cuda.empty_cache()
-        return ran
+        called = sum(backend.call_seconds for backend in chosen) - called
+        return replace(ran, seconds=time.monotonic() - start, call_seconds=called)
 
     def _run(
         self,
@@ -153,6 +157,9 @@ class Runner:
 
     def _attempt(self, problem: Problem, backend: Backend, explaining: bool) -> tuple[Result, Output | None]:
         """Run the case's checks. Explain a failure on request, or if a known fault asks for its cause."""
+        for earlier in problem.case.after:
+            if not backend.contract.refusal(earlier):
+                attempt(_as_computed_by(backend, Problem(earlier, self.device)), backend, self.strict)
         result, trial = attempt(problem, backend, self.strict)
         if (finding := result.finding) and not self.gpu_is_lost(backend.name):
             listed = [fault for fault in self.known if fault.covers(finding, backend.version)]

@@ -28,6 +28,7 @@ class Fp8Cache(CacheFormat):
     example: ClassVar = {"fp8_cache": True, "k_scale": 0.3, "v_scale": 2.5}
     keeps = frozenset(Keeps)
     quantised = True
+    data_keys = ("k_scale", "v_scale")
 
     def check(self, shape: Shape) -> None:
         for key, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):

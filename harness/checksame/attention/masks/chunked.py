@@ -46,6 +46,10 @@ class Chunked(Mask):
             return cls(draw_length(between, keys // parts + 1, draw.page_size))
         return cls(max(1, keys - between(1, max(1, draw.queries))))
 
+    @property
+    def reach(self) -> int:
+        return self.chunk_size
+
     def simpler(self, shape: Shape) -> Iterator["Chunked"]:
         return map(Chunked, below(self.chunk_size, 1))
 

@@ -46,6 +46,7 @@ class CustomMask(Mask):
     title = "the custom mask"
     example: ClassVar = {"custom_mask": "random", "causal": False}
     family = PATTERN
+    data_keys = ("custom_mask",)
 
     @property
     def _pattern(self) -> str | None:

@@ -57,6 +57,10 @@ class Window(Mask):
             draw_length(between, keys // (2 if way == "width" else 8) + 1, size) - pick(between, (1, 0))
         )
 
+    @property
+    def reach(self) -> int:
+        return self.window_left + 1
+
     def simpler(self, shape: Shape) -> Iterator["Window"]:
         return map(Window, below(self.window_left, 0))
 

@@ -35,6 +35,7 @@ class Alibi(ScoreMod):
     example: ClassVar = {"alibi": (0.5, 0.25, 0.1, 0.7), "causal": False, "logits_soft_cap": 5.0}
     keeps = frozenset({Keeps.ANY_BATCH})
     often_with = ("soft_cap",)
+    data_keys = ("alibi",)
 
     def _slopes(self, heads: int) -> tuple[float, ...]:
         return standard_slopes(heads) if isinstance(self.alibi, bool) else self.alibi
