@@ -1,8 +1,12 @@
+"""What the adapters declare. Run this file as a script to rewrite the table in docs/backends.md."""
+
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
+from checksame.attention import OPTIONAL
 from checksame.backends import Unavailable
 from checksame.backends.adapters import BUILT_IN
 from checksame.backends.adapters.common import import_peer
@@ -10,52 +14,47 @@ from checksame.backends.loading import load_target
 from checksame.backends.registry import load_all
 
 DOCS = Path(__file__).parents[3] / "docs" / "backends.md"
-FEATURES = {
-    "Prefill": "prefill",
-    "MLA": "mla",
-    "Window": "window",
-    "Soft cap": "soft_cap",
-    "Sinks": "sinks",
-    "RoPE": "rope",
-    "fp8 cache": "fp8_cache",
-    "fp8 out": "fp8_out",
-    "HND": "hnd",
-    "Pointers": "pointers",
-    "No keys": "no_keys",
-}
+TABLE = re.compile(r"^\| Backend \| Serves .*\n(?:\|.*\n)+", re.MULTILINE)
+FLAGS = ("prefill", "mla", *(kind.name for kind in OPTIONAL), "hnd", "pointers", "no_keys")
 
 
-def spelled_dims(contract):
-    if not contract.paged:
-        return ""
-    equal = [qk for qk, v in contract.dim_pairs if qk == v]
-    words = [f"{equal[0]}, {equal[1]} ... {equal[-1]}"] if len(equal) > 4 else map(str, equal)
-    return ", ".join([*words, *(f"{qk}/{v}" for qk, v in contract.dim_pairs if qk != v)])
+def spelled(numbers):
+    numbers = list(numbers)
+    evenly_spaced = len(numbers) > 4 and numbers == list(
+        range(numbers[0], numbers[-1] + 1, numbers[1] - numbers[0])
+    )
+    return f"{numbers[0]}, {numbers[1]} ... {numbers[-1]}" if evenly_spaced else ", ".join(map(str, numbers))
 
 
 def row_of(name):
-    adapter = load_target(BUILT_IN[name].target)
-    contract = adapter.declare(**BUILT_IN[name].options)
-    captures = getattr(adapter, "captures", lambda **_: True)
-    multiple = "any" if contract.page_multiple == 1 else f"{contract.page_multiple}n"
-    return {
-        "Backend": f"`{name}`",
-        **{heading: "yes" if getattr(contract, field) else "" for heading, field in FEATURES.items()},
-        "Append": "yes" if hasattr(adapter, "append") else "",
-        "Graph": "yes" if hasattr(adapter, "capture") and captures(**BUILT_IN[name].options) else "",
-        "Head dims": spelled_dims(contract),
-        "Groups": ", ".join(map(str, contract.groups or ["any"])),
-        "Page sizes": ", ".join(map(str, contract.page_sizes or [multiple])),
-        "Same bits": ", ".join(contract.same_bits),
-    }
+    adapter, options = load_target(BUILT_IN[name].target), BUILT_IN[name].options
+    contract = adapter.declare(**options)
+    served = [flag for flag in FLAGS if getattr(contract, flag, False)]
+    if hasattr(adapter, "append"):
+        served.append("append")
+    if hasattr(adapter, "capture") and getattr(adapter, "captures", lambda **_: True)(**options):
+        served.append("graph")
+    dims = [spelled(qk for qk, v in contract.dim_pairs if qk == v)]
+    dims += [f"{qk}/{v}" for qk, v in contract.dim_pairs if qk != v]
+    pages = "any" if contract.page_multiple == 1 else f"{contract.page_multiple}n"
+    return [
+        f"`{name}`",
+        ", ".join(served),
+        ", ".join(dims) if contract.paged else "",
+        spelled(contract.groups or ["any"]),
+        spelled(contract.page_sizes or [pages]),
+        ", ".join(contract.same_bits),
+    ]
+
+
+def declared_table():
+    headings = ["Backend", "Serves", "Head dims", "Groups", "Page sizes", "Same bits"]
+    lines = [f"| {' | '.join(row)} |\n" for row in (headings, *map(row_of, BUILT_IN))]
+    return "".join([lines[0], "|---" * len(headings) + "|\n", *lines[1:]])
 
 
 def test_the_table_in_the_docs_is_what_the_adapters_declare():
-    lines = DOCS.read_text().partition("## Features")[2].partition("\n## ")[0].splitlines()
-    headings, _, *rows = (
-        [c.strip() for c in line.split("|")[1:-1]] for line in lines if line.startswith("|")
-    )
-    assert [dict(zip(headings, row, strict=True)) for row in rows] == [row_of(name) for name in BUILT_IN]
+    assert TABLE.search(DOCS.read_text())[0] == declared_table(), f"run `python {__file__}`"
 
 
 def test_without_a_gpu_each_peer_says_why_it_cannot_run():
@@ -70,3 +69,7 @@ def test_a_missing_peer_is_told_from_a_broken_one(tmp_path, monkeypatch):
         import_peer("absent_peer.kernels")
     with pytest.raises(Unavailable, match=r"broken_peer does not load: .*its_missing_extension"):
         import_peer("broken_peer")
+
+
+if __name__ == "__main__":
+    DOCS.write_text(TABLE.sub(declared_table(), DOCS.read_text()))

@@ -19,7 +19,7 @@ from checksame.basics.tensors import bits, offsets
 from checksame.problem import Batch
 from checksame.problem.case import MLA_LATENT_DIM
 
-Replay = Callable[[Batch], tuple[Tensor, Tensor]]
+Replay = Callable[[Batch], tuple[Tensor, Tensor | None]]
 _NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"  # as under compute-sanitizer
 _TABLES = ("qo_indptr", "kv_indptr", "kv_indices", "kv_last_page_len", "kv_lens", "block_table")
 
@@ -39,14 +39,14 @@ class Graph:
         run(static, out)  # loads the kernel, which a capture must not
         self._graph, (self._out, self._lse) = _record(static.device, lambda: run(static, out))
 
-    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         rows = batch.case.total_queries
         self._plan(batch)
         self._static.q[:rows] = batch.q
         bits(self._out).fill_(-1)  # NaN in every dtype: the last replay's output must not pass for this one's
-        self._lse.fill_(math.nan)
+        lse = None if self._lse is None else self._lse.fill_(math.nan)[:rows]
         self._graph.replay()
-        return self._out[:rows], self._lse[:rows]
+        return self._out[:rows], lse
 
 
 def _record(device: torch.device, launch: Callable[[], Any]) -> tuple[Any, Any]:

@@ -40,8 +40,8 @@ class CheckText:
         rows = []
         for backend in self._runner.backends:
             passes = [r for r in self._results if r.backend == backend.name and r.outcome == "pass"]
-            shares = [_shares(result) for result in passes]
-            largest = (max((s[i] for s in shares if s[i] is not None), default=None) for i in (0, 1))
+            columns = ([_shares(result)[i] for result in passes] for i in (0, 1))
+            largest = (max((x for x in column if x is not None), default=None) for column in columns)
             rows.append(Row(backend, self._report.coverage[backend.name], *largest))
         return [printable(f"On {self._runner.device_name}"), *backend_table(rows, self._names)]
 

@@ -32,6 +32,8 @@ class FlashAttn:
             **ANY_LENGTHS,
             mla=fa3,
             window=True,
+            window_right=True,
+            alibi=not fa3,
             soft_cap=True,
             sinks=fa3,
             hnd=True,
@@ -56,7 +58,7 @@ class FlashAttn:
             raise Unsupported("takes sinks in bf16, which cannot hold these")
         self._call.plan(batch)
 
-    def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         result, lse = self._call.run(batch, out)
         return deliver(result, out), lse
 

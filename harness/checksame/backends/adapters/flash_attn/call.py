@@ -25,12 +25,13 @@ class FlashAttnCall:
         self.planned: dict[str, Any] = {}
 
     def plan(self, batch: Batch) -> None:
+        right = -1 if batch.causal else batch.window_right
         self.planned = {
             "cu_seqlens_q": batch.qo_indptr,
             "max_seqlen_q": batch.max_qo_len,
             "max_seqlen_k": max(1, batch.max_kv_len),
             "causal": batch.causal,
-            "window_size": (batch.window_left, 0 if batch.causal and batch.window_left >= 0 else -1),
+            "window_size": (batch.window_left, 0 if batch.causal and batch.window_left >= 0 else right),
         }
         if self.build != "vllm-fa3":
             return
@@ -49,7 +50,7 @@ class FlashAttnCall:
                 **self.planned,
             )
 
-    def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Return the output, and the LSE in base e. Upstream's build cannot write to `out`."""
         arguments = {**self.planned, **self._tensors(batch), "cu_seqlens_q": batch.qo_indptr}
         arguments.update(softmax_scale=batch.sm_scale, softcap=float(batch.logits_soft_cap))
@@ -60,6 +61,8 @@ class FlashAttnCall:
         if self.build != "upstream":
             arguments.update(out=out)
         result, lse, *_ = self.module.flash_attn_varlen_func(**arguments)
+        if batch.alibi_slopes is not None and batch.causal:
+            return result, None  # its causal bias is slope * key, which shifts each row's LSE
         return result, lse.T  # from [heads, queries]
 
     def _tensors(self, batch: Batch) -> dict[str, Tensor]:
@@ -68,6 +71,8 @@ class FlashAttnCall:
         tensors = {"q": batch.q_pe, "q_v": batch.q_nope} if mla else {"q": batch.q}
         if batch.sinks is not None:
             tensors["s_aux"] = batch.sinks.bfloat16()
+        if batch.alibi_slopes is not None:
+            tensors["alibi_slopes"] = batch.alibi_slopes
         if not self.paged:
             k, v = batch.unpaged()
             k = k[..., batch.v_dim :] if mla else k

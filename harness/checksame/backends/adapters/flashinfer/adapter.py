@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from checksame.backends.adapters.common import deliver, dense_output, import_peer, require_gpu, step_rope_of
-from checksame.backends.adapters.flashinfer.call import WORKSPACE_BYTES, FlashinferCall
+from checksame.backends.adapters.flashinfer.call import WORKSPACE_BYTES, FlashinferCall, needs_custom_mask
 from checksame.backends.adapters.flashinfer.contracts import contract_of
 from checksame.backends.adapters.graphs import Graph, Padding, Replay, with_static_queries
 from checksame.backends.protocol import Capacity, Contract, Unsupported
@@ -42,11 +42,11 @@ class Flashinfer:
         return FlashinferCall, {"kernel": kernel}
 
     def plan(self, batch: Batch) -> None:
-        with _refusals():
+        with refusals():
             self._call.plan(batch)
 
-    def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        with _refusals():
+    def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        with refusals():
             result, lse = self._call.run(batch, dense_output(batch, out))
         return deliver(result, out), lse
 
@@ -56,6 +56,10 @@ class Flashinfer:
         static = copy.copy(self)
         static._call = FlashinferCall(batch.device, self._call.kernel)
         buffers = self._graph_buffers(batch, padding.buffers(batch.device))
+        if needs_custom_mask(batch):  # one bit for each query and key; each request starts on a byte
+            size = padding.rows * padding.pages * batch.page_size // 8 + padding.requests + 1
+            buffers["custom_mask_buf"] = torch.zeros(size, dtype=torch.uint8, device=batch.device)
+            buffers["mask_indptr_buf"] = torch.zeros_like(buffers["qo_indptr_buf"])
         static._call.wrapper_options = {"use_cuda_graph": True, **buffers}
 
         def plan(later: Batch) -> None:
@@ -85,13 +89,13 @@ class Flashinfer:
         dim = rope.dim or batch.qk_dim
         if batch.qk_dim not in _APPEND_DIMS or dim % 16:
             raise Unsupported(f"rotates only a multiple of 16 channels, at head dims among {_APPEND_DIMS}")
-        with _refusals():
+        with refusals():
             self._call.flashinfer.rope.apply_rope_pos_ids_inplace(
                 batch.q, batch.k_new, batch.positions, dim, rope.interleaved, rope.scale, rope.base
             )
 
     def merge_parts(self, batch: Batch, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-        with _refusals():
+        with refusals():
             out, lse = self._call.flashinfer.merge_states(
                 *(x.transpose(0, 1).contiguous() for x in (outs, lses))
             )
@@ -114,7 +118,7 @@ class Flashinfer:
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def refusals() -> Iterator[None]:
     """Turn the errors by which flashinfer declines a call into Unsupported."""
     try:
         yield

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from checksame.problem import Batch
 
 WORKSPACE_BYTES = 512 << 20  # split-KV partials are fp32; the usual 128 MB is too little for many wide heads
+# flashinfer has no argument for these masks. Servers write them out as its `custom_mask`.
+WRITTEN_OUT = ("window_right", "chunked", "spans", "tree", "custom_mask")
 
 
 class FlashinferCall:
@@ -38,6 +40,8 @@ class FlashinferCall:
         }
         if rope := batch.rope:
             options.update(pos_encoding_mode="ROPE_LLAMA", rope_theta=rope.base, rope_scale=rope.scale)
+        if batch.alibi_slopes is not None:
+            options.update(pos_encoding_mode="ALIBI")  # it computes the standard slopes itself
         qo_indptr, kv_indptr, last_page_len = _on_host(batch, "qo_indptr", "kv_indptr", "kv_last_page_len")
         table = (kv_indptr, batch.kv_indices, last_page_len)
         shape = (batch.q_heads, batch.kv_heads, batch.qk_dim, batch.page_size)
@@ -54,7 +58,12 @@ class FlashinferCall:
         else:
             wrapper_class = self.flashinfer.BatchPrefillWithPagedKVCacheWrapper
             wrapper = self._choose(wrapper_class, kv_layout=batch.layout, backend=self.kernel)
-            wrapper.plan(qo_indptr, *table, *shape, head_dim_vo=batch.v_dim, causal=batch.causal, **options)
+            options.update(head_dim_vo=batch.v_dim, causal=batch.causal)
+            if needs_custom_mask(batch):
+                options.update(custom_mask=_flat_mask(batch), causal=False, window_left=-1)
+                # Older releases pack the mask on the device of these arrays.
+                qo_indptr, table = batch.qo_indptr, (batch.kv_indptr, table[1], batch.kv_last_page_len)
+            wrapper.plan(qo_indptr, *table, *shape, **options)
 
     def _plan_mla(self, batch: Batch) -> None:
         mla = self.flashinfer.mla
@@ -84,15 +93,29 @@ class FlashinferCall:
         self.wrapper = self.wrappers[key]
         return self.wrapper
 
-    def run(self, batch: Batch, out: Tensor) -> tuple[Tensor, Tensor]:
+    def run(self, batch: Batch, out: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the output, and the LSE in base 2. `out` must be contiguous."""
         if batch.case.kind != "mla":
             scales = {"k_scale": float(batch.k_scale), "v_scale": float(batch.v_scale)}
-            return self.wrapper.run(batch.q, batch.kv_cache, out=out, return_lse=True, **scales)
+            result, lse = self.wrapper.run(batch.q, batch.kv_cache, out=out, return_lse=True, **scales)
+            # Its ALiBi bias is slope * (key - row). That shifts the LSE of each row, but not the output.
+            return result, lse if batch.alibi_slopes is None else None
         query, cache = (batch.q_nope, batch.q_pe), (batch.ckv, batch.k_pe)
         if self.new_mla:
             return self.wrapper.run(query=query, kv_cache=cache, out=out, return_lse=True)
         return self.wrapper.run(*query, *cache, out=out, return_lse=True)
+
+
+def needs_custom_mask(batch: Batch) -> bool:
+    return any(name in batch.case.features for name in WRITTEN_OUT)
+
+
+def _flat_mask(batch: Batch) -> Tensor:
+    """Return each request's booleans [queries, keys], end to end. A graph's padding requests see all keys."""
+    flat = torch.cat([batch.mask(i).flatten() for i in range(len(batch.case.requests))])
+    qo_indptr, kv_lens = _on_host(batch, "qo_indptr", "kv_lens")
+    size = int((qo_indptr.diff().long() * kv_lens).sum())
+    return torch.cat([flat, flat.new_ones(size - len(flat))])
 
 
 def _on_host(batch: Batch, *names: str) -> list[Tensor]:

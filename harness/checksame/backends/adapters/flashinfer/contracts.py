@@ -4,7 +4,9 @@ import math
 
 from packaging.version import Version
 
+from checksame.attention.scores.alibi import standard_slopes
 from checksame.backends.adapters.common import ANY_LENGTHS
+from checksame.backends.adapters.flashinfer.call import WRITTEN_OUT
 from checksame.backends.protocol import Contract, Unavailable
 from checksame.problem import Case
 
@@ -32,6 +34,8 @@ def contract_of(kernel: str, version: str = NEWEST) -> Contract:
         window=True,
         soft_cap=True,
         rope=not fa3,
+        alibi=not fa3,
+        **dict.fromkeys(WRITTEN_OUT, kernel == "fa2"),
         fp8_cache=not fa3,  # fa3 takes one only with fp8 queries
         hnd=True,
         lse_base="2",
@@ -49,4 +53,16 @@ def _decode_groups(release: tuple[int, ...]) -> tuple[int, ...]:
 def _unserved(case: Case) -> str | None:
     if case.rope and (case.rope.interleaved or case.rope.dim not in (None, case.qk_dim)):
         return "fuses only RoPE that rotates the halves of the whole head"
+    if case.features.intersection(WRITTEN_OUT) and any(r.queries and not r.keys for r in case.requests):
+        return "sizes a request's custom mask from its last page, so it needs a key"
+    return _unserved_alibi(case) if case.alibi else None
+
+
+def _unserved_alibi(case: Case) -> str | None:
+    if case.alibi not in (True, standard_slopes(case.q_heads)):
+        return "has only the standard ALiBi slopes"
+    if case.rope or case.logits_soft_cap:
+        return "has ALiBi only in place of RoPE, and adds it before a soft cap, not after"
+    if "prefill" in case.features and (not case.causal or "spans" in case.features):
+        return "takes ALiBi's distance with its sign, so no row may see later keys"
     return None
