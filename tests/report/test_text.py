@@ -10,7 +10,8 @@ from checksame.backends import Contract
 from checksame.backends.adapters import BUILT_IN
 from checksame.checks import BackendInfo, CaseResult, Finding, Measure, Result
 from checksame.problem.named import select
-from checksame.report.check.terminal import CheckReport
+from checksame.report.check.results import CheckReport
+from checksame.report.check.text import check_lines
 from checksame.running.known import load_faults
 
 GPU = torch.device("cuda")
@@ -48,7 +49,7 @@ def test_a_default_run_that_passes_fits_one_screen():
     faults = [fault for fault in load_faults() if fault.concerns("flash-attn", "vllm 0.26.0, FA3")]
     odd += [(name, "known", fault.title) for fault in faults for name in ("flash-attn", "flash-attn-unpaged")]
     odd += [("flashmla", "unsupported", why) for why in ("outside", "declined")]
-    lines = report(DEFAULT, odd=odd).lines()
+    lines = check_lines(report(DEFAULT, odd=odd))
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 100
     assert sum(line.startswith("known: ") for line in lines) == len({title for *_, title in odd}) - 2
@@ -67,13 +68,13 @@ def test_a_default_run_that_passes_fits_one_screen():
     ],
 )
 def test_detail_is_shown_on_request_or_for_a_small_run(names, cases, verbose, matrix, pairs):
-    text = "\n".join(report(names, cases).lines(verbose))
+    text = "\n".join(check_lines(report(names, cases), verbose))
     assert ("0.50/0.25" in text, "2.00e-03" in text) == (matrix, pairs)
 
 
 def test_a_failure_is_in_full_under_the_files_short_name():
     mine, twins = "/a/long/path/mine.py:attend", ["old/k.py:f", "new/k.py:f"]
-    lines = report([mine, *twins], odd=[(mine, "fail", "")]).lines()
+    lines = check_lines(report([mine, *twins], odd=[(mine, "fail", "")]))
     assert any(line.startswith("FAIL mine.py:attend  ") for line in lines)
     assert "  it saw too few keys" in lines
     assert "  agree with the reference: old/k.py:f, new/k.py:f" in lines

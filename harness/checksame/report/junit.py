@@ -12,7 +12,7 @@ from checksame.report.text import printable
 
 if TYPE_CHECKING:
     from checksame.checks import Finding
-    from checksame.report.check.terminal import CheckReport
+    from checksame.report.check.results import CheckReport
     from checksame.report.fuzz.terminal import FuzzReport
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}

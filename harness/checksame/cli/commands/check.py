@@ -68,7 +68,8 @@ def check(
         from checksame.problem.describe import describe
         from checksame.problem.named import select
         from checksame.report.check.recorded import Recorded
-        from checksame.report.check.terminal import CheckReport
+        from checksame.report.check.results import CheckReport
+        from checksame.report.check.text import check_lines
         from checksame.report.findings import aligned
         from checksame.report.progress import progress_line
 
@@ -105,8 +106,10 @@ def check(
         )
         found = [result.finding for _, ran in rows for result in ran.results.values() if result.finding]
         found += report.refusals
-        junit, whole = (junit_path, check_entries(report)), report.lines(verbose=True)
-        finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found, junit, whole)
+        junit, whole = (junit_path, check_entries(report)), check_lines(report, verbose=True)
+        finish(
+            report.verdict, check_lines(report, verbose), report.json(), json_path, html, found, junit, whole
+        )
 
 
 def _goldens(folder: Path | None, wanted: bool) -> "Goldens | None":

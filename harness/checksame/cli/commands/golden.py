@@ -47,7 +47,8 @@ def record(
         from checksame.backends.registry import choose_device
         from checksame.goldens import record as recorder
         from checksame.problem.named import select
-        from checksame.report.check.terminal import CheckReport
+        from checksame.report.check.results import CheckReport
+        from checksame.report.check.text import check_lines
         from checksame.report.progress import progress_line
         from checksame.report.text import printable
 
@@ -70,7 +71,7 @@ def record(
         report = CheckReport(runner, rows)
         written = [printable(f"wrote {path} ({path.stat().st_size / 1e3:,.0f} kB)") for path in sorted(paths)]
         fields = {**report.json(), "files": sorted(map(str, paths))}
-        finish(report.verdict, [*written, *report.lines()], fields, json_path)
+        finish(report.verdict, [*written, *check_lines(report)], fields, json_path)
 
 
 @golden.command("list")

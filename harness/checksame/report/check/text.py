@@ -2,23 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from checksame.checks import CaseResult, Result
 from checksame.problem.describe import briefly, count
+from checksame.report.check.results import CheckReport
 from checksame.report.findings import again, aligned, finding_lines, grouped, label, short_names
 from checksame.report.summary import Row, backend_table, known_lines, paragraphs, unavailable_lines, wrapped
 from checksame.report.text import printable
 from checksame.running.conclusion import coverage_line
 
-if TYPE_CHECKING:
-    from checksame.report.check.terminal import CheckReport
-
 _FEW_CASES, _FEW_BACKENDS = 6, 2
 
 
-class CheckText:
-    def __init__(self, report: "CheckReport", verbose: bool) -> None:
+def check_lines(report: CheckReport, verbose: bool = False) -> list[str]:
+    return _CheckText(report, verbose).lines()
+
+
+class _CheckText:
+    def __init__(self, report: CheckReport, verbose: bool) -> None:
         self._report, self._runner, self._rows = report, report.runner, report.rows
         self._results = [result for _, ran in report.rows for result in ran.results.values()]
         self._names, self._verbose = short_names(report.runner), verbose

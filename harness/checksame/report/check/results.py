@@ -10,7 +10,6 @@ from checksame.problem.case_file import to_table
 from checksame.problem.describe import count
 from checksame.problem.named import Selected
 from checksame.report.check.recorded import Recorded
-from checksame.report.check.text import CheckText
 from checksame.report.files import Verdict
 from checksame.report.findings import finding_json, runner_json
 from checksame.running.conclusion import Coverage, verdict_of, why_inconclusive
@@ -56,9 +55,6 @@ class CheckReport:
 
     def interruption(self) -> str:
         return f"interrupted after {len(self.rows)} of {count(len(self.rows) + self.left_out, 'case')}"
-
-    def lines(self, verbose: bool = False) -> list[str]:
-        return CheckText(self, verbose).lines()
 
     def json(self) -> dict[str, Any]:
         found = [result.finding for result in self._results if result.finding]
