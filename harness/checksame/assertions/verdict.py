@@ -15,6 +15,7 @@ from checksame.judge.verdict import LSE_PER_NAT
 
 __tracebackhide__ = True
 _LOW = '16-bit scores would explain this; pass precision="low" if they are meant'
+_SMALLER = "test with smaller scores, or use assert_backend, which reruns such a case with equal scores"
 
 
 class WrongAttention(AssertionError):
@@ -51,6 +52,8 @@ def require_right(evidence: Evidence, strict: bool, title: str, hints: Sequence[
     if worst.fault and (worst.wrong or strict):
         more = ruling.explanation.lines if ruling.explanation else (_LOW,)
         raise WrongAttention("\n  ".join([title, *worst.fault.split("\n"), *more, *hints]))
+    if ruling.unchecked:
+        raise WrongAttention("\n  ".join([title, *ruling.unchecked.split("\n"), _SMALLER, *hints]))
     if worst.lower_precision:
         warnings.warn(f"past the bound for fp32 scores: {_LOW}", LowerPrecisionWarning, stacklevel=3)
     return ruling.output.share or 0.0

@@ -30,10 +30,12 @@ def start_runner(
     if not timeout > 0:
         raise ChecksameError(f"--timeout must be positive, not {timeout}")
     from checksame.running.isolation import IsolatedRunner
-    from checksame.running.known import BUILT_IN_FAULTS, load_faults
+    from checksame.running.known import BUILT_IN_FAULTS, load_faults, warnings_about
     from checksame.running.runner import Runner
 
     faults = load_faults([*(known or []), *([] if no_known else [BUILT_IN_FAULTS])])
+    for warning in warnings_about(faults):
+        print(f"checksame: warning: {printable(warning)}", file=sys.stderr)
     if in_process:
         return Runner(backends or [], device, strict=strict, known=faults, also=also)
     return IsolatedRunner(backends or [], device, strict=strict, known=faults, also=also, timeout=timeout)

@@ -25,6 +25,7 @@ class Ruling:
     lse: Measure | None = None  # None if there is no LSE, or the output is already wrong
     explanation: Explanation | None = None  # of the one that is wrong
     only_imprecise: bool = False  # the output is wrong only because the judge was strict
+    unchecked: str | None = None  # why the output is no pass, though it is within its bound
 
 
 def cached_truth(evidence: Evidence) -> Callable[[Precision], Truth]:
@@ -69,4 +70,4 @@ def judge_tensors(
         precision = "low" if output.lower_precision else declared
         found = explain_lse(evidence.at_precision(precision), truth(precision))
         return Ruling(output, replace(lse, lower_precision=False), found)
-    return Ruling(output, lse)
+    return Ruling(output, lse, unchecked=judge.unchecked(evidence.out, output))

@@ -13,6 +13,7 @@ from checksame.problem import Case
 from checksame.reference import Precision, Truth
 
 LSE_PER_NAT = {"e": 1.0, "2": math.log2(math.e)}  # an LSE in base e, times this, is in that base
+_GROSS_ERROR, _VAST_BOUND = 0.25, 16.0  # in units of a row's largest exact output
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,32 @@ class Judge:
         if dtype in (None, out.dtype):
             return measure
         return replace(measure, tolerated=f"the output is {out.dtype}, not {dtype}".replace("torch.", ""))
+
+    def unchecked(self, out: Tensor, measure: Measure) -> str | None:
+        """If `out` passed only by a bound so wide that any output would, return lines that say where.
+
+        Rounding a score of -12000 to 16 bits moves it by several units, and its weight by any factor.
+        """
+        precision = "low" if measure.lower_precision else self.declared.precision
+        size = self.truth(precision).out.abs().amax(-1, keepdim=True)
+        if not (self.truth(precision).out_bound > _GROSS_ERROR * size).any():
+            return None
+        used, narrow = self.compare_output(out, precision), self.compare_output(out, "fp32")
+        errors = used.errors()
+        gross = errors > _GROSS_ERROR * size
+        # The bound for fp32 scores counts unless it is as wide as the whole output.
+        where = (errors > narrow.bound) & (gross | (used.bound > _VAST_BOUND * size))
+        where |= gross & (narrow.bound > size.max())
+        where &= errors > torch.finfo(out.dtype).smallest_normal
+        if not where.any():
+            return None
+        place = tuple(torch.unravel_index((errors * where).argmax(), errors.shape))
+        got, want, bound = (float(x[place]) for x in (used.got, used.want, used.bound))
+        return (
+            f"the output cannot be verified: query {int(place[0])}, head {int(place[1])} has {got:.6g}, "
+            f"expected {want:.6g}\nat scores this large, rounding them to {32 if precision == 'fp32' else 16} "
+            f"bits allows an error of {bound:.2g}, which checks nothing"
+        )
 
     def lse(self, lse: Tensor) -> Measure:
         """Judge an LSE in the declared base. If it is right in the other base, the fault says so."""

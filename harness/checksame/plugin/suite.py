@@ -1,5 +1,6 @@
 """The collectors of the suite: for each backend, the named cases and then the fuzzed properties."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from checksame.plugin.items import PROPERTIES, CaseTest, FuzzTest, scope_of
 from checksame.problem.named import Selected
 from checksame.report.text import printable
 from checksame.running.isolation import IsolatedRunner
-from checksame.running.known import BUILT_IN_FAULTS, load_faults
+from checksame.running.known import BUILT_IN_FAULTS, load_faults, warnings_about
 from checksame.running.runner import Runner
 
 
@@ -76,8 +77,11 @@ class BackendTests(pytest.Collector):
 
     def _start(self) -> Runner:
         choices = self.config.stash[CHOICES]
-        lists = [*choices.get("known", []), *[BUILT_IN_FAULTS] * (not choices.get("no_known"))]
-        options = {"strict": choices.get("strict", False), "known": load_faults(lists)}
+        built_in = [] if choices.get("no_known") else [BUILT_IN_FAULTS]
+        faults = load_faults([*choices.get("known", []), *built_in])
+        for warning in warnings_about(faults):
+            warnings.warn(f"checksame: {printable(warning)}", pytest.PytestWarning, stacklevel=1)
+        options = {"strict": choices.get("strict", False), "known": faults}
         if choices.get("in_process"):
             return Runner([self.spec], choices.device, **options)
         if timeout := choices.get("timeout"):

@@ -20,7 +20,6 @@ from checksame.problem import Case
 _DECLARE_LOW = '16-bit scores or products would explain this; declare precision="low" if they are meant'
 _SMALL_EXCESS = 1.5  # times the bound: up to this, a failure counts only if fresh values fail too
 _FRESH_SEEDS = 4
-_GROSS_ERROR = 0.25  # of the largest exact output; a bound that allows this has checked little
 
 
 def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, Trial | None]:
@@ -32,7 +31,7 @@ def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, T
     if result.finding and _is_small_excess(result) and not _fails_on_fresh_values(problem, backend, strict):
         result.measures[result.finding.check] = replace(result.measures[result.finding.check], fault=None)
         result.finding, result.unconfirmed = None, True
-    if not result.finding and (result.lower_precision or result.unconfirmed or _is_gross(result, trial)):
+    if not result.finding and (result.lower_precision or result.unconfirmed or _is_unchecked(result, trial)):
         result.finding = _fault_with_equal_scores(problem, backend)
     if result.finding:
         result.outcome = "fail"
@@ -132,12 +131,11 @@ def _is_small_excess(result: Result) -> bool:
     return bool(measure and not measure.lower_precision and 1 < (measure.share or math.inf) <= _SMALL_EXCESS)
 
 
-def _is_gross(result: Result, trial: Trial | None) -> bool:
-    """Return whether a declared lower precision let an error pass that is as large as the output itself."""
-    if trial is None or trial.contract.precision == "fp32":
+def _is_unchecked(result: Result, trial: Trial | None) -> bool:
+    """Return whether the output passed only because its bound is as wide as the output itself."""
+    if trial is None:
         return False
-    largest = float(trial.problem.truth(trial.contract.precision).out.abs().max())
-    return (result.measures["output"].error or 0.0) > _GROSS_ERROR * largest
+    return bool(trial.problem.judge(trial.contract).unchecked(trial.output.out, result.measures["output"]))
 
 
 def _fails_on_fresh_values(problem: Problem, backend: Backend, strict: bool) -> bool:

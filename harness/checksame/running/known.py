@@ -10,7 +10,9 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from checksame.checks.results import Finding
+from checksame.checks.table import CHECKS
 from checksame.errors import ChecksameError
+from checksame.judge.explain.evidence import CAUSES
 from checksame.problem.case import FEATURE_NAMES, Case, CaseError
 from checksame.problem.case_file import settings_from_table
 from checksame.problem.named import CASES
@@ -19,6 +21,7 @@ from checksame.schema import Schema, read_toml
 from checksame.spelling import suggestion
 
 BUILT_IN_FAULTS = CASES / "known" / "faults.toml"
+_FINDING_CHECKS = (*CHECKS, "run", "crash", "hang")  # a finding without an explanation has one as its cause
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class KnownFault:
     built_in: bool = field(default=False, compare=False)  # not the user's to prune, so never called stale
     releases: str = ""  # a range for the first number in the backend's version, such as ">=0.5, <0.7"
     signature: str = ""  # the result is wrong in this way; see signatures.py
+
+    @property
+    def narrows_findings(self) -> bool:
+        """Whether the entry says anything about the finding or its case, apart from a cure."""
+        return bool(self.features or self.checks or self.message or self.causes or self.signature)
 
     def concerns(self, backend: str, version: str) -> bool:
         named = any(fnmatchcase(backend, pattern) for pattern in self.backends)
@@ -58,7 +66,7 @@ class KnownFault:
         )
 
     def cure(self, case: Case) -> Case | None:
-        """None if no cure is listed, or it makes no sense for this case."""
+        """Return the case with `cured_by` applied. None if there is no cure, or it gives no valid case."""
         try:
             return replace(case, **dict(self.cured_by)) if self.cured_by else None
         except CaseError:
@@ -80,17 +88,29 @@ def load_faults(paths: Sequence[Path] = (BUILT_IN_FAULTS,)) -> list[KnownFault]:
     return faults
 
 
+def warnings_about(faults: Sequence[KnownFault]) -> list[str]:
+    """Return a warning for each entry that has no condition at all."""
+    return [
+        f"the known fault {fault.title!r} has no condition, so it hides every failure of "
+        f"{', '.join(fault.backends)}; give it features, checks, a message or cured_by"
+        for fault in faults
+        if not (fault.narrows_findings or fault.cured_by)
+    ]
+
+
 def _fault(entry: dict[str, Any], built_in: bool) -> KnownFault:
     fault = KnownFault(**Schema(readers={"cured_by": _cure}).fields(KnownFault, entry), built_in=built_in)
     if not (fault.title and fault.backends):
         raise ChecksameError("a fault needs a title and backends")
-    for name in fault.features:
-        if name not in FEATURE_NAMES:
-            raise ChecksameError(f"there is no feature {name!r}{suggestion(name, FEATURE_NAMES)}")
-    if fault.signature and fault.signature not in SIGNATURES:
-        raise ChecksameError(
-            f"there is no signature {fault.signature!r}{suggestion(fault.signature, SIGNATURES)}"
-        )
+    for what, names, allowed in (
+        ("feature", fault.features, FEATURE_NAMES),
+        ("check", fault.checks, _FINDING_CHECKS),
+        ("cause", fault.causes, (*CAUSES, *_FINDING_CHECKS)),
+        ("signature", [fault.signature] if fault.signature else [], tuple(SIGNATURES)),
+    ):
+        for name in names:
+            if name not in allowed:
+                raise ChecksameError(f"there is no {what} {name!r}{suggestion(name, allowed)}")
     try:
         SpecifierSet(fault.releases)
     except InvalidSpecifier:

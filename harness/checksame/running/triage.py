@@ -31,18 +31,30 @@ def match_known(
     """Mark a failure as known if a listed fault matches it, and no other failure hides behind that fault.
 
     Where the fault has a cure, `run` tries the cured case. A failure there must match another listed fault;
-    if it does not, it is returned in place of the first.
+    if it does not, it is returned in place of the first. An entry that has only a cure matches only if the
+    cured case can be run.
     """
     known, result, unused = None, first, list(faults)
     while finding := result.finding:
         fault = next((fault for fault in unused if fault.matches(finding, version)), None)
         if fault is None:
             return result
-        known = known or replace(result, outcome="known", finding=replace(finding, known=fault.title))
         unused.remove(fault)
-        if (cured := fault.cure(finding.subject)) is None:
+        after = _run_cured(fault, finding.subject, run)
+        if after is None and fault.cured_by and not fault.narrows_findings:
+            continue
+        known = known or replace(result, outcome="known", finding=replace(finding, known=fault.title))
+        if after is None:
             break
-        if cured.unused != finding.subject.unused:  # the poison check would put the trigger back
-            cured = replace(cured, checks=tuple(name for name in cured.checks if name != "poison"))
-        result = run(cured)
+        result = after
     return known or first
+
+
+def _run_cured(fault: KnownFault, case: Case, run: Callable[[Case], Result]) -> Result | None:
+    """Run the case with the fault's cure applied. Return None if that compares nothing."""
+    if (cured := fault.cure(case)) is None:
+        return None
+    if cured.unused != case.unused:  # the poison check would put the trigger back
+        cured = replace(cured, checks=tuple(name for name in cured.checks if name != "poison"))
+    result = run(cured)
+    return result if result.outcome in ("pass", "fail") else None
