@@ -42,14 +42,16 @@ def assert_attention(
         raise TypeError(f"batch is a {type(batch).__name__}; for bare tensors use assert_paged_attention")
     contract = Contract(precision=precision, lse_base=lse_base)
     case, tokens = batch.case, Tokens.generate(batch.case, batch.device)
-    out, lse = results(out, lse, batch.out_shape, batch.device, contract)
+    out, lse = results(out, lse, batch.out_shape, batch.device, contract, case.q_padding)
     evidence = Evidence(**vars(Call.of(case, tokens, precision)), out=out, lse=lse, paging=paging_of(batch))
     hints = [_CHANGED.format(name) for name in _changed(batch, tokens)]
     return require_right(evidence, strict, describe(case), hints)
 
 
 def _changed(batch: Batch, tokens: Tokens) -> list[str]:
-    pairs = zip("qKV", (batch.q, *batch.unpaged()), (tokens.q, tokens.k, tokens.v), strict=True)
+    pairs = zip(
+        "qKV", (batch.q[: len(tokens.q)], *batch.unpaged()), (tokens.q, tokens.k, tokens.v), strict=True
+    )
     return [name for name, now, first in pairs if not torch.equal(bits(now), bits(first))]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from checksame.backends import Contract
-from checksame.backends.kernel import KernelError, readable
+from checksame.backends.kernel import KernelError, real_rows
 from checksame.judge.explain import Evidence
 from checksame.judge.tensors import cached_truth, judge_tensors
 from checksame.judge.verdict import LSE_PER_NAT
@@ -27,20 +27,20 @@ class LowerPrecisionWarning(UserWarning):
 
 
 def results(
-    out: Any, lse: Any, shape: Sequence[int], device: torch.device, contract: Contract
+    out: Any, lse: Any, shape: Sequence[int], device: torch.device, contract: Contract, padding: int = 0
 ) -> tuple[Tensor, Tensor | None]:
     """Return the output and the LSE in base e, on the inputs' device. `out` may be the pair (out, lse)."""
     if isinstance(out, tuple | list) and len(out) == 2 and lse is None:
         out, lse = out
-    out = _result("output", out, shape, device)
+    out = _result("output", out, shape, device, padding)
     if lse is None:
         return out, None
-    return out, _result("LSE", lse, shape[:2], device).double() / LSE_PER_NAT[contract.lse_base]
+    return out, _result("LSE", lse, shape[:2], device, padding).double() / LSE_PER_NAT[contract.lse_base]
 
 
-def _result(what: str, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
+def _result(what: str, value: Any, shape: Sequence[int], device: torch.device, padding: int) -> Tensor:
     try:
-        return readable(what, value, shape, device)
+        return real_rows(what, value, shape, shape[0] - padding, device)
     except KernelError as error:
         raise WrongAttention(str(error)) from None
 

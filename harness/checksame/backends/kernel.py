@@ -17,6 +17,7 @@ from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsuppo
 from checksame.backends.triton_interpreter import correct_triton_interpreter
 from checksame.errors import ChecksameError
 from checksame.problem import Batch
+from checksame.problem.cache import allocate
 from checksame.problem.memory import is_out_of_memory, no_copy_of_the_pool
 
 _STEPS = ("plan", "run", "append", "capture", "step_metadata", "step_rope", "merge_parts")
@@ -153,8 +154,7 @@ def _guarded_output(batch: Batch) -> tuple[Tensor, Tensor]:
     """NaN shows what the kernel leaves unwritten, and what it writes beside the buffer."""
     size = math.prod(batch.out_shape)
     guard = -(-_GUARD_ROWS * batch.q_heads * batch.v_dim // 256) * 256  # keeps an allocation's alignment
-    whole = torch.full((size + 2 * guard,), math.nan, dtype=batch.dtype, device=batch.device)
-    whole = whole.to(batch.out_dtype)
+    whole = allocate(batch.case, (size + 2 * guard,), batch.out_dtype, batch.device).fill_(math.nan)
     return whole[guard:-guard].view(batch.out_shape), whole.as_strided((2, guard), (guard + size, 1))
 
 
@@ -163,19 +163,27 @@ class _OutputForm:
 
     def __init__(self, batch: Batch) -> None:
         self._shape, self._device = batch.out_shape, batch.device
+        self._queries = batch.case.total_queries
 
     def read(self, result: Any, given: Tensor | None = None, guards: Tensor | None = None) -> Output:
         """Turn what a kernel returned into an Output. `given` is the buffer that it got as `out=`."""
         out, lse = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-        out = readable("output", given if out is None else out, self._shape, self._device)
-        lse = None if lse is None else readable("LSE", lse, self._shape[:2], self._device)
+        out = real_rows("output", given if out is None else out, self._shape, self._queries, self._device)
+        lse = None if lse is None else real_rows("LSE", lse, self._shape[:2], self._queries, self._device)
         if given is not None and _memory_of(out) == _memory_of(given):
             given = None
-        return Output(out, lse, guards, given)
+        return Output(out, lse, guards, None if given is None else given[: self._queries])
 
 
 def _memory_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.stride(), tensor.dtype
+
+
+def real_rows(what: str, value: Any, shape: Sequence[int], queries: int, device: torch.device) -> Tensor:
+    """Like `readable`, but drop the rows of a padded q. A kernel may leave those out of its result."""
+    if isinstance(value, Tensor) and not value.is_nested and value.shape[:1] == (queries,):
+        shape = (queries, *shape[1:])
+    return readable(what, value, shape, device)[:queries]
 
 
 def readable(what: str, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:

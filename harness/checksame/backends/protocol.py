@@ -97,15 +97,18 @@ class Contract:
     nan_slots: bool = True  # slots that no request owns may hold NaN or infinity
 
     freed_pages: bool = False  # whole pages left of every row's window count as unused
-    precision: Literal["fp32", "low"] = "fp32"  # of the scores
+    precision: Literal["fp32", "low", "low-sums"] = "fp32"  # of the scores
     lse_base: Literal["e", "2"] = "e"
     empty_lse: float | None = -math.inf  # of a row that sees no key; None: anything
     empty_out: float | None = 0.0  # likewise its output
     # Where the bits of a request's output stay the same.
-    same_bits: Collection[Literal["rerun", "pages", "twins", "batch"]] = ()
+    same_bits: Collection[Literal["rerun", "pages", "twins", "batch", "chunks"]] = ()
     workspace_bytes: int = 2**27  # of the uint8 tensor for a `plan` or `run` that accepts workspace=
     zeroed_workspace: bool = False  # it needs that tensor to start as zeros, and keeps it fit for itself
     emulated: bool = False  # GPU code on a CPU, and labelled so in reports
+    lse_sinks: bool = True  # the LSE counts the sinks; if not, it is over the keys alone
+    padded_q: bool = False  # q may have rows past qo_indptr[-1], as under a CUDA graph
+    unaligned: bool = False  # q, the caches and `out` may start at addresses that are no multiple of 16
 
     if TYPE_CHECKING:  # a type checker cannot see the appended flags
 
@@ -125,9 +128,9 @@ class Contract:
         object.__setattr__(self, "lse_base", "e" if self.lse_base == math.e else str(self.lse_base))
         for name, given, allowed in (
             ("dtypes", self.dtypes, ("fp16", "bf16", "fp32")),
-            ("precision", [self.precision], ("fp32", "low")),
+            ("precision", [self.precision], ("fp32", "low", "low-sums")),
             ("lse_base", [self.lse_base], ("e", "2")),
-            ("same_bits", self.same_bits, ("rerun", "pages", "twins", "batch")),
+            ("same_bits", self.same_bits, ("rerun", "pages", "twins", "batch", "chunks")),
         ):
             if wrong := [value for value in given if value not in allowed]:
                 raise ChecksameError(f"a backend's {name} may be {', '.join(allowed)}; not {wrong[0]!r}")

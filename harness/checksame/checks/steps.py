@@ -30,7 +30,7 @@ class _Server:
         self._backend, self._skipped = backend, skipped
         self._capacity = Capacity(
             requests=max(len(call.case.requests) for call in calls),
-            tokens=max(call.case.total_queries for call in calls),
+            tokens=max(call.case.total_queries + call.case.q_padding for call in calls),
             pages=max(len(call.host.kv_indices) for call in calls),
         )
         self._first: Batch | None = None

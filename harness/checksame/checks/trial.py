@@ -40,7 +40,18 @@ class Problem:
         return self._truths[precision]
 
     def judge(self, contract: Contract) -> Judge:
-        return Judge(self.truth, self.case.qo_lens, contract)
+        keys_alone = self.tokens.sinks is not None and not contract.lse_sinks
+        return Judge(
+            self._truth_without_sinks_in_lse if keys_alone else self.truth, self.case.qo_lens, contract
+        )
+
+    def _truth_without_sinks_in_lse(self, precision: Precision) -> Truth:
+        plain = self._without_sinks.truth(precision)
+        return replace(self.truth(precision), lse=plain.lse, lse_bound=plain.lse_bound)
+
+    @cached_property
+    def _without_sinks(self) -> "Problem":
+        return Problem(self.case, self.device, replace(self.tokens, sinks=None))
 
     def batch(self, appended: bool = True) -> Batch:
         return Batch(self.case, tokens=self.tokens, appended=appended)

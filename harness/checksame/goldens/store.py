@@ -92,7 +92,7 @@ def _recording(path: Path, facts: dict[str, Any], key: str, tensors: dict[str, T
     shapes_agree = out.ndim == 2 and out.shape[:1] == rows.shape and (lse is None or lse.shape == rows.shape)
     if not (shapes_agree and len(rows) and rows.dtype == torch.int64 and rows.min() >= 0):
         raise ValueError(f"the tensors of {key} do not belong together")
-    if facts["precision"] not in ("fp32", "low") or facts["lse_base"] not in ("e", "2"):
+    if facts["precision"] not in ("fp32", "low", "low-sums") or facts["lse_base"] not in ("e", "2"):
         raise ValueError(f"{key} has an unknown precision or LSE base")
     return Recording(**facts, rows=rows, out=out, lse=lse, file=path)
 

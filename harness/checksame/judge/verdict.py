@@ -91,10 +91,11 @@ class Judge:
             return None
         place = tuple(torch.unravel_index((errors * where).argmax(), errors.shape))
         got, want, bound = (float(x[place]) for x in (used.got, used.want, used.bound))
+        width = 32 if precision == "fp32" else 16
         return (
             f"the output cannot be verified: query {int(place[0])}, head {int(place[1])} has {got:.6g}, "
-            f"expected {want:.6g}\nat scores this large, rounding them to {32 if precision == 'fp32' else 16} "
-            f"bits allows an error of {bound:.2g}, which checks nothing"
+            f"expected {want:.6g}\nat scores this large, rounding them to {width} bits "
+            f"allows an error of {bound:.2g}, which checks nothing"
         )
 
     def lse(self, lse: Tensor) -> Measure:

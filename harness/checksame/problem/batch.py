@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from checksame.basics.tensors import DTYPES, bits, offsets, to_device, upload
-from checksame.problem.cache import Cache, fill_unused
+from checksame.problem.cache import Cache, allocate, fill_unused
 from checksame.problem.case import MLA_LATENT_DIM, Case
 from checksame.problem.placement import Placement, freed_keys, place
 from checksame.problem.values import Tokens
@@ -43,7 +43,7 @@ class Batch:
         cache: Cache | None = None,
     ) -> None:
         self._tokens = tokens = copy.deepcopy(tokens) if tokens else Tokens.generate(case, device)
-        self.case, self.device = copy.copy(case), tokens.q.device
+        self.case, self.device = case.private_copy(), tokens.q.device
         self.q_heads, self.kv_heads = case.q_heads, case.kv_heads
         self.qk_dim, self.v_dim = case.qk_dim, case.v_dim
         self.dtype, self.kv_dtype = DTYPES[case.dtype], tokens.k.dtype
@@ -118,33 +118,40 @@ class Batch:
         return self.case.attention.request_mask(self.case.shape, request, self.device, head)
 
     def _lay_out_queries(self, q: Tensor) -> None:
-        rows, heads, dim = q.shape
+        rows, (_, heads, dim) = len(q) + self.case.q_padding, q.shape
         mla = self.case.kind == "mla"
         self._beside_q: Tensor | None = None  # the rest of a fused QKV projection
         if self.case.q_layout == "padded":
             self.q = self._unused(rows, heads + 1, dim + _ROW_PADDING)[:, :heads, :dim]
         elif self.case.q_layout == "fused" and not mla:
             fused = self._unused(rows, heads * dim + self.kv_heads * (dim + self.v_dim))
-            self.q, self._beside_q = fused[:, : heads * dim].view(q.shape), fused[:, heads * dim :]
+            self.q = fused[:, : heads * dim].view(rows, heads, dim)
+            self._beside_q = fused[: len(q), heads * dim :]
         else:
-            self.q = torch.empty_like(q, memory_format=torch.contiguous_format)
+            self.q = self._rows(rows, heads, dim)
         if mla:
             self.q_nope, self.q_pe = self.q[..., :MLA_LATENT_DIM], self.q[..., MLA_LATENT_DIM:]
             if self.case.q_layout == "contiguous":
-                self.q_nope, self.q_pe = (x.new_empty(x.shape) for x in (self.q_nope, self.q_pe))
+                self.q_nope, self.q_pe = (self._rows(*x.shape) for x in (self.q_nope, self.q_pe))
         self.set_queries(q)
 
+    def _rows(self, *shape: int) -> Tensor:
+        """Allocate contiguous rows for queries. Only padding rows need filling beforehand."""
+        if self.case.q_padding:
+            return self._unused(*shape)
+        return allocate(self.case, shape, self.dtype, self.device)
+
     def _unused(self, *shape: int) -> Tensor:
-        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        tensor = allocate(self.case, shape, self.dtype, self.device)
         fill_unused(tensor.view(-1), self.case.unused)
         return tensor
 
     def set_queries(self, q: Tensor) -> None:
         """Refills the query buffers in place."""
-        self.q.copy_(q)
+        self.q[: len(q)].copy_(q)
         if self.case.kind == "mla" and self.case.q_layout == "contiguous":
-            self.q_nope.copy_(q[..., :MLA_LATENT_DIM])
-            self.q_pe.copy_(q[..., MLA_LATENT_DIM:])
+            self.q_nope[: len(q)].copy_(q[..., :MLA_LATENT_DIM])
+            self.q_pe[: len(q)].copy_(q[..., MLA_LATENT_DIM:])
 
     def refill(self, tokens: Tokens) -> None:
         """Put other queries, keys and values into the same memory."""
@@ -159,7 +166,7 @@ class Batch:
 
     @property
     def out_shape(self) -> tuple[int, int, int]:
-        return (self.case.total_queries, self.q_heads, self.v_dim)
+        return (self.case.total_queries + self.case.q_padding, self.q_heads, self.v_dim)
 
     @property
     def k_cache(self) -> Tensor:

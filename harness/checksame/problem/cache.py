@@ -1,6 +1,7 @@
 """The memory of a paged cache: its pools, their views, and what fills the slots that no request owns."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -40,6 +41,12 @@ def _pattern(unused: Unused, dtype: torch.dtype, device: torch.device) -> Tensor
     return bits(narrow_to(values, dtype)).to(device)
 
 
+def allocate(case: Case, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an uninitialised contiguous tensor. If the case is `unaligned`, it starts one element late."""
+    skipped = int(case.unaligned)
+    return torch.empty(skipped + math.prod(shape), dtype=dtype, device=device)[skipped:].view(*shape)
+
+
 def cache_dtype(case: Case) -> torch.dtype:
     return case.attention.cache.dtype(DTYPES[case.dtype])
 
@@ -72,7 +79,7 @@ class Cache:
         self.pools: list[Tensor] = []
         for shape in page_shapes(case):
             size = case.layers * math.prod(shape)
-            memory = torch.empty(pages, size + case.page_padding, dtype=dtype, device=device)
+            memory = allocate(case, (pages, size + case.page_padding), dtype, device)
             fill_unused(memory[case.first_page :].view(-1), case.unused)
             if case.first_page:
                 fill_unused(memory[: case.first_page].view(-1)[:FILLED_BELOW], case.unused)

@@ -1,5 +1,6 @@
 """A Case: everything that decides one attention call, as a small frozen value."""
 
+import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ OPTION_NAMES = tuple(kind.name for kind in OPTIONAL)
 FEATURE_NAMES = (
     *("paged", "mla", "non_causal", "prefill", "no_queries", "no_keys", "more_queries_than_keys"),
     *(kind.name for kind in REGISTERED),
-    *("nhd", "hnd", "pointers", "strided", "nan_slots"),
+    *("nhd", "hnd", "pointers", "strided", "nan_slots", "padded_q", "unaligned"),
 )
 
 _CHOICES = {
@@ -50,6 +51,7 @@ _CHOICES = {
 _LEAST = {
     **dict.fromkeys(("q_heads", "kv_heads", "head_dim", "page_size", "layers"), 1),
     **dict.fromkeys(("v_head_dim", "page_gap", "first_page", "page_padding", "layer", "splits"), 0),
+    "q_padding": 0,
     "focus": -INT32_MAX,
 }
 _NOT_IN_MLA = {*(kind.name for kind in REGISTERED if not kind.in_mla), "hnd", "pointers"}
@@ -122,6 +124,8 @@ class Case:
     tensors: str = ""  # a safetensors file that holds the values; see recorded.py
     strength: float = 1.0  # up to 1: how far the value pattern departs from standard normal values
     after: tuple["Case", ...] = ()  # the backend runs these first, and their results are not judged
+    q_padding: int = 0  # rows of q past the last query, which hold `unused`; their output is ignored
+    unaligned: bool = False  # q, the pools and the `out=` buffer start one element past an aligned address
 
     if TYPE_CHECKING:  # a type checker cannot see the appended fields
 
@@ -227,6 +231,12 @@ class Case:
         fitted = {key: v for feature in shaped for key, v in feature.fit(self.shape, new).settings().items()}
         return replace(self, **{**fitted, **changes})
 
+    def private_copy(self) -> "Case":
+        """Return an equal case with an `attention` of its own, which a kernel may be given."""
+        other = copy.copy(self)
+        vars(other)["attention"] = Attention(self.scale, tuple(map(copy.copy, self.attention.features)))
+        return other
+
     def without(self, *features: Feature) -> "Case":
         return replace(self, **_switched_off(features))
 
@@ -295,6 +305,8 @@ class Case:
             "pointers": self.pointers,
             "strided": views,
             "nan_slots": self.unused in ("inf", "nan"),
+            "padded_q": self.q_padding > 0,
+            "unaligned": self.unaligned,
         }
         return frozenset([name for name, there in present.items() if there] + [f.name for f in self._options])
 

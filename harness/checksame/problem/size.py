@@ -39,7 +39,7 @@ def memory_needed(case: Case) -> int:
     pages = _pool_pages(case) * (copies + 1) - case.first_page  # the used pages have a snapshot
     cache = pages * page * item + (1 + copies) * case.total_keys * case.kv_heads * width * item
     tables = 64 * case.total_keys + 16 * len(case.requests) * (longest // case.page_size + 1)
-    rows = case.total_queries * case.q_heads * (6 * case.qk_dim + 36 * case.v_dim)
+    rows = (case.total_queries + case.q_padding) * case.q_heads * (6 * case.qk_dim + 36 * case.v_dim)
     return cache + tables + rows + 8 * longest * (2 * width + 6 * case.group)
 
 

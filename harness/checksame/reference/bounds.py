@@ -1,12 +1,14 @@
 """How far a right kernel may be from the exact result. docs/judging.md explains each term."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from checksame.attention import Attention
 from checksame.attention.score_mod import FP32_SCORE, ErrorTerms, dots, plus
 from checksame.reference.call import Rounding
-from checksame.reference.softmax import Dense, Softmax, mix
+from checksame.reference.softmax import Dense, Softmax, mix, products
 
 SMALLEST = 2.0**-126  # the smallest normal fp32 number
 _SUM = 2.0**-23
@@ -15,11 +17,14 @@ _HOPELESS = 50.0  # the logarithm of a drift that leaves nothing of the weights;
 
 def bounds(block: Dense, exact: Softmax, attention: Attention, rounding: Rounding) -> tuple[Tensor, Tensor]:
     """Return the largest error that rounding can explain, for the output (bhmgd) and the LSE (bhmg1)."""
-    u, low = rounding.u, rounding.precision == "low"
+    u, low = rounding.u, rounding.low
     p, o = exact.weights, exact.out.abs()
     magnitude = _score_magnitude(block, exact, attention, rounding)
     error = _score_error(block, exact, attention, rounding)
-    drift = None if error is None or rounding.level_scores else _weight_drift(block, exact, error)
+    uneven = None if rounding.level_scores else error
+    if rounding.new_keys and not rounding.equal_scores:
+        uneven = plus(uneven, _new_key_error(block, exact, attention, rounding))
+    drift = None if uneven is None else _weight_drift(block, exact, uneven)
     keys = (~block.hidden).sum(-1, keepdim=True).double()
     summing = _SUM * (8 + keys / 16)
     smallest = max(rounding.tiny / 2, SMALLEST)
@@ -68,9 +73,7 @@ def output_floor(attention: Attention, rounding: Rounding) -> float:
 
 def lse_floor(lse: Tensor, rounding: Rounding) -> Tensor:
     """Bound the error from taking the logarithm, changing its base and storing the LSE."""
-    return (2 * rounding.u if rounding.precision == "low" else FP32_SCORE) * (
-        1 + lse.nan_to_num(neginf=0).abs()
-    )
+    return (2 * rounding.u if rounding.low else FP32_SCORE) * (1 + lse.nan_to_num(neginf=0).abs())
 
 
 def _top_weight(exact: Softmax) -> Tensor:
@@ -109,14 +112,27 @@ def _weight_drift(block: Dense, exact: Softmax, error: Tensor) -> Tensor:
     return grown.mul_(error.neg().expm1_().neg_())
 
 
+def _new_key_error(block: Dense, exact: Softmax, attention: Attention, rounding: Rounding) -> Tensor:
+    """Bound how far a score moves if its key is taken from `k_new`, as extend kernels do.
+
+    The shift is known exactly. It is tripled because the statistical bound takes errors to be well below E.
+    """
+    places = block.places
+    shift = products(replace(block, k=block.k.to(rounding.dtype) - block.k), attention)
+    cached = places.key < places.keys - places.queries
+    return shift.abs_().mul_(3).masked_fill_(cached | exact.scores.isneginf(), 0)
+
+
 def _score_error(block: Dense, exact: Softmax, attention: Attention, rounding: Rounding) -> Tensor | None:
     """Bound each score's error beyond that of an fp32 product. None means that there is no such error."""
-    u, low, error = rounding.u, rounding.precision == "low", None
+    u, low, error = rounding.u, rounding.low, None
     if not (low or attention.scores):
         return None
     q, k = (_channel_sizes(x, attention) for x in (block.q, block.k))
     if low:  # q or K is rounded after it is scaled; the channels' errors add in quadrature
         error = dots(q.square(), k.square()).sqrt_().mul_(2 * u * attention.scale)
+        if rounding.precision == "low-sums":  # `dim` roundings, of sums no larger than about l2 + |score|
+            error += (error / 2 + u * exact.stages[0].abs()) * (2 * q.shape[-1] ** 0.5)
     for mod, before, after in zip(attention.scores, exact.stages, exact.stages[1:], strict=False):
         error = mod.error(ErrorTerms(block.places, q, k, attention.scale, u, low, before, after), error)
     if low:  # the score is rounded, and so is its distance from the row maximum

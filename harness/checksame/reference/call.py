@@ -11,7 +11,8 @@ from checksame.basics.tensors import FP8
 from checksame.problem import Case, Tokens
 from checksame.problem.describe import count, describe_lengths, describe_setting
 
-Precision = Literal["fp32", "low"]  # of a kernel's scores
+# Of a kernel's scores: "low" rounds them to 16 bits, and "low-sums" also each partial sum of q . k.
+Precision = Literal["fp32", "low", "low-sums"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Rounding:
     quantised: bool = False  # K and V are fp8 with scales
     equal_scores: bool = False  # every weight is exp(0), which no dtype rounds
     level_scores: bool = False  # a row's scores share one error, which moves only the LSE
+    new_keys: bool = False  # the queries' own keys may come from `k_new`, which is the cache's K in 16 bits
 
     @classmethod
     def worst_case(cls, tokens: Tokens) -> "Rounding":
@@ -31,9 +33,14 @@ class Rounding:
         return cls(tokens.q.dtype, quantised=tokens.k.dtype == FP8)
 
     @property
+    def low(self) -> bool:
+        """Whether scores are rounded to 16 bits."""
+        return self.precision != "fp32"
+
+    @property
     def u(self) -> float:
         """The unit roundoff. For fp32 at low precision it is that of TF32, which tensor cores truncate to."""
-        if self.dtype == torch.float32 and self.precision == "low":
+        if self.dtype == torch.float32 and self.low:
             return 2.0**-10
         return torch.finfo(self.dtype).eps / 2
 
@@ -53,6 +60,7 @@ def rounding_of(case: Case, tokens: Tokens, precision: Precision) -> Rounding:
         quantised=attention.cache.quantised,
         equal_scores=case.values in ("census", "tally") and not attention.lacking(Keeps.ZERO_SCORES),
         level_scores=case.values == "level" and not attention.lacking(Keeps.EQUAL_SCORES),
+        new_keys=attention.cache.quantised,
     )
 
 

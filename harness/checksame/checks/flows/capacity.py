@@ -19,7 +19,7 @@ def check(trial: Trial) -> Measure:
     pages, more = len(early.kv_indices), len(grown.kv_indices)
     if pages == more:
         raise NotApplicable("no request has a page to spare")
-    replay = trial.backend.capture(early, Capacity(len(early.kv_lens), early.case.total_queries, pages))
+    replay = trial.backend.capture(early, Capacity(len(early.kv_lens), len(early.q), pages))
     growth = f"from {pages} to {more} pages"
     try:
         measure = problem.judge(contract).output(replay(grown).out)

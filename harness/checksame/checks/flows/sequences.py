@@ -34,7 +34,7 @@ class Projection:
 
 class Sequences:
     def __init__(self, case: Case, decode_steps: int, device: torch.device) -> None:
-        self._case = replace(case.without(case.attention.output), checks=())
+        self._case = replace(case.without(case.attention.output), checks=(), q_padding=0)
         self.whole = self._grown(decode_steps, [r.queries + decode_steps for r in case.requests])
         self._stored = Tokens.generate(self.whole, device)  # new keys are replaced as they are appended
         self._fresh = Tokens.generate(self.whole.without(case.attention.cache), device)

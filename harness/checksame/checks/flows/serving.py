@@ -62,7 +62,7 @@ class _Pipeline:
 
     def stages(self, number: int) -> Iterator[tuple[str, Callable[[], Measure | str | None]]]:
         backend, sequences = self._backend, self._sequences
-        low = backend.contract.precision == "low"
+        low = backend.contract.precision != "fp32"
         batch, projection = sequences.step(number)
         # Asked before any of the backend's stages sees the step.
         if refusal := backend.contract.refusal(batch.case):

@@ -87,6 +87,7 @@ def _rope_bound(x: Tensor, want: Tensor, at: Tensor, setting: Rope, dtype: torch
 
 
 def append(batch: StepBatch, ask: Ask, sequences: Sequences) -> str | None:
+    q = batch.q.clone()
     sources = [(batch.k_new.clone(), batch.k_scale), (batch.v_new.clone(), batch.v_scale)]
     if not ask("append", batch):
         _append_plainly(batch, *(narrow_to(x.float() / scale, batch.kv_dtype) for x, scale in sources))
@@ -102,7 +103,12 @@ def append(batch: StepBatch, ask: Ask, sequences: Sequences) -> str | None:
         if fault := _first_wrong(f"{name} in the cache", batch, wrong, got, want):
             return fault
     sequences.remember(batch, *stored)
-    return _strays(batch, sequences)
+    if (cache := batch.case.attention.cache).quantised:
+        # Attention may read the new tokens from either place, so both must hold the same values.
+        batch.k_new.copy_(cache.decode(stored[0], "k"))
+        batch.v_new.copy_(cache.decode(stored[1], "v"))
+    changed = _first_wrong("Q, which must stay as it is,", batch, bits(batch.q) != bits(q), batch.q, q)
+    return changed or _strays(batch, sequences)
 
 
 def _append_plainly(batch: StepBatch, k: Tensor, v: Tensor) -> None:

@@ -120,10 +120,13 @@ def _run(backend: Backend, batch: Batch) -> Output:
 def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> Evidence:
     contract = backend.contract
     nats = math.log(2) if contract.lse_base == "2" else 1.0
+    lse = None if output.lse is None else output.lse.double() * nats
+    if lse is not None and tokens.sinks is not None and not contract.lse_sinks:
+        lse = torch.logaddexp(lse, tokens.sinks.double())
     return Evidence(
         **vars(Call.of(case, tokens, contract.precision)),
         out=output.out.clone(),  # a kernel may give the same buffer again
-        lse=None if output.lse is None else output.lse.double() * nats,
+        lse=lse,
         paging=paging_of(Batch(case, tokens=tokens)),
         judge_empty_rows=contract.empty_out == 0,
     )

@@ -48,7 +48,10 @@ class _Packer:
         self._seen: dict[tuple[int, int], tuple[int, Tensor]] = {}  # holds the tensor, to keep its address
         # By a pool's address, the bytes that were never written: those between the low and the used pages.
         self._gaps = {
-            pool.data_ptr(): (FILLED_BELOW * pool.itemsize, pool[: batch.case.first_page].nbytes)
+            pool.untyped_storage().data_ptr(): (
+                FILLED_BELOW * pool.itemsize,
+                pool[: batch.case.first_page].nbytes,
+            )
             for pool in batch.cache_memory()
             if batch.case.first_page
         }

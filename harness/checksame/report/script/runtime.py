@@ -78,7 +78,8 @@ def main(data: bytes, make_kernel: Callable[[torch.device], Any]) -> int:
         buffer = torch.full(batch.out_shape, math.nan, device=device).to(batch.out_dtype)
         result = call(getattr(kernel, "run", kernel), batch, out=buffer, workspace=workspace)
         out, lse = result if isinstance(result, tuple | list) else (result, None)
-        out = buffer if out is None else out
+        rows = len(saved.out.value)  # any further rows belong to q's padding
+        out, lse = (buffer if out is None else out)[:rows], None if lse is None else lse[:rows]
         if is_wrong("output", out, saved.out) or (lse is not None and is_wrong("LSE", lse, saved.lse)):
             return 1
         out = out.float().nan_to_num()
