@@ -27,7 +27,7 @@ def write_page(path: Path, template: str, verdict: Verdict, headline: str, **val
 
 @contextmanager
 def page_on_error(path: Path | None) -> Iterator[None]:
-    """So that the page of an earlier run is not taken for this one's."""
+    """Remove an earlier run's page. If the job then cannot be done, write a page with the error."""
     remove_stale(path)
     try:
         yield

@@ -51,10 +51,10 @@ class _Keys:
 def write_findings_page(
     path: Path, verdict: Verdict, findings: Sequence[Finding], report: Sequence[str]
 ) -> None:
-    """`report` is the command's own text, which closes the page."""
+    """Write the page. `report` is the command's terminal output, which goes at the end."""
     ordered = sorted(findings, key=lambda finding: bool(finding.known))
     failing = [finding for finding in ordered if not finding.known]
-    headline = {"pass": "all that was compared is right", "error": "nothing was compared"}.get(verdict)
+    headline = {"pass": "all that was compared is right", "error": "the run is inconclusive"}.get(verdict)
     backends = ", ".join(dict.fromkeys(finding.backend for finding in failing))
     write_page(
         path,

@@ -59,7 +59,7 @@ def _count(element: ElementTree.Element, entries: Sequence[Entry]) -> None:
 
 
 def error_entries(message: str) -> list[Entry]:
-    """So that a job that could not be done is not green."""
+    """Return an error entry, so that CI does not show a job that could not be done as green."""
     return [Entry("checksame", "run", "error", message)] if message else []
 
 

@@ -13,7 +13,7 @@ _ERASE = "\r\x1b[K"
 
 @contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
-    """On a terminal the line is rewritten in place; a log gets a line every ten seconds."""
+    """Shows progress: in place on a terminal, and as a line every ten seconds in a log."""
     live = sys.stderr.isatty()
     due = 0.0
 

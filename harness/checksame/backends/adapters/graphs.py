@@ -65,7 +65,7 @@ def _record(device: torch.device, launch: Callable[[], Any]) -> tuple[Any, Any]:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """A destructor that calls CUDA would spoil a capture. torch.cuda.graph collects first, which is slow."""
+    """Pause the garbage collector: a destructor that calls CUDA would invalidate the capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -83,10 +83,10 @@ def with_static_queries(batch: Batch, rows: int) -> Batch:
 
 
 class Padding:
-    """For kernels whose graphs fix the numbers of requests and of rows.
+    """Pads batches to a fixed number of requests and query rows, for kernels whose graphs need that.
 
-    Empty requests fill the batch, and a last one takes the spare rows. In `decode` each has one row instead.
-    Their keys lie in the pool's unused page, and their output is dropped.
+    Empty requests fill the batch, and a last one takes the spare rows. With `decode`, each padding request
+    has one row instead. Their keys lie in the pool's unused page, and their output is dropped.
     """
 
     def __init__(self, capacity: Capacity, page_size: int, decode: bool = False) -> None:
@@ -96,7 +96,7 @@ class Padding:
         self.pages = capacity.pages + (self.requests if decode else -(-self.rows // page_size))
 
     def pad(self, batch: Batch) -> Batch:
-        """A copy with the longer table, on the host and on the device."""
+        """Return a copy of the batch with the padded page table, on the host and on the device."""
         host, size, live = batch.host, batch.page_size, len(batch.case.requests)
         if live > self._capacity.requests or batch.case.total_queries > self._capacity.tokens:
             raise Unsupported(f"the graph was captured for at most {self._capacity}")
@@ -123,7 +123,7 @@ class Padding:
         return padded
 
     def buffers(self, device: torch.device) -> dict[str, Tensor]:
-        """One for each array of a padded table."""
+        """Allocate a static buffer for each array of a padded page table."""
         n = self.requests
         shapes = ((n + 1,), (n + 1,), (self.pages,), (n,), (n,), (n, self.pages))
         zeros = (torch.zeros(shape, dtype=torch.int32, device=device) for shape in shapes)
@@ -131,7 +131,7 @@ class Padding:
 
 
 def over_static_tables(batch: Batch, padding: Padding) -> tuple[Batch, Callable[[Batch], None]]:
-    """For kernels that read the table from the device: a static batch that holds `batch`, and its refill."""
+    """Return a copy of the batch in static buffers, and a function that refills them from a later batch."""
     static = with_static_queries(batch, padding.rows)
     vars(static).update(padding.buffers(batch.device))
     static.max_qo_len, static.max_kv_len = padding.rows, padding.pages * batch.page_size

@@ -71,7 +71,7 @@ class _Packer:
         yield from nodes.items()
 
     def _attributes(self, value: Any, depth: int) -> Iterator[tuple[str, _Node]]:
-        """Plain attributes come first, because reading a property can change memory: `k_new` does."""
+        """Yield the public attributes. Properties come last, because `k_new` writes to memory."""
         for name in dict.fromkeys([*vars(value), *dir(value)]):
             # A property raises where it does not apply, such as `ckv` outside MLA.
             with suppress(_Unsaved, AttributeError, LookupError, RuntimeError, ValueError):
