@@ -203,7 +203,7 @@ def _attend(
     if any(tensor.stride(-1) != 1 for tensor in (q, q_pe, k, k_pe, v, *table)):
         raise ValueError("the last dimension of every input must be contiguous")
 
-    # The interpreter has no 16-bit arithmetic to speak of, and pays for each operation, whatever its size.
+    # The interpreter gets 16-bit arithmetic wrong, so it uses fp32. It is faster with fewer, larger tiles.
     interpreted = not q.is_cuda
     operand = tl.float32 if interpreted else tl.float16 if q.dtype == torch.float16 else tl.bfloat16
     group = heads // kv_heads

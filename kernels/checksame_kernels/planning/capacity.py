@@ -30,7 +30,7 @@ class Capacity:
 def room_for(
     capacity: Capacity, settings: Settings, variant: Variant, splits: int | None, masks: Masks
 ) -> Room:
-    """What `plan` reserves. The cost model makes do with the workspace that it finds."""
+    """Returns the buffer sizes that `plan` reserves. The cost model splits only as far as they allow."""
     words = planner.likely_words(capacity.requests, capacity.tokens, settings, variant) + 2 * capacity.pages
     tokens, parts = _fixed_splits(capacity, settings, variant, splits)
     if parts > 1:
@@ -45,17 +45,17 @@ def room_for(
 def graph_workspace_bytes(
     capacity: Capacity, settings: Settings, variant: Variant, splits: int | None
 ) -> int:
-    """Forced and invariant splits cannot make do, so a capture reserves for their worst batch."""
+    """Returns the workspace of the worst batch of forced or batch-invariant splits."""
     tokens, parts = _fixed_splits(capacity, settings, variant, splits)
     split_tokens = tokens * parts if parts > 1 else 0
-    if not splits:  # a request has a part for each whole stretch of keys, and one more
+    if not splits:  # batch-invariant: one part for every INVARIANT_KEYS keys of a request, and one more
         stretches = capacity.pages * settings.page_size // structs.INVARIANT_KEYS
         split_tokens = min(split_tokens, tokens + structs.INVARIANT_QUERIES * stretches)
     return min(_MOST_GRAPH_BYTES, split_tokens * settings.q_heads * planner.partial_row_bytes(settings))
 
 
 def _mask_words(capacity: Capacity, settings: Settings, variant: Variant, masks: Masks, parts: int) -> int:
-    """The words of the mask section and the step lists, for the worst batch with masks of the given kinds."""
+    """Returns the words of the mask section and the step lists, for the worst batch with such masks."""
     tiles = planner.most_tiles(capacity.requests, capacity.tokens, settings, variant)
     sparse_keys, bits = capacity.tokens + variant.keys, 0  # a tree hides only the batch's own tokens
     if masks.custom_mask is not None:
@@ -71,7 +71,7 @@ def _mask_words(capacity: Capacity, settings: Settings, variant: Variant, masks:
 def _fixed_splits(
     capacity: Capacity, settings: Settings, variant: Variant, splits: int | None
 ) -> tuple[int, int]:
-    """The most tokens that are split whatever it costs, and into how many parts at most."""
+    """Returns how many tokens may be split without asking the cost model, and into how many parts."""
     if splits:
         return capacity.tokens, min(splits, -(-capacity.pages * settings.page_size // variant.keys))
     if settings.batch_invariant:

@@ -1,4 +1,4 @@
-"""The page table, and its other spellings."""
+"""The page table in CSR form, and its conversions to and from block tables and page pointers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class PageTable:
         qo_lens: Tensor | Sequence[int],
         page_size: int,
     ) -> "PageTable":
-        """From `[requests, max_pages]`, whose entries past a request's pages may hold anything."""
+        """Builds a table from `[requests, max_pages]`. Entries past a request's pages may hold anything."""
         check_count("page_size", page_size)
         block_table = as_tensor("block_table", block_table)
         if block_table.ndim != 2 or block_table.dtype not in (torch.int32, torch.int64):
@@ -63,7 +63,7 @@ class PageTable:
         )
 
     def block_table(self, fill: int = 0) -> Tensor:
-        """`[requests, max_pages]`, with `fill` past each request's pages."""
+        """Returns `[requests, max_pages]`, with `fill` past each request's pages."""
         pages = self.kv_indptr.diff().to(self.kv_indices.device)
         width = int(pages.max()) if len(pages) else 0
         table = self.kv_indices.new_full((len(pages), width), fill)
@@ -71,13 +71,13 @@ class PageTable:
         return table
 
     def positions(self) -> tuple[Tensor, Tensor]:
-        """For each row of q, its request and its position there: the queries are a request's last tokens."""
+        """Returns the request and the position of each row of q. Queries are a request's last tokens."""
         requests = torch.repeat_interleave(self.qo_indptr.diff().long())
         shifts = self.kv_lens().to(requests.device) - self.qo_indptr[1:]
         return requests.int(), (torch.arange(len(requests), device=requests.device) + shifts[requests]).int()
 
     def to_pointers(self, pages: Sequence[Tensor]) -> "PageTable":
-        """The same table with the address of `pages[i]` for each index i."""
+        """Returns the table with each page index i replaced by the address of `pages[i]`."""
         indices = self._owned().tolist()
         for index in indices:
             if not 0 <= index < len(pages):
@@ -89,7 +89,7 @@ class PageTable:
         return self._with_entries([page.data_ptr() for page in used], torch.int64)
 
     def from_pointers(self, pages: Sequence[Tensor]) -> "PageTable":
-        """The same table with each address's index in `pages`."""
+        """Returns the table with each address replaced by its index in `pages`."""
         index_at = {page.data_ptr(): index for index, page in enumerate(pages)}
         try:
             return self._with_entries([index_at[address] for address in self._owned().tolist()], torch.int32)

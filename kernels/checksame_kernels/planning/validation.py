@@ -48,7 +48,7 @@ class HostTable:
             raise PageTableError(f"request {request}: kv_indices[{entry}] = {self.pages[entry]} {fault}")
 
     def appended_slots(self) -> NDArray[np.int64]:
-        """`[tokens, 2]`: the page and the slot of each row of q, as one of its request's last tokens."""
+        """Returns `[tokens, 2]`: the page and slot of each new token. These are its request's last ones."""
         queries = np.diff(self.qo_indptr)
         _refuse(
             queries > self.kv_lens, lambda i: f"appends {queries[i]} tokens to a length of {self.kv_lens[i]}"
@@ -68,7 +68,10 @@ class HostTable:
         return np.stack([pages, slots], axis=1)
 
     def overwrite(self, window_left: int) -> str | None:
-        """The first append onto a key in use. Not where positions agree: that is a prefix being shared."""
+        """Describes the first new token that would overwrite a key in use, or returns None.
+
+        Two requests may hold a slot at the same position: they share a prefix.
+        """
         size, queries = self.page_size, np.diff(self.qo_indptr)
         request = np.repeat(np.arange(len(queries)), np.diff(self.kv_indptr))  # for each entry of `pages`
         origin = (np.arange(len(request)) - self.kv_indptr[request]) * size
@@ -99,9 +102,9 @@ def validate(
 ) -> None:
     """Raises PageTableError for the first fault.
 
-    `appending` also checks the slots that the rows of q would be appended to, and `kv_lens` that lengths
-    kept elsewhere agree with the table. An append onto another key is a fault unless that key lies left of
-    `window_left` (-1: there is no window); where that is not given, it gets a warning.
+    `appending` also checks the slots that the new tokens would be written to. `kv_lens` are lengths kept
+    elsewhere, which must agree with the table. A new token may overwrite another key only if that key has
+    left the sliding window (`window_left`; -1 for none). Without `window_left`, an overwrite only warns.
     """
     host = to_host(table)
     if pool_pages is not None:
@@ -165,7 +168,7 @@ def to_host(table: PageTable) -> HostTable:
 
 
 def _fetch(table: PageTable) -> list[NDArray[np.int32]]:
-    """Copies of the `_ARRAYS`, in one transfer where possible."""
+    """Copies the table's arrays to the host, in one transfer where possible."""
     if not isinstance(table, PageTable):
         raise PageTableError(f"table is a {type(table).__name__}; expected a PageTable")
     check_count("page_size", table.page_size)

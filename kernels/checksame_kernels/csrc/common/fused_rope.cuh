@@ -1,13 +1,13 @@
 // RoPE inside attention: rotates the rows of a tile in shared memory.
 //
-// An angle is counted in 2^-64 of a circle, so that overflow takes off the whole circles; on what is left, the
-// hardware's sine and cosine are good to 2^-20. From one of its keys to the next, at most 16 in a tile, a thread
-// turns its angles on by a complex product.
+// Angles are 64-bit fixed-point fractions of a circle, so integer overflow does the range reduction exactly. On the
+// reduced angle the hardware's sine and cosine are good to 2^-20. A thread calls them only for its first key of a tile,
+// and gets those of its other keys (at most 15) by complex multiplication.
 #pragma once
 #include "common/rotation.cuh"
 #include "common/work.cuh"
 
-// For the first Threads threads of a block.
+// The block's first Threads threads call it together.
 template <int Dim, int Threads>
 class FusedRope {
   static constexpr int kLanes = Dim % 128 == 0 ? 16 : 8;  // that share a row
@@ -23,7 +23,7 @@ class FusedRope {
     }
   }
 
-  // A thread loads a batch of rows before it stores one, since the compiler cannot tell that they are apart.
+  // A thread loads a batch of rows before it stores one, since the compiler must assume that they alias.
   template <bool Consecutive, int Batch, int Pairs, bool Interleaved, class TileType, class PositionOfRow>
   DEVICE_MEMBER void rotate_by(const Rotation& rotation, TileType& tile, int rows, PositionOfRow position_of) const {
     using Pieces = PairPieces<Pairs>;
@@ -74,7 +74,7 @@ class FusedRope {
     }
   }
 
-  // Both may rotate some of the rows of zeros after the last.
+  // Both may also rotate padding rows, which hold zeros.
   template <class TileType>
   DEVICE_MEMBER void rotate_queries(const AttentionParams& p, const Work& work, TileType& q) const {
     rotate<false, 2>(p.rotation, q, work.rows, [&](int row) { return RowPlace(p, work, row).position; });

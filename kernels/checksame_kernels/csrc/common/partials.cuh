@@ -1,14 +1,15 @@
-// Results over a part of a row's keys: how they combine, wait in the workspace, and become output.
+// Split-KV: the partial results over a part of a row's keys, their layout in the workspace, and their merge.
 #pragma once
 #include "common/softmax.cuh"
 
-// Four channels of one row: `weighted` is the sum of v * 2^(logit - peak), and `sum` that of the weights.
+// Four channels of one row: `peak` is the row maximum, `weighted` the sum of v * 2^(logit - peak), and `sum` that of
+// the weights.
 struct Partial {
   float peak = minus_infinity(), sum = 0.f;
   float4 weighted = {0.f, 0.f, 0.f, 0.f};
 };
 
-// Always in index order, so the bits do not depend on which part finished first.
+// Adds `parts` to `total`. Always in index order, so the bits do not depend on which part finished first.
 template <int Count>
 DEVICE void combine(Partial& total, const Partial (&parts)[Count]) {
   float peak = total.peak;
@@ -33,7 +34,7 @@ DEVICE void combine(Partial& total, const Partial (&parts)[Count]) {
 
 DEVICE float natural_lse(float peak, float sum) { return (peak + log2f(sum)) * kLn2; }
 
-// What takes weighted values to the output. A row that saw no key gives 0.
+// The factor that turns the weighted sum into the output. A row that saw no key gives 0.
 DEVICE float normaliser(const AttentionParams& p, float sum) { return sum == 0.f ? 0.f : p.v_scale / sum; }
 
 // A sink is one more logit, with no value.
@@ -41,7 +42,7 @@ DEVICE void add_sink(const AttentionParams& p, const RowPlace& place, Partial& t
   if (p.sinks) combine(total, {Partial{p.sinks[place.head] * kLog2E, 1.f}});
 }
 
-// From four channels that are rounded to 16 bits.
+// Scales four channels that are already rounded to 16 bits, and packs them as e4m3.
 DEVICE uint32_t fp8_output(const AttentionParams& p, uint32_t low, uint32_t high) {
   return narrow_to_e4m3(low, high, [&](float x) { return x * p.out_scale; });
 }
@@ -76,7 +77,7 @@ struct PartialRows {
     if (channel == 0) *reinterpret_cast<float2*>(at(split, row) + Dim) = {part.peak, part.sum};
   }
 
-  // Other blocks wrote these, so the loads pass by L1. Batch of them are in flight at once.
+  // Merges a row's splits. Other blocks wrote them, so the loads bypass L1. `Batch` loads are in flight at once.
   template <int Batch>
   DEVICE_MEMBER Partial merged(int splits, int row, int channel) const {
     Partial total;

@@ -11,10 +11,10 @@ struct Angle {
   }
 };
 
-// Full circles for each position.
+// The pair's frequency, in full circles per position.
 DEVICE double turns_of(const Rotation& rotation, int pair) { return rotation.turns * exp2(-pair * rotation.log2_decay); }
 
-// The channels of so many pairs lie in two pieces: side by side if they are interleaved, else one in each half.
+// A run of pairs lies in two pieces of the row: side by side if they are interleaved, else one in each half.
 template <int Pairs>
 struct PairPieces {
   using Piece = Packed<Pairs>;

@@ -10,7 +10,7 @@
 
 constexpr double kPairedSlowdown = 1.3;
 
-// The device's time for all steps of one KV head. A request's later tiles find its keys in L2.
+// The time that L2 or HBM needs to deliver all steps of one KV head. Only a request's first tile reads HBM.
 inline double device_time(const Job& job, const std::vector<Tile>& tiles) {
   double steps = 0, distinct_keys = 0;
   std::vector<bool> seen(job.requests);
@@ -35,10 +35,10 @@ inline double merge_time(const Job& job, const std::vector<Tile>& tiles) {
   return costs.merge + most_splits * costs.merge_split + most_rows * costs.merge_tile_row + all_rows * costs.merge_spread_row;
 }
 
-// A time, and how many items or workers have it. Like ones are simulated together.
+// A time, and how many items or workers have it. Equal ones are simulated together.
 using Bunch = std::pair<double, int64_t>;
 
-// The time of each item with the device to itself, longest first.
+// The time of each work item if no other block competed for memory, longest first.
 inline std::vector<Bunch> item_times(const Job& job, const std::vector<Tile>& tiles) {
   const Costs& costs = job.costs;
   std::vector<Bunch> all, merged;
@@ -56,7 +56,7 @@ inline std::vector<Bunch> item_times(const Job& job, const std::vector<Tile>& ti
   return merged;
 }
 
-// The memory serves multiprocessors alike. So in a single wave that gives some of them two blocks, those fall behind.
+// Every SM gets an equal share of the bandwidth. So if a single wave puts two blocks on some SMs, those run slower.
 inline void slow_paired_blocks(const Job& job, std::vector<Bunch>& times) {
   int64_t items = 0;
   for (const Bunch& bunch : times) items += bunch.second;
@@ -70,10 +70,10 @@ inline void slow_paired_blocks(const Job& job, std::vector<Bunch>& times) {
   }
 }
 
-// Of each worker, where together they ask for `demand` times what the device gives. Queues begin before it is full.
+// The factor by which blocks slow down when together they ask for `demand` times the bandwidth: a smooth max(1, demand).
 inline double slowdown(double demand) { return std::sqrt(std::sqrt(1 + demand * demand * demand * demand)); }
 
-// Deals the items out to the workers as the device would, then lets those still running share the device.
+// Simulates the block scheduler, then stretches each interval by the contention among the blocks that run in it.
 inline double estimate(const Job& job, const std::vector<Tile>& tiles) {
   if (tiles.empty()) return 0;
   std::priority_queue<Bunch, std::vector<Bunch>, std::greater<>> ends;

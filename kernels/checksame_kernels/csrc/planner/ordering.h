@@ -17,7 +17,7 @@ using Items = std::vector<Item>;
 
 inline double time_of(const Job& job, const Item& item) { return job.costs.item + item.steps * job.costs.step; }
 
-// Each item goes to the worker that is free first.
+// Builds a static schedule: each item goes to the block that will be free first.
 inline void deal(const Job& job, Items& items) {
   using Worker = std::pair<double, int>;  // when it is free, and its last item
   std::priority_queue<Worker, std::vector<Worker>, std::greater<>> workers;
@@ -32,8 +32,8 @@ inline void deal(const Job& job, Items& items) {
   }
 }
 
-// Runs a few requests at a time, so that their keys stay in L2. A group holds work for several waves, which
-// leaves the last one enough short items to end level.
+// Runs a few requests at a time, so that their keys stay in L2. A group holds several waves of work, so that
+// the last group has enough short items for all SMs to finish together.
 inline void group_by_request(const Job& job, Items& items) {
   constexpr int kWaves = 6;
   std::unordered_map<int, int> items_of, group_of;  // by a request's first token
@@ -49,8 +49,8 @@ inline void group_by_request(const Job& job, Items& items) {
   for (const Items& group : grouped) items.insert(items.end(), group.begin(), group.end());
 }
 
-// Spreads the items of few rows, which wait on memory, among the full ones, which wait on the tensor cores. Both
-// lists advance together, but an item is moved up by as much as it would otherwise run past the end.
+// Interleaves decode items, which are memory-bound, with prefill items, which are compute-bound. Both lists are spread
+// evenly over the kernel's duration, but a long item starts early enough to end with the rest.
 inline void blend(const Job& job, Items& items) {
   Items lists[2];
   double totals[2] = {};

@@ -68,7 +68,7 @@ Summary measure(const Job& job, const std::vector<Tile>& tiles) {
   return summary;
 }
 
-// The smallest limit on an item's steps that gives no more than `items` items, which exceeds the tiles.
+// The smallest limit on an item's steps that gives no more than `items` items. `items` must exceed the number of tiles.
 int limit_for(const std::vector<Tile>& tiles, int64_t items) {
   int64_t steps = 0;
   for (const Tile& tile : tiles) steps += tile.steps;
@@ -85,7 +85,7 @@ int limit_for(const std::vector<Tile>& tiles, int64_t items) {
   return low;
 }
 
-// Tries the limits that fill the device with a part of a wave of blocks, or with a few whole ones.
+// Split-KV by the cost model: tries the limits on an item's steps that give 0.25 to 6 waves of blocks.
 void split_by_cost(const Job& job, std::vector<Tile>& tiles) {
   const int whole = std::max(tiles.front().steps, 1);
   int best_limit = whole, tried = whole;

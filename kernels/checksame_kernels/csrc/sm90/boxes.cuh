@@ -1,9 +1,14 @@
-// Bulk copies of keys that never touch a slot outside the work item, which may hold NaN.
+// Places TMA boxes of keys so that they never read a slot outside the work item: such a slot may hold NaN.
 //
-// A pool's tensor map has two axes with the slot's stride, `row` and `shift`. A box is placed to overhang one end
-// of `row`, and the copy engine writes zeros for the overhang; `shift` moves the rest back onto the wanted slots.
-// The far end lies kRowAxis slots on, which a third axis takes back by wrapping round the address space. (A map
-// that began before the pool would be simpler, but an overhang faults where the map's first byte is unmapped.)
+// TMA loads a box of fixed size, and writes zeros for the rows that are out of the tensor map's bounds. So a pool's map
+// has two axes with the slot's stride, `row` and `shift`. A partial box is placed across one end of `row`, which puts
+// its unwanted rows out of bounds, and `shift` moves the others back onto the wanted slots:
+//
+//   without its first s rows:  row = -s             shift = slot + s
+//   only its first n rows:     row = kRowAxis - n   shift = slot + n   wrap = kRowAxis
+//
+// The axis `wrap` has a stride that overflows 64 bits so as to subtract kRowAxis slots. (A map that began before the
+// pool would be simpler, but a load out of bounds faults if the map's first byte is unmapped.)
 #pragma once
 #include "common/work.cuh"
 #include "sm90/ptx.cuh"

@@ -1,5 +1,5 @@
-// Merges the partial results that a Hopper kernel left. Their rows are too many for one block to read in time,
-// so each split of a tile gets SLICES blocks, and the tile's rows are dealt out among them all.
+// Merges the split-KV partial results of a Hopper kernel, as a programmatic dependent launch. One block would be too
+// slow for a tile's rows, so each split of a tile gets SLICES blocks, and the rows are divided among them all.
 #include "common/partials.cuh"
 #include "sm90/ptx.cuh"
 

@@ -3,7 +3,8 @@
 #include "common/partials.cuh"
 #include "sm90/ptx.cuh"
 
-// Between lanes that differ in `bit`: the lower lane ends with both lanes' `low`, the upper with both `high`.
+// One step of a transposition between lanes that differ in `bit`: the lower lane ends with both lanes' `low`,
+// the upper with both `high`.
 DEVICE void trade(uint32_t& low, uint32_t& high, int lane, int bit) {
   const bool upper = lane & bit;
   const uint32_t received = __shfl_xor_sync(~0u, upper ? low : high, bit);
@@ -11,7 +12,7 @@ DEVICE void trade(uint32_t& low, uint32_t& high, int lane, int bit) {
   high = upper ? high : received;
 }
 
-// A row's four lanes trade until each has 8 adjacent channels, so that stores are 16 bytes wide.
+// Stores the output. A row's four lanes first shuffle until each has 8 adjacent channels, for 16-byte stores.
 template <bool Fp8, int Channels>
 DEVICE void store_rounded(const AttentionParams& p, const Accumulator<Channels>& output, const float (&factors)[2],
                           char* const (&rows)[2], const bool (&live)[2]) {
@@ -50,9 +51,9 @@ DEVICE void store_unrounded(const Accumulator<Channels>& output, float* const (&
   }
 }
 
-// In both, the warp holds the tile's rows from `first_row`, of which those below `end_row` are live.
+// In the next two functions, the warp holds the tile's rows from `first_row`, of which those below `end_row` are live.
 
-// Stores the LSE, or a split's peak and sum. Gives the factors that take the lane's two rows to the output.
+// Stores the LSE, or a split's row maximum and sum. Sets the `factors` that normalise the lane's two rows.
 template <int Dim>
 DEVICE void store_totals(const AttentionParams& p, const Work& work, const OnlineSoftmax& softmax, int first_row,
                          int end_row, float (&factors)[2]) {
