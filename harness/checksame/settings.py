@@ -41,6 +41,9 @@ class _Table(_Budget):
     without: tuple[_Text, ...] = ()
     head_dim: tuple[int | str, ...] = ()
     page_size: tuple[int | str, ...] = ()
+    heads: tuple[int | str, ...] = ()
+    window: tuple[int | str, ...] = ()
+    set: tuple[_Text, ...] = ()
     strict: bool = False
     no_known: bool = False
     full: bool = False
@@ -51,6 +54,7 @@ class _Table(_Budget):
     timeout: _Seconds | None = None
     options_at_once: _Whole | None = None
     max_keys: _Count | None = None
+    max_queries: _Count | None = None
     jobs: _Count | None = None
     profile: _Profile | None = None
     quick: _Budget | None = None

@@ -13,8 +13,8 @@ from checksame.attention.building import from_arguments
 from checksame.attention.description import UNUSED_ARGUMENTS
 from checksame.backends import Contract
 from checksame.fuzz.cases import Space, draw_case
+from checksame.fuzz.findings.shrinking import Shrinker
 from checksame.fuzz.limits import Limits
-from checksame.fuzz.shrinking import Shrinker
 from checksame.goldens.inputs import input_digest
 from checksame.judge.explain import Evidence, explain_tensors
 from checksame.mutants.catalogue import mutants

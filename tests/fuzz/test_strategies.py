@@ -11,7 +11,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from checksame.backends import Contract
 from checksame.fuzz import Scope
 from checksame.fuzz.cases import draw_case, draw_extreme
-from checksame.fuzz.extremes import axes
+from checksame.fuzz.draw.extremes import axes
 from checksame.fuzz.reach import EDGES, edges
 from checksame.fuzz.stream import Source, stream
 from checksame.problem.case import FEATURES, OPTIONS, Values

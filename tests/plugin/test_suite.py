@@ -52,9 +52,13 @@ def test_k_x_lf_and_junitxml_work(run, project):
 
 
 def test_a_fuzzed_failure_is_saved_repeatable_and_replays(run, project):
-    first, second = (run(SHORT, "-k", "output", "--checksame-examples=20") for _ in range(2))
-    assert first.status == second.status == 1
+    first, second, third = (
+        run(SHORT, "-k", "output", "--checksame-examples=20", f"--checksame-save={folder}")
+        for folder in ("failures", "others", "failures")
+    )
+    assert first.status == second.status == third.status == 1
     assert first.report["tests"] == second.report["tests"]
+    assert [ran.report["tests"][0]["compared"] > 1 for ran in (first, third)] == [True, False]  # tried first
     (finding,) = first.report["findings"]
     (command,) = (line.partition("again: ")[2] for line in finding["lines"] if "again: " in line)
     assert (project / finding["file"]).with_suffix(".py").exists()

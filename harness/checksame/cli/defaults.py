@@ -16,7 +16,7 @@ from checksame.settings import find_settings
 _NoSettings = Annotated[
     bool, option(None, "Ignore the table tool.checksame of pyproject.toml.", RUNNING, "--no-settings")
 ]
-_KEY_OF = {"backend": "backends"}  # other parameters have their key's name
+_KEY_OF = {"backend": "backends", "set_": "set"}  # other parameters have their key's name
 _LENGTH = {"time", "examples"}
 
 

@@ -13,6 +13,7 @@ MODULES = {
     "checksame.dumps.shapes": "checksame.dumps.pair.shapes",
     "checksame.explain": "checksame.compat.explain",
     "checksame.explain.script": "checksame.compat.script",
+    "checksame.fuzz.extremes": "checksame.fuzz.draw.extremes",
     "checksame.problem.tensors": "checksame.basics.tensors",
     "checksame.report.bench_table": "checksame.report.bench.table",
     "checksame.report.diff_terminal": "checksame.report.diff.terminal",

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from checksame.checks import Finding, Result
-from checksame.fuzz.grouping import Group
+from checksame.fuzz.findings.grouping import Group
 from checksame.running.conclusion import Coverage
 
 
 @dataclass
 class Tally:
-    """Of one backend."""
+    """The counts of one backend."""
 
     outcomes: Counter[str] = field(default_factory=Counter)
     share: float = 0.0  # the largest among passes, for the output
@@ -23,6 +23,7 @@ class Tally:
     skipped: dict[str, str] = field(default_factory=dict)
     coverage: Coverage = field(default_factory=Coverage)
     tolerated: Counter[str] = field(default_factory=Counter)  # by what only --strict fails
+    avoided: list[str] = field(default_factory=list)  # settings that it kept declining, and got no more
 
     def add(self, result: Result) -> None:
         self.outcomes[result.outcome] += 1
@@ -58,8 +59,11 @@ class Summary:
     cut_short: str = ""  # why the campaign ended before its budget did
     drawn: int = 0  # distinct cases, with those that no backend served
     error: str = ""  # why the campaign is no pass, even without findings
+    specialisations: int = 0
+    compile_seconds: float = 0.0  # summed over the workers
+    busy_seconds: float = 0.0  # likewise, with compiling and without shrinking
 
     @property
     def findings(self) -> list[Finding]:
-        """Shrunk; one for each backend and cause."""
+        """The shrunk failures: one for each backend and fault."""
         return [group.finding for group in self.groups]

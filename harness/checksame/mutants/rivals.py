@@ -11,7 +11,8 @@ from checksame.backends.kernel import Backend
 from checksame.backends.registry import choose_device, resolve
 from checksame.errors import ChecksameError
 from checksame.fuzz import Limits
-from checksame.fuzz.cases import Space, draw_case
+from checksame.fuzz.cases import draw_case
+from checksame.fuzz.draw.space import Space
 from checksame.mutants.kinds import Mutant
 from checksame.mutants.suites import SUITES, Example, Suite, plain
 from checksame.running.worker import WorkerLost, run_in_worker

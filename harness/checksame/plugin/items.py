@@ -1,7 +1,6 @@
 """The suite's two kinds of test. Each leaves a record of plain values, for the controller's summary."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +10,9 @@ from checksame.checks import Finding
 from checksame.checks.table import FUZZED
 from checksame.errors import ChecksameError, UnavailableError
 from checksame.fuzz import Budget, Campaign, Limits, Scope
-from checksame.fuzz.cases import admits_cases, rotation
+from checksame.fuzz.draw.checks import declared_checks, rotation
+from checksame.fuzz.draw.space import admits_cases
+from checksame.fuzz.saved import earlier_failures
 from checksame.fuzz.tally import Tally
 from checksame.fuzz.words import scope_from
 from checksame.plugin.choices import CHOICES, Choices
@@ -32,8 +33,11 @@ _LACKS = {
 
 
 def scope_of(choices: Choices) -> Scope:
-    words = {key: choices.get(key) for key in ("dtype", "head_dim", "page_size", "options", "without")}
-    return scope_from(**words, options_at_once=choices.get("options_at_once", 2))
+    words = {
+        key: choices.get(key) for key in ("dtype", "head_dim", "page_size", "options", "without", "heads")
+    }
+    settings = [*choices.get("set", []), *(f"window_left={widths}" for widths in choices.get("window", []))]
+    return scope_from(**words, options_at_once=choices.get("options_at_once", 2), settings=settings)
 
 
 class _Test(pytest.Item):
@@ -161,16 +165,17 @@ class FuzzTest(_Test):
     def _campaign(self, runner: Runner) -> Campaign:
         choices, (info,) = self._choices, runner.backends
         scope, budget = scope_of(choices), choices.budget
-        if self._subject in FUZZED and self._subject not in rotation(info.abilities, choices.device != "cpu"):
+        checks = rotation(info.abilities, choices.device != "cpu") + declared_checks(info.contract)
+        if self._subject in FUZZED and self._subject not in checks:
             self._skip(_LACKS.get(self._subject, f"the backend has no {self._subject}"))
         if not admits_cases(scope.narrow(info.contract)):
             self._skip("unsupported: the backend serves no case within the limits of [tool.checksame]")
         limits = Limits.on(runner.device.type, runner.free_bytes)
-        if keys := choices.get("max_keys"):
-            limits = replace(limits, keys=keys, queries=min(limits.queries, keys))
+        limits = limits.up_to(choices.get("max_keys"), choices.get("max_queries"))
         self._record["seed"] = seed = choices.seed_for(self._subject)
         spent = Budget(budget["examples"], budget["time"], budget["shrink_time"], budget["max_findings"])
-        return Campaign(runner, spent, seed, scope, limits, only=self._subject)
+        earlier = earlier_failures(choices.working_folder / choices.save, [info.name])
+        return Campaign(runner, spent, seed, scope, limits, only=self._subject, earlier=earlier)
 
     def _skip_if_idle(self, tally: Tally) -> None:
         """A pass must mean that the property was tried."""

@@ -5,7 +5,6 @@ import os
 import secrets
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -55,6 +54,12 @@ def fuzz(
     dtype: Annotated[Texts, option("DTYPES", "Only these, such as bf16.", _DRAW)] = None,
     head_dim: Annotated[Texts, option("DIMS", "Only these, such as 128 or 192/128 (QK/V).", _DRAW)] = None,
     page_size: Annotated[Texts, option("SIZES", "Only these page sizes.", _DRAW)] = None,
+    heads: Annotated[Texts, option("HEADS", "Only these, such as 32/8 (query/KV).", _DRAW)] = None,
+    window: Annotated[Texts, option("WIDTHS", "Only these values of window_left; or none.", _DRAW)] = None,
+    set_: Annotated[
+        Texts,
+        option("KEY=VALUES", "Only these for a key of case files, such as chunk_size=64.", _DRAW, "--set"),
+    ] = None,
     options: Annotated[
         Texts, option("OPTIONS", "Only these, such as window, tree or fp8_cache; or none.", _DRAW)
     ] = None,
@@ -63,6 +68,7 @@ def fuzz(
         Texts, option("FEATURES", "Never these, such as mla, hnd or nan_slots.", _DRAW)
     ] = None,
     max_keys: Annotated[int | None, option("N", "At most so many keys in a request.", _DRAW)] = None,
+    max_queries: Annotated[int | None, option("N", "At most so many queries in a request.", _DRAW)] = None,
     strict: Strict = False,
     known: Known = None,
     no_known: NoKnown = False,
@@ -73,9 +79,12 @@ def fuzz(
     ] = None,
     timeout: Timeout = TIMEOUT,
     in_process: InProcess = False,
-    save: Annotated[Path, option("DIR", "For failing cases and their scripts (failures).", REPORTS)] = Path(
-        "failures"
-    ),
+    save: Annotated[
+        Path,
+        option(
+            "DIR", "For failing cases and their scripts (failures). Those saved before run first.", REPORTS
+        ),
+    ] = Path("failures"),
     verbose: Verbose = False,
     json_path: Json = None,
     junit_path: Junit = None,
@@ -87,7 +96,7 @@ def fuzz(
         page_on_error(html),
         termination_as_interrupt(not in_process),
     ):
-        for flag, value in (("--time", time), ("--max-keys", max_keys)):
+        for flag, value in (("--time", time), ("--max-keys", max_keys), ("--max-queries", max_queries)):
             if value is not None and not value > 0:
                 raise ChecksameError(f"{flag} must be positive, not {value}")
         if in_process and (jobs or 1) > 1:
@@ -102,12 +111,15 @@ def fuzz(
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(caches / "checksame" / "hypothesis"))
         from checksame.fuzz import Budget, Campaign, Limits, Summary
+        from checksame.fuzz.saved import earlier_failures
         from checksame.fuzz.words import scope_from
         from checksame.report.fuzz.terminal import FuzzReport
         from checksame.report.progress import progress_line
         from checksame.running.pool import default_jobs
 
-        scope = scope_from(dtype, head_dim, page_size, options or None, without, options_at_once)
+        settings = [*(set_ or []), *(f"window_left={widths}" for widths in window or [])]
+        narrowing = (dtype, head_dim, page_size, options or None, without, options_at_once, heads, settings)
+        scope = scope_from(*narrowing)
         seconds = time or (math.inf if examples else _DEFAULT_SECONDS)
         budget = Budget(examples or math.inf, seconds, shrink_time, max_findings)
         with (
@@ -115,9 +127,8 @@ def fuzz(
             progress_line() as show,
         ):
             jobs = jobs or default_jobs(runner)
-            limits = Limits.on(runner.device.type, runner.free_bytes, jobs)
-            if max_keys:
-                limits = replace(limits, keys=max_keys, queries=min(limits.queries, max_keys))
+            limits = Limits.on(runner.device.type, runner.free_bytes, jobs).up_to(max_keys, max_queries)
+            earlier = earlier_failures(save, [info.name for info in runner.backends])
 
             def on_progress(summary: Summary) -> None:
                 show(report.progress())
@@ -125,7 +136,7 @@ def fuzz(
                     report.save_new_findings(save)
 
             chosen_seed = secrets.randbelow(10**6) if seed is None else seed
-            campaign = Campaign(runner, budget, chosen_seed, scope, limits, on_progress, jobs=jobs)
+            campaign = Campaign(runner, budget, chosen_seed, scope, limits, on_progress, None, jobs, earlier)
             report = FuzzReport(runner, campaign.summary)
             campaign.run()
         try:

@@ -1,6 +1,5 @@
 """The report of `checksame fuzz`, and the case files and scripts of its findings."""
 
-import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -10,10 +9,11 @@ from typing import Any
 
 from checksame.checks import Finding
 from checksame.fuzz import Summary
-from checksame.fuzz.grouping import Group
+from checksame.fuzz.findings.grouping import Group
 from checksame.fuzz.reach import EDGES
+from checksame.fuzz.saved import case_path
 from checksame.problem.case import FEATURE_NAMES
-from checksame.problem.case_file import digest, to_toml
+from checksame.problem.case_file import to_toml
 from checksame.problem.describe import briefly, count
 from checksame.report.files import Verdict, write_bytes
 from checksame.report.findings import (
@@ -32,6 +32,7 @@ from checksame.running.runner import Runner
 
 _OUTCOMES = ("pass", "fail", "known", "unsupported")
 _IN_ONE_CALL = ("output", "lse", "run", "crash", "hang")
+_NOTABLE_COMPILING = 5.0  # seconds
 
 
 @dataclass
@@ -49,12 +50,11 @@ class FuzzReport:
 
     def _save(self, finding: Finding, folder: Path) -> None:
         """Write the case file, and a script if one plain call shows the fault. Names include the backend."""
-        backend = re.sub(r"[^\w-]+", "-", re.split("[/:]", finding.backend)[-1], flags=re.ASCII)[:40]
-        stem = folder / f"{digest(finding.case)}-{backend}"
+        stem = case_path(folder, finding).with_suffix("")
         comment = "".join(f"# {line}\n" for line in finding_lines(finding))
         self.write(path := stem.with_suffix(".toml"), (comment + to_toml(finding.case)).encode())
         self.files[finding] = path
-        if finding.check in _IN_ONE_CALL and not finding.case.checks:
+        if finding.check in _IN_ONE_CALL and not (finding.case.checks or finding.case.after):
             info = next(info for info in self.runner.backends if info.name == finding.backend)
             if script := write_script(finding.case, info.name, finding.message, info.contract, info.version):
                 self.write(stem.with_suffix(DATA_SUFFIX), script.data)
@@ -140,11 +140,16 @@ class FuzzReport:
             if not (tally.applied or tally.coverage.failed):
                 why = next((why for why, _ in tally.declined.most_common(1)), "outside the limits")
                 said["never ran"].append((name, why))
+            if tally.avoided:
+                settings = ", ".join(tally.avoided) if verbose else briefly(tally.avoided)
+                said["always declined, so seldom drawn"].append((name, settings))
             if tally.left_early:
                 said["left early"].append((name, "it has as many findings as --max-findings allows"))
         notes = unavailable_lines(self.runner, verbose)
         notes += [line for title, reasons in said.items() for line in grouped(title, reasons)]
         notes += [printable(f"stale known fault: {warning}") for warning in self._stale()]
+        if verbose or self.summary.compile_seconds >= _NOTABLE_COMPILING:
+            notes.append(self._compiling())
         if missed := [name for name in EDGES if not self.summary.edges[name]]:
             notes.append(f"not reached: {', '.join(missed) if verbose else briefly(missed)}")
         if self.summary.cut_short:
@@ -154,6 +159,11 @@ class FuzzReport:
             if verbose
             else [*notes, "--verbose counts the features, edges and checks that were reached"]
         )
+
+    def _compiling(self) -> str:
+        summary = self.summary
+        share = summary.compile_seconds / summary.busy_seconds if summary.busy_seconds else 0.0
+        return f"{count(summary.specialisations, 'specialisation')}; compiling took {share:.0%} of the time"
 
     def _reach(self) -> list[str]:
         """Count the examples with each feature, at each edge, and under each check."""
@@ -179,6 +189,9 @@ class FuzzReport:
             "drawn": summary.drawn,
             "coverage": {name: tally.coverage.counts() for name, tally in summary.tallies.items()},
             "seconds": summary.seconds,
+            "specialisations": summary.specialisations,
+            "compile_seconds": summary.compile_seconds,
+            "busy_seconds": summary.busy_seconds,
             "ended_early": summary.cut_short or None,
             "features": dict(summary.features),
             "edges": dict(summary.edges),
@@ -195,6 +208,7 @@ class FuzzReport:
                     "unconfirmed": tally.unconfirmed,
                     "checks": dict(tally.applied),
                     "declined": dict(tally.declined),
+                    "avoided": tally.avoided,
                     "skipped": tally.never_applied,
                 }
                 for name, tally in summary.tallies.items()

@@ -1,4 +1,4 @@
-"""The requests of a batch. Everything shrinks towards one request of one token."""
+"""Draws the requests of a batch. Everything shrinks towards one request of one token."""
 
 from dataclasses import replace
 from itertools import cycle, islice
@@ -7,21 +7,22 @@ from hypothesis import strategies as st
 
 from checksame.backends import Contract
 from checksame.basics.choices import Between, draw_length, pick, rarely
-from checksame.fuzz.choosing import drawing
+from checksame.fuzz.draw.choosing import drawing
 from checksame.fuzz.limits import Limits
 from checksame.problem import Request
 
-_SHAPES = ("decode", "decode", "mixed", "mixed", "mixed", "append", "append", "prompt", "equal")
+_SHAPES = ("decode", "decode", "mixed", "mixed", "mixed", "append", "append", "prompt", "equal", "draft")
+_DRAFT_LENGTHS = (2, 8)  # in speculative decoding, every request has the same few queries
 # A batch first draws how long its requests may be: each of these lies just past a power of two.
 _KEY_SCALES = (8, 20, 20, 40, 40, 70, 70, 140, 140, 140, 280, 280, 560, 560, 1100, 1100, 2200, 4500)
 _QUERY_SCALES = (4, 4, 9, 9, 20, 20, 40, 40, 70, 70, 140, 140, 300)
 _COUNTS = (1, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 8)
-_DISTINCT = 9  # requests of a crowd that are drawn one by one
+_DISTINCT = 9  # requests of a large batch that are drawn one by one
 
 
 @st.composite
 def lengths(draw: st.DrawFn, *, max_length: int, page_size: int = 16) -> int:
-    """From 1: tiny, on or beside an edge of a page or a tile, or anywhere."""
+    """Lengths from 1: tiny, on or beside an edge of a page or a tile, or anywhere."""
     if max_length < 1:
         raise ValueError(f"max_length={max_length} must be at least 1")
     return draw_length(drawing(draw), max_length, page_size)
@@ -31,12 +32,12 @@ def lengths(draw: st.DrawFn, *, max_length: int, page_size: int = 16) -> int:
 def request_lists(
     draw: st.DrawFn, *, contract: Contract | None = None, limits: Limits | None = None, page_size: int = 16
 ) -> tuple[Request, ...]:
-    """Decode steps, prompts, equal query counts or a mixture; at times a crowd, twins or a shared prefix."""
+    """Decode steps, drafts, prompts or a mixture; at times many requests, twins or a shared prefix."""
     return draw_requests(drawing(draw), contract or Contract(), limits or Limits(), page_size)
 
 
 def _scale(between: Between, scales: tuple[int, ...], most: int, one_in: int) -> int:
-    """Once in so many times it is past the listed scales, where each doubling is as likely as the next."""
+    """Choose a scale. One time in `one_in` it lies past those listed, where all doublings are alike."""
     if most > scales[-1] and rarely(between, one_in):
         return min(most, scales[-1] << between(1, (most // scales[-1]).bit_length()))
     return min(most, pick(between, scales))
@@ -69,7 +70,7 @@ def _mixed(between: Between, contract: Contract, limits: Limits, page_size: int)
 
 
 def _long_prefill(between: Between, limits: Limits, page_size: int, overflow: bool) -> Request:
-    """After some context; or with more queries than keys."""
+    """Draw many queries after some context, or with `overflow` more queries than keys."""
     queries = max(draw_length(between, limits.queries, page_size) for _ in range(2))
     if overflow:
         return Request(queries, draw_length(between, max(1, (queries - 1) // between(1, 3)), page_size))
@@ -87,23 +88,26 @@ def _alike(between: Between, contract: Contract, limits: Limits, page_size: int,
 
 
 def draw_requests(
-    between: Between, contract: Contract, limits: Limits, page_size: int
+    between: Between, contract: Contract, limits: Limits, page_size: int, real: bool = False, reach: int = 0
 ) -> tuple[Request, ...]:
-    shapes = (*_SHAPES, *["overflow"] * contract.more_queries_than_keys) if contract.prefill else ["decode"]
-    shape = pick(between, shapes)
+    """Draw a batch. A `real` model's heads get more drafts, and a mask with a `reach` more long prefills."""
+    shapes = [*_SHAPES, *["draft"] * 4 * real, *["overflow"] * contract.more_queries_than_keys]
+    shape = pick(between, shapes) if contract.prefill else "decode"
     count = _count(between, limits.requests)
     keys = _scale(between, _KEY_SCALES, limits.keys, 6 if limits.keys > 2**14 else 30)
     queries = _scale(between, _QUERY_SCALES, min(limits.queries, limits.keys), 3)
     if page_size > keys // 2 and rarely(between, 2):  # or large pages would seldom be filled
         keys = min(limits.keys, 3 * page_size)
-    if (shape == "overflow" or (shape == "append" and contract.window)) and not rarely(between, 3):
+    if (shape == "overflow" or (shape == "append" and reach)) and not rarely(between, 3):
         count, queries = min(count, 2), max(queries, 300)  # masks go wrong past the first tile of rows
     if shape == "append":
         keys = max(keys, min(limits.keys, 2 * queries))
     if count > 8:
         keys, queries = min(keys, 2 + limits.keys // count), min(queries, 2 + limits.queries // count)
     scaled = replace(limits, keys=min(keys, limits.keys), queries=min(queries, limits.queries, limits.keys))
-    each = 1 if shape == "decode" else draw_length(between, min(scaled.queries, 33))
+    each = draw_length(between, min(scaled.queries, 33)) if shape == "equal" else 1
+    if shape == "draft":
+        each = min(between(*_DRAFT_LENGTHS), limits.queries, limits.keys)
 
     def one(scale: Limits) -> Request:
         if shape == "prompt":
@@ -112,6 +116,8 @@ def draw_requests(
             return _long_prefill(between, scale, page_size, shape == "overflow")
         if shape in ("mixed", "append", "overflow"):
             return _mixed(between, contract, scale, page_size)
+        if shape == "draft":
+            return Request(each, max(each, draw_length(between, scale.keys, page_size)))
         return _alike(between, contract, scale, page_size, each)
 
     # Mostly one request is long and the others short: that is an edge too, and leaves it room.
@@ -138,10 +144,29 @@ def _related(between: Between, requests: list[Request], page_size: int) -> tuple
     return tuple(requests)
 
 
+def past_reach(
+    between: Between, requests: tuple[Request, ...], reach: int, page_size: int, most: int
+) -> tuple[Request, ...]:
+    """Often lengthen contexts by a feature's `reach`, so that it hides keys, and does so from an edge on."""
+    way = pick(between, ("as drawn", "as drawn", "shifted", "page", "page"))
+    if way == "as drawn":
+        return requests
+    beside = pick(between, (0, 0, 0, 0, 1, -1))
+    context = reach - 1 + page_size * between(1, 3) + beside  # the first row sees keys from a page's start on
+
+    def longer(request: Request) -> Request:
+        keys = context + request.queries if way == "page" else request.keys + reach + beside
+        fits = request.queries <= request.keys <= keys <= most or request.queries <= keys <= request.keys
+        return replace(request, keys=keys, prefix=min(request.prefix, keys)) if fits else request
+
+    changed = {request.id for request in sorted(requests, key=lambda r: -r.queries)[: between(1, 3)]}
+    return tuple(longer(request) if request.id in changed else request for request in requests)
+
+
 def fit(
     requests: tuple[Request, ...], *, pairs: float, keys: int, queries: int, keep_keys: bool = False
 ) -> tuple[Request, ...]:
-    """Cuts a batch down to so many query-key pairs, keys and queries in all. A cut keeps a length's edge."""
+    """Cut a batch down to so many query-key pairs, keys and queries in all. A cut keeps a length's edge."""
 
     def cut(length: int) -> int:
         step = 1 << max(0, (length // 2).bit_length() - 1)

@@ -1,4 +1,4 @@
-"""A server's life as a Hypothesis state machine. Its rules write the steps of a case."""
+"""Draws a server's life as the steps of a case, in one go or as a Hypothesis state machine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,14 +8,16 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from checksame.backends import Contract
 from checksame.basics.choices import Between, draw_length, pick, rarely
-from checksame.fuzz import settings
-from checksame.fuzz.cases import Space, draw_settings
-from checksame.fuzz.choosing import drawing
+from checksame.fuzz.draw.choosing import drawing
+from checksame.fuzz.draw.layout import draw_call
+from checksame.fuzz.draw.space import Space
+from checksame.fuzz.draw.specialisation import Specialisation, Wish, draw_specialisation
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Request, Step
 
 _MOST_STEPS = 8
 _MOST_LIVE = 6
+FOR_STEPS = Wish("some", largest_page=64)  # pages must fill up within a few steps
 
 
 @dataclass
@@ -30,17 +32,15 @@ class _Live:
 class Scheduler:
     """Admits, forks and frees requests, and batches them into steps."""
 
-    def __init__(self, between: Between, space: Space, graphs: bool) -> None:
-        self._contract = contract = replace(space.contract, pointers=False)
-        self._size = settings.draw_page_size(between, contract, replace(space.limits, page_size=64))
-        kind = pick(between, settings.kinds(contract))
-        heads = settings.draw_heads(between, contract, kind, 64 if kind == "mla" else 8)
+    def __init__(self, between: Between, specialisation: Specialisation, graphs: bool) -> None:
+        space, heads = specialisation.space, specialisation.keys
+        self._contract, self._size = space.contract, heads["page_size"]
         room = space.limits.elements // 4 // (heads["kv_heads"] * heads["head_dim"])
         self._longest = max(1, min(space.limits.keys, room, pick(between, (20, 70, 70, 300, 1100, 4500))))
         rows = space.limits.flops / 16 / (4 * heads["q_heads"] * heads["head_dim"] * self._longest)
         self._chunk = max(2, min(space.limits.queries, int(rows), pick(between, (4, 20, 70))))
         longest = (Request(1, self._longest),)
-        drawn = draw_settings(between, replace(space, contract=contract), heads, self._size, longest)
+        drawn = draw_call(between, replace(specialisation, keys={**heads, "pointers": False}), longest)
         self._settings = replace(drawn, focus=max(0, drawn.focus))
         self._graphs = graphs and not rarely(between, 6)
         self.live: list[_Live] = []
@@ -54,7 +54,7 @@ class Scheduler:
         prompt = draw_length(between, min(most or self._longest, self._longest), self._size)
         self._add(max(0, prompt - (2 * self._chunk if self._contract.prefill else 1)), prompt)
 
-    def admit_a_crowd(self, between: Between) -> None:
+    def admit_many(self, between: Between) -> None:
         for _ in range(min(between(4, 36), self._most_requests - len(self.live))):
             self.admit(between, 4)
 
@@ -76,7 +76,7 @@ class Scheduler:
             self._freed.append(self.live.pop(between(0, len(self.live) - 1)).id)
 
     def step(self, between: Between) -> None:
-        """Prefills a chunk of each prompt and decodes the rest. Some requests may wait, or swap places."""
+        """Prefill a chunk of each prompt and decode the rest. Some requests may wait, or swap places."""
         first = between(0, len(self.live) - 1)
         batch = [
             self.live[first],
@@ -95,14 +95,14 @@ class Scheduler:
         return self._settings.edit(steps=tuple(self.steps))
 
 
-def draw_serving(between: Between, space: Space, graphs: bool = True) -> Case:
-    scheduler = Scheduler(between, space, graphs)
+def draw_steps(between: Between, specialisation: Specialisation, graphs: bool = True) -> Case:
+    scheduler = Scheduler(between, specialisation, graphs)
     for _ in range(between(2, _MOST_STEPS - 2)):
         for _ in range(between(0, 2) if scheduler.steps or rarely(between, 3) else 0):
             moves: list[Callable[[Between], None]] = [scheduler.free, scheduler.free] * bool(scheduler.live)
             if len(scheduler.live) < _MOST_LIVE:
                 moves += [scheduler.admit, scheduler.admit, scheduler.admit, scheduler.fork, scheduler.fork]
-                moves.append(scheduler.admit_a_crowd)
+                moves.append(scheduler.admit_many)
             pick(between, moves)(between)
         if not scheduler.live:
             scheduler.admit(between)
@@ -115,7 +115,8 @@ def serving_cases(
     draw: st.DrawFn, *, contract: Contract | None = None, limits: Limits | None = None, graphs: bool = True
 ) -> Case:
     """Cases with steps: prefill in chunks, decode, shared prefixes, pages used again, and graph replays."""
-    return draw_serving(drawing(draw), Space(contract or Contract(), limits or Limits()), graphs)
+    between, space = drawing(draw), Space(contract or Contract(), limits or Limits())
+    return draw_steps(between, draw_specialisation(between, space, FOR_STEPS), graphs)
 
 
 def server_machine(
@@ -128,7 +129,10 @@ def server_machine(
 
         @initialize(data=st.data())
         def start(self, data: st.DataObject) -> None:
-            self.scheduler = Scheduler(drawing(data.draw), space or Space(), graphs)
+            between = drawing(data.draw)
+            self.scheduler = Scheduler(
+                between, draw_specialisation(between, space or Space(), FOR_STEPS), graphs
+            )
 
         @precondition(lambda self: len(self.scheduler.live) < _MOST_LIVE)
         @rule(data=st.data(), forked=st.booleans())

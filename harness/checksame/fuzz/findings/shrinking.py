@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from checksame.backends import Contract
 from checksame.checks import Finding
-from checksame.fuzz import edits
+from checksame.fuzz.findings import edits
 from checksame.problem import Case, CaseError
 from checksame.running.runner import Runner
 

@@ -8,19 +8,21 @@ from typing import Literal
 
 from checksame.backends import Contract
 from checksame.basics.choices import Between, draw_length, pick, rarely
-from checksame.fuzz import settings
+from checksame.fuzz.draw import features
+from checksame.fuzz.draw.space import declared, kinds
+from checksame.fuzz.draw.specialisation import Wish
 from checksame.fuzz.limits import Limits
 from checksame.problem import Case, Request
-from checksame.problem.case import Kind
 
 Axis = Literal[
     "heads", "edges", "requests", "keys", "pages", "queries", "blind rows", "causal window", "open window"
 ]
+# Past the usual limits: keys or queries of one request, queries of a batch, and elements of one request's K.
+GiantAxis = Literal["giant keys", "giant queries", "giant batch", "giant sequence"]
 WINDOWS = ("causal window", "open window")  # the second has no causal mask
-CAUSAL = {"causal window": True, "open window": False, "blind rows": True}  # what those axes need
-
-# Query and KV heads of models in use.
-_MODELS = ((32, 8), (32, 8), (28, 4), (40, 8), (48, 8), (64, 8), (64, 4), (32, 32), (71, 1), (128, 8))
+_CAUSAL = {"causal window": True, "open window": False, "blind rows": True}  # what those axes need
+_LARGEST_PAGE = {"pages": 1, "requests": 16}  # each request takes a whole page
+_GIANT_BATCH = 2**17  # queries
 
 
 def axes(contract: Contract) -> list[Axis]:
@@ -30,34 +32,32 @@ def axes(contract: Contract) -> list[Axis]:
         found += ["queries", "queries"]
     if contract.prefill and contract.causal and contract.more_queries_than_keys:
         found.append("blind rows")
-    if contract.prefill and contract.window and "paged" in settings.kinds(contract):
-        windows: list[Axis] = settings.declared(contract, causal="causal window", non_causal="open window")
+    if (
+        contract.prefill
+        and any(map(features.slides, features.offered(contract)))
+        and "paged" in kinds(contract)
+    ):
+        windows: list[Axis] = declared(contract, causal="causal window", non_causal="open window")
         found += windows
     return found
 
 
-def draw_page_size(between: Between, axis: Axis, contract: Contract, limits: Limits) -> int:
-    sizes = settings.page_sizes(contract, limits.page_size)
-    if axis == "pages":
-        return min(sizes)
-    if axis == "requests":  # each takes a whole page
-        return pick(between, [size for size in sizes if size <= 16] or [min(sizes)])
-    return settings.draw_page_size(between, contract, limits)
+def giant_axes(contract: Contract, limits: Limits) -> list[GiantAxis]:
+    """List the axes on which the limits go past the usual ones."""
+    found: list[GiantAxis] = []
+    if limits.giant_bytes and limits.keys > limits.usual_keys:
+        found += ["giant keys", "giant sequence"]
+    if limits.giant_bytes and contract.prefill and min(limits.queries, limits.keys) > limits.usual_queries:
+        found += ["giant queries", "giant batch"]
+    return found
 
 
-def draw_heads(between: Between, axis: Axis, contract: Contract, kind: Kind, room: int) -> settings.Heads:
-    """Draw few heads, or a real model's for the axis "heads". One key may have `room` elements in all."""
-    if axis != "heads":
-        heads = settings.draw_heads(between, contract, kind, pick(between, (1, 2, 2, 4)))
-        group, kv_heads = heads["q_heads"] // heads["kv_heads"], heads["kv_heads"]
-        kv_heads = max(1, min(kv_heads, room // heads["head_dim"]))
-        heads["q_heads"], heads["kv_heads"] = group * kv_heads, kv_heads
-        return heads
-    heads = settings.draw_heads(between, contract, kind, 512)
-    served = [(q, kv) for q, kv in _MODELS if contract.groups is None or q // kv in contract.groups]
-    if kind == "mla" or served:
-        heads["q_heads"], heads["kv_heads"] = (128, 1) if kind == "mla" else pick(between, served)
-    return heads
+def wish_for(axis: Axis | GiantAxis, contract: Contract) -> Wish:
+    """Describe a specialisation that leaves room to go far along an axis."""
+    if axis in ("heads", "giant sequence"):
+        return Wish("model")
+    sliding = [*filter(features.slides, features.offered(contract))][:1] if axis in WINDOWS else []
+    return Wish("few", sliding, _CAUSAL.get(axis), _LARGEST_PAGE.get(axis, 0))
 
 
 def draw_requests(
@@ -75,6 +75,22 @@ def draw_requests(
     if len(lengths) == 1 and rarely(between, 2):
         lengths.insert(between(0, 1), (1, draw_length(between, min(limits.keys, 140), page_size)))
     return tuple(Request(m, n, place) for place, (m, n) in enumerate(lengths[: limits.requests]))
+
+
+def giant_requests(
+    between: Between, axis: GiantAxis, limits: Limits, key_elements: int
+) -> tuple[Request, ...]:
+    """Draw the requests for a giant axis. One key has `key_elements` elements in K."""
+    queries = min(limits.queries, limits.keys)
+    match axis:
+        case "giant keys":
+            return (Request(1, _past_an_edge(between, limits.keys)),)
+        case "giant sequence":
+            return (Request(1, min(limits.keys, 2**31 // key_elements + between(1, 4096))),)
+        case "giant queries":
+            return (Request(length := _past_an_edge(between, queries), length),)
+    length = between(limits.usual_queries // 2 + 1, limits.usual_queries)
+    return tuple(Request(length, length, n) for n in range(min(limits.requests, _GIANT_BATCH // length + 1)))
 
 
 def needed_checks(axis: Axis, case: Case) -> list[str]:

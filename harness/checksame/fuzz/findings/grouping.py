@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from checksame.checks import Finding
-from checksame.fuzz.shrinking import kind_of
+from checksame.fuzz.findings.shrinking import kind_of
 from checksame.problem import Case
 
 # Causes that one fault takes turns in, from case to case.

@@ -1,0 +1,131 @@
+"""Draws a specialisation: the part of a case that a kernel may have to compile for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from checksame.attention import OPTIONAL, Draw, Feature
+from checksame.attention.format import CacheFormat, OutputFormat
+from checksame.backends import Contract
+from checksame.basics.choices import Between, pick, rarely
+from checksame.fuzz.draw import features
+from checksame.fuzz.draw.features import Kinds
+from checksame.fuzz.draw.heads import STYLES, Style, draw_geometry
+from checksame.fuzz.draw.space import Space, declared, kinds, page_sizes
+from checksame.models import Layer
+from checksame.problem.case import Kind
+
+# Features draw their values for a request of such lengths. Layouts then adapt their lengths to the values.
+_TYPICAL_LENGTHS = ((4, 20), (9, 40), (20, 70), (20, 140), (70, 140), (70, 280), (140, 560), (140, 1100))
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """The settings that stay the same while layouts are drawn: dtype, heads, dims, page size and features."""
+
+    space: Space = field(repr=False)
+    keys: Mapping[str, Any] = field(hash=False)  # of a Case
+    features: tuple[Feature, ...] = ()  # each layout draws their `data_keys` again, unless `keys` has them
+    model: str = ""  # the name of the model whose geometry it has, if any
+
+    @property
+    def reach(self) -> int:
+        """The number of keys from which all its features have an effect."""
+        return max((feature.reach for feature in self.features), default=0)
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a specialisation should have, where the space allows. By default, all is left to chance."""
+
+    style: Style | None = None
+    features: Kinds = ()
+    causal: bool | None = None
+    largest_page: int = 0
+
+
+def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> Specialisation:
+    fixed = {key: pick(between, values) for key, values in space.fixed.items()}
+    contract, layer, choices = space.contract, None, features.offered(space.contract)
+    if space.layers:  # exactly this layer; only the formats of its tensors are left to the engine
+        layer = pick(between, space.layers)
+        fixed = {"causal": True, "sm_scale": None, **layer.settings, **fixed}
+        choices = [kind for kind in choices if issubclass(kind, CacheFormat | OutputFormat)]
+    else:
+        kind = _draw_kind(between, contract, [*_switched_on(fixed), *wish.features])
+        style = wish.style or pick(between, STYLES)
+        if style == "model" and space.models[kind] and not space.heads:
+            layer = pick(between, pick(between, space.models[kind]))
+            whole = not (fixed or wish.features) and _is_served(layer, space) and rarely(between, 2)
+            fixed = {**(layer.settings if whole else layer.geometry), **fixed}
+        else:
+            fixed = draw_geometry(between, space, kind, style) | fixed
+    required, mla = _switched_on(fixed), fixed["kind"] == "mla"
+    choices = [k for k in choices if (k.in_mla or not mla) and next(iter(k.off())) not in fixed]
+    masks = features.causal_choices(contract, required)
+    if (causal := fixed.get("causal", wish.causal if wish.causal in masks else None)) is not None:
+        contract = replace(contract, causal=causal, non_causal=not causal)
+    at_once = space.options_at_once + len(required) * bool(space.layers)
+    chosen = features.choose_features(between, contract, choices, at_once, required, wish.features)
+    keys = _draw_engine_settings(between, space, fixed, wish.largest_page)
+    keys["causal"] = pick(between, features.causal_choices(contract, chosen) or [_needed_causal(chosen)])
+    keys |= fixed
+    drawn = []
+    queries, length = pick(between, _TYPICAL_LENGTHS) if chosen else (1, 1)
+    for each in chosen:
+        draw = feature_draw(between, space, keys, queries, min(length, space.limits.keys))
+        own = {key: fixed[key] for key in each.off() if key in fixed}
+        drawn.append(feature := replace(each.draw(draw), **own))
+        keys |= {key: value for key, value in feature.settings().items() if key not in each.data_keys}
+    return Specialisation(space, keys, tuple(drawn), layer.name if layer else "")
+
+
+def feature_draw(between: Between, space: Space, keys: Mapping[str, Any], queries: int, length: int) -> Draw:
+    """Describe the call that a feature draws its values for. Its longest request has `length` keys."""
+    sizes = (keys["q_heads"], keys["head_dim"], keys["page_size"])
+    return Draw(between, min(queries, max(1, length)), length, *sizes, space.contract.no_keys, keys)
+
+
+def _switched_on(keys: Mapping[str, Any]) -> Kinds:
+    return [kind for kind in OPTIONAL if any(keys.get(key, off) != off for key, off in kind.off().items())]
+
+
+def _needed_causal(chosen: Kinds) -> bool:
+    return all(kind.needs_causal is not False for kind in chosen)
+
+
+def _draw_kind(between: Between, contract: Contract, needed: Kinds) -> Kind:
+    choices = kinds(contract)
+    if not all(kind.in_mla for kind in needed):
+        return "paged" if "paged" in choices else choices[0]
+    return pick(between, choices)
+
+
+def _is_served(layer: Layer, space: Space) -> bool:
+    own, contract = _switched_on(layer.settings), space.contract
+    masks = [layer.settings.get("causal", True)]
+    served = set(own) <= set(features.offered(contract)) and len(own) <= space.options_at_once
+    return served and masks[0] in features.causal_choices(contract, own)
+
+
+def _draw_engine_settings(
+    between: Between, space: Space, geometry: Mapping[str, Any], largest_page: int
+) -> dict[str, Any]:
+    """Draw what an engine chooses, and no model: dtype, page size, the cache's layout and KV splits."""
+    contract = space.contract
+    sizes = page_sizes(contract, space.limits.page_size)
+    if largest_page:
+        size = pick(between, [size for size in sizes if size <= largest_page] or [min(sizes)])
+    elif contract.page_sizes is None and rarely(between, 10):
+        multiple = contract.page_multiple
+        size = multiple * between(1, max(1, min(space.limits.page_size, 130) // multiple))
+    else:
+        size = pick(between, sizes)
+    keys = {"dtype": pick(between, list(contract.dtypes)), "page_size": size}
+    keys["splits"] = pick(between, (0, 0, 0, 0, 1, 2, 3, 7))
+    if geometry["kind"] == "mla":
+        return keys
+    equal_dims = geometry["head_dim"] == geometry["v_head_dim"]
+    if contract.pointers and contract.hnd and equal_dims and "layout" not in geometry and rarely(between, 10):
+        return keys | {"pointers": True, "layout": "HND"}
+    return keys | {"layout": pick(between, declared(contract, nhd="NHD", hnd="HND"))}

@@ -1,0 +1,78 @@
+"""Measures how long a worker's backends compile, and decides when it may take a new specialisation."""
+
+from dataclasses import dataclass, field
+
+from checksame.checks import CaseResult
+from checksame.fuzz.draw.specialisation import Specialisation
+from checksame.fuzz.stream import Source
+from checksame.problem import Case
+
+_SLOW_CALLS = 0.1  # seconds in a case's kernel calls, from which it may have compiled
+_GRACE = 2.0  # seconds of compiling that are always allowed, so that loading a library changes no campaign
+_WASTED_SHARE = 0.05  # of the time may go to second runs that show no compiling
+
+
+@dataclass(eq=False)
+class Visited:
+    """A specialisation that a worker has run."""
+
+    source: Source
+    specialisation: Specialisation
+    taken: bool = False  # and not only drawn ahead
+    drawn: int = 0  # cases
+    passed: int = 0
+    not_passed: int = 0  # failed or declined
+    compile_seconds: float = 0.0
+
+
+@dataclass
+class Pace:
+    """One worker's account of its time.
+
+    A case whose kernel calls were slow runs again, and what the second run saves was compiling. That holds
+    for any compiler, and tells it from a kernel that is merely slow.
+    """
+
+    visited: list[Visited] = field(default_factory=list)
+    compile_seconds: float = 0.0
+    other_seconds: float = 0.0
+    _compiled: int = 0  # specialisations
+    _wasted: float = 0.0
+    _slowest_warm: float = 0.0
+    _suspect: tuple[CaseResult, Visited | None] | None = None
+
+    @property
+    def compiles(self) -> bool:
+        return self.compile_seconds > _GRACE
+
+    @property
+    def to_run_again(self) -> Case | None:
+        return self._suspect[0].case if self._suspect else None
+
+    def affords_another(self) -> bool:
+        """Return whether compiling would stay under half of the time with one more specialisation."""
+        expected = self.compile_seconds / max(1, self._compiled)
+        return not self.compiles or self.compile_seconds + expected <= self.other_seconds
+
+    def note(self, ran: CaseResult, visited: Visited | None) -> None:
+        """Account for the first run of a case."""
+        self.other_seconds += ran.seconds
+        affordable = self._wasted <= _WASTED_SHARE * self.other_seconds
+        if ran.call_seconds > max(_SLOW_CALLS, 0 if affordable else 2 * self._slowest_warm):
+            self._suspect = ran, visited
+
+    def note_second_run(self, ran: CaseResult) -> CaseResult:
+        """Account for the run of `to_run_again`, and return the result of its first run."""
+        assert self._suspect
+        (first, visited), self._suspect = self._suspect, None
+        self.other_seconds += ran.seconds
+        self._slowest_warm = max(self._slowest_warm, ran.call_seconds)
+        if (saved := first.call_seconds - ran.call_seconds) < ran.call_seconds:
+            self._wasted += ran.seconds
+            return first
+        self.compile_seconds += saved
+        self.other_seconds -= saved
+        if visited:
+            self._compiled += not visited.compile_seconds
+            visited.compile_seconds += saved
+        return first
