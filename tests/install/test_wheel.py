@@ -87,7 +87,7 @@ def test_the_wheel_runs_and_writes_nothing_where_it_is_installed(wheel, tmp_path
     (work / "zeros.py").write_text("def run(batch):\n    return batch.q * 0\n")
     short = ("--examples", "1", "--shrink-time", "10", "--max-keys", "9", "--seed", "0", "--device", "cpu")
     checksame("fuzz", "-b", "zeros.py:run", *short, status=1)
-    assert {path.suffix for path in (work / "failures").iterdir()} == {".toml", ".py"}
+    assert {path.suffix for path in (work / "failures").iterdir()} == {".toml", ".py", ".xz"}
     checksame("diff", "a", "b", status=1)
     assert "--checksame-backend" in run(programs / "python", "-m", "pytest", "--help", cwd=work).stdout
     assert files_in(site) == before
