@@ -2,7 +2,7 @@
 
 from checksame_kernels import compat
 from checksame_kernels.errors import BuildError, CapacityError, LaunchError, PageTableError, PlanError
-from checksame_kernels.families.settings import HEAD_DIMS, Rope
+from checksame_kernels.families.settings import HEAD_DIMS, MLA_DIMS, Rope
 from checksame_kernels.ops.append import append_kv, append_kv_slots, append_mla, append_mla_slots
 from checksame_kernels.ops.merging import merge
 from checksame_kernels.ops.mla import MlaAttention
@@ -17,6 +17,7 @@ from checksame_kernels.runtime.emulated_graph import EmulatedGraph
 
 __all__ = [
     "HEAD_DIMS",
+    "MLA_DIMS",
     "BuildError",
     "Capacity",
     "CapacityError",

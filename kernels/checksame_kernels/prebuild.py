@@ -16,10 +16,9 @@ import torch
 
 from checksame_kernels.errors import BuildError
 from checksame_kernels.families.registry import FAMILIES, KERNEL_CHOICES
-from checksame_kernels.families.settings import HEAD_DIMS, Operands, Settings
+from checksame_kernels.families.settings import HEAD_DIMS, MLA_DIMS, Operands, Settings
 from checksame_kernels.ops.append import append_kernel
 from checksame_kernels.ops.merging import BATCHES, merge_kernel
-from checksame_kernels.ops.mla import mla_operands
 from checksame_kernels.ops.rope import rope_kernel
 from checksame_kernels.planning.planner import planner_build
 from checksame_kernels.planning.routing import every_variant
@@ -29,8 +28,10 @@ from checksame_kernels.runtime.chips import EMULATED, Chip
 from checksame_kernels.runtime.launcher import launcher_build
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-DIMS = {str(qk) if qk == v else f"{qk}/{v}": (qk, v) for qk, v in HEAD_DIMS} | {"mla": None}
-OPTIONS = ("fp8-cache", "rope", "masks", "soft-cap", "fp8-out")  # all that selects another build
+DIMS = {str(qk) if qk == v else f"{qk}/{v}": (qk, v, False) for qk, v in HEAD_DIMS} | {
+    f"mla-{qk}/{v}" if i else "mla": (qk, v, True) for i, (qk, v) in enumerate(MLA_DIMS)
+}
+OPTIONS = ("fp8-cache", "rope", "masks", "fp8-query", "soft-cap", "fp8-out")  # all that selects another build
 
 # Each head dim, each dtype and each option of `Operands` at least once.
 SAMPLE = (
@@ -39,19 +40,21 @@ SAMPLE = (
     Operands(torch.float16, 192, 128, fp8_cache=True, fused_rope=True),
     Operands(torch.bfloat16, 256, 256),
     Operands(torch.bfloat16, 128, 128, general_masks=True),
-    mla_operands(torch.bfloat16),
+    Operands(torch.bfloat16, 576, 512, mla=True),
+    Operands(torch.bfloat16, 576, 512, mla=True, fp8_cache=True, fp8_query=True),
 )
 
 
 def operands_for(dtypes: Collection[str], dims: Collection[str], options: Collection[str]) -> list[Operands]:
     """Returns every combination of the named dtypes and dims, with and without each option."""
-    switches = list(itertools.product(*(_settings_of(option, options) for option in OPTIONS[:3])))
-    operands = []
-    for dtype, sizes in itertools.product(map(DTYPES.__getitem__, dtypes), map(DIMS.get, dims)):
-        operands += (
-            [Operands(dtype, *sizes, False, *each) for each in switches] if sizes else [mla_operands(dtype)]
-        )
-    return operands
+    switches = list(itertools.product(*(_settings_of(option, options) for option in OPTIONS[:4])))
+    return [
+        Operands(DTYPES[dtype], qk_dim, v_dim, mla, fp8_cache, rope, masks, fp8_query)
+        for dtype in dtypes
+        for qk_dim, v_dim, mla in map(DIMS.__getitem__, dims)
+        for fp8_cache, rope, masks, fp8_query in switches
+        if (fp8_cache or not fp8_query) and not (mla and (rope or masks))
+    ]
 
 
 def operands_of(extent: str) -> list[Operands]:

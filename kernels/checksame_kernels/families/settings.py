@@ -6,10 +6,11 @@ from numbers import Integral
 
 import torch
 
-from checksame_kernels.runtime.arguments import FP8, check_finite
+from checksame_kernels.runtime.arguments import FP8, HALF_DTYPES, check_choice, check_finite
 from checksame_kernels.runtime.params import AttentionParams, Divisor, Paging, Rotation
 
-HEAD_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256), (192, 128))  # (QK, V)
+HEAD_DIMS = ((64, 64), (128, 128), (192, 192), (256, 256), (192, 128), (512, 512))  # (QK, V)
+MLA_DIMS = ((576, 512), (512, 512), (320, 256))  # (key, its latent part)
 MLA_LATENT_DIM, MLA_ROPE_DIM = 512, 64
 
 
@@ -43,6 +44,14 @@ def check_rope(rope: Rope | None, head_dim: int) -> None:
         rope.rotation(head_dim)
 
 
+def check_dtypes(dtype: torch.dtype, q_dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
+    check_choice("dtype", dtype, HALF_DTYPES)
+    check_choice("kv_dtype", kv_dtype, (dtype, FP8))
+    check_choice("q_dtype", q_dtype, (dtype, FP8))
+    if q_dtype == FP8 and kv_dtype != FP8:
+        raise ValueError(f"q_dtype is {q_dtype}, which needs an fp8 cache; kv_dtype is {kv_dtype}")
+
+
 @dataclass(frozen=True)
 class Operands:
     """What an attention kernel is compiled for."""
@@ -54,6 +63,15 @@ class Operands:
     fp8_cache: bool = False
     fused_rope: bool = False
     general_masks: bool = False  # masks beyond causality and the left window, and ALiBi
+    fp8_query: bool = False
+
+    @property
+    def q_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8_query else self.dtype
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8_cache else self.dtype
 
     @property
     def key_elements(self) -> int:
@@ -84,8 +102,8 @@ class Settings:
     def group(self) -> int:
         return self.q_heads // self.kv_heads
 
-    def params(self, k_scale: float = 1.0) -> AttentionParams:
-        """The kernel's arguments, less the tensors."""
+    def params(self, qk_scale: float = 1.0) -> AttentionParams:
+        """Returns the kernel's arguments, less the tensors. `qk_scale` is q's scale times K's."""
         cap, log2_e = self.logits_soft_cap, math.log2(math.e)
         params = AttentionParams(
             paging=Paging(Divisor.of(self.page_size), self.by_address),
@@ -94,7 +112,7 @@ class Settings:
             causal=self.causal,
             window_left=self.window_left,
             fp8_out=self.out_dtype == FP8,
-            score_scale=self.sm_scale * k_scale * (1 / cap if cap else log2_e),
+            score_scale=self.sm_scale * qk_scale * (1 / cap if cap else log2_e),
             cap=cap * log2_e,
             v_scale=1.0,
             out_scale=1.0,

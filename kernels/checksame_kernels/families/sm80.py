@@ -32,6 +32,9 @@ class Tile:
         return max(loop, 4 * self.key_warps * self.rows * (operands.v_dim + 8) + 128)
 
 
+SMALLEST_TILE = Tile(NARROW_ROWS, 16, 1, 4, 2, 1)  # for head dim 512 in 100 KB of shared memory
+
+
 def _widens_in_shared_memory(operands: Operands, rows: int) -> bool:
     return operands.fp8_cache and (operands.fused_rope or rows > NARROW_ROWS)
 
@@ -45,15 +48,15 @@ def variant_for(operands: Operands, rows: int, chip: Chip) -> Variant | None:
     """The deepest pipeline that fits the chip, with two blocks to a multiprocessor if there is room."""
     narrow = rows == NARROW_ROWS
     shapes = [(64, 4, 1), (32, 2, 1)] if narrow else [(64, 1, 1), (32, 1, 1)]  # keys, their warps, channels'
-    if operands.mla:
+    if operands.mla or operands.v_dim > 256:
         shapes = [(32, 2 if narrow else 1, 2)]
     elif narrow and _operand_bytes(operands, rows) <= 256:
         shapes.insert(0, (128, 4, 1))  # or too few bytes would be in flight
-    for resident, stages in ((2, 3), (2, 2), (1, 3), (1, 2)):
-        for shape in shapes:
-            tile = Tile(rows, *shape, stages, resident)
-            if tile.shared_bytes(operands) <= chip.shared_for_each(resident):
-                return variant_of(tile, operands, chip)
+    pipelines = ((3, 2), (2, 2), (3, 1), (2, 1))  # stages, resident blocks
+    tiles = [Tile(rows, *shape, *pipeline) for pipeline in pipelines for shape in shapes]
+    for tile in [*tiles, SMALLEST_TILE] if narrow else tiles:
+        if tile.shared_bytes(operands) <= chip.shared_for_each(tile.resident):
+            return variant_of(tile, operands, chip)
     return None
 
 
@@ -64,6 +67,7 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
         "V_DIM": operands.v_dim,
         "MLA": int(operands.mla),
         "FP8_CACHE": int(operands.fp8_cache),
+        "FP8_QUERY": int(operands.fp8_query),
         "FUSED_ROPE": int(operands.fused_rope),
         "GENERAL_MASKS": int(operands.general_masks),
         **{name.upper(): value for name, value in vars(tile).items()},

@@ -72,11 +72,18 @@ class HopperVariant(Variant):
 
 def obstacle(settings: Settings, chip: Chip) -> str | None:
     """Why the Hopper kernels cannot serve a plan, or None."""
+    operands = settings.operands
+    plain_mla = operands == Operands(operands.dtype, MLA_LATENT_DIM + MLA_ROPE_DIM, MLA_LATENT_DIM, mla=True)
     obstacles = {
         "need a GPU of compute capability 9.0": chip.arch not in (HOPPER, HOST),
         "need a positive sm_scale": not settings.sm_scale > 1e-30,
         "serve no window_right, chunk_size, spans, tree_parents, custom_mask or alibi_slopes": (
-            settings.operands.general_masks
+            operands.general_masks
+        ),
+        "serve no fp8 queries": operands.fp8_query,
+        "serve head dims up to 256": not operands.mla and operands.v_dim > 256,
+        "serve MLA only with 512 + 64 channels in 16 bits, and no window or soft cap": (
+            operands.mla and (not plain_mla or settings.window_left >= 0 or settings.logits_soft_cap > 0)
         ),
     }
     return next((f"the sm90 kernels {reason}" for reason, applies in obstacles.items() if applies), None)

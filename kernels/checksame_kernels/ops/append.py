@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from checksame_kernels.errors import PlanError
-from checksame_kernels.families.settings import MLA_LATENT_DIM, MLA_ROPE_DIM
+from checksame_kernels.families.settings import MLA_DIMS, MLA_LATENT_DIM, MLA_ROPE_DIM
 from checksame_kernels.ops.library import define, outside_graphs
 from checksame_kernels.ops.pools import CacheShape, PointerPages, Pools, kv_pools, mla_pools
 from checksame_kernels.planning.page_table import PageTable
@@ -58,24 +58,29 @@ def append_kv_slots(
         b"000", slot_mapping, k, v, k_cache, v_cache, layout, k_scale, v_scale, sources_in_use.get()
     )
     if not (append := _calls.get(key)):
-        _check_slots(slot_mapping, "k", k, {"kv_heads": None, "dim": None})
+        check_slots(slot_mapping, "k", k, {"kv_heads": None, "dim": None})
         pools = _checked_kv(k, v, None, k_cache, v_cache, layout, k_scale, v_scale)
         append = _calls.keep(key, _prepare({"k": k, "v": v}, pools, k_scale, v_scale, slot_mapping))
     return append(slot_mapping, k, v, k_cache, v_cache, tokens)
 
 
 def append_mla_slots(
-    ckv: Tensor, k_pe: Tensor, slot_mapping: Tensor, ckv_cache: Tensor, k_pe_cache: Tensor
+    ckv: Tensor,
+    k_pe: Tensor,
+    slot_mapping: Tensor,
+    ckv_cache: Tensor,
+    k_pe_cache: Tensor,
+    k_scale: float = 1.0,
 ) -> None:
     """`append_kv_slots` for MLA. The other arguments are those of `append_mla`."""
     if is_compiling():
-        return _MLA_SLOTS(ckv, k_pe, slot_mapping, ckv_cache, k_pe_cache)
+        return _MLA_SLOTS(ckv, k_pe, slot_mapping, ckv_cache, k_pe_cache, k_scale)
     key, tokens = launcher().describe(
-        b"000", slot_mapping, ckv, k_pe, ckv_cache, k_pe_cache, sources_in_use.get()
+        b"000", slot_mapping, ckv, k_pe, ckv_cache, k_pe_cache, k_scale, sources_in_use.get()
     )
     if not (append := _calls.get(key)):
-        _check_slots(slot_mapping, "ckv", ckv, {"dim": MLA_LATENT_DIM})
-        append = _calls.keep(key, _prepare_mla(ckv, k_pe, None, ckv_cache, k_pe_cache, slot_mapping))
+        check_slots(slot_mapping, "ckv", ckv, {"dim": _mla_dim(ckv, MLA_LATENT_DIM)})
+        append = _calls.keep(key, _prepare_mla(ckv, k_pe, None, ckv_cache, k_pe_cache, k_scale, slot_mapping))
     return append(slot_mapping, ckv, k_pe, ckv_cache, k_pe_cache, tokens)
 
 
@@ -100,12 +105,14 @@ def append_kv(
     return _append_kv(k, v, table, k_cache, v_cache, layout, k_scale, v_scale)
 
 
-def append_mla(ckv: Tensor, k_pe: Tensor, table: PageTable, ckv_cache: Tensor, k_pe_cache: Tensor) -> None:
-    """`append_kv` for MLA. Rows are `[tokens, 512 or 64]`, and caches `[pages, page_size, 512 or 64]`."""
+def append_mla(
+    ckv: Tensor, k_pe: Tensor, table: PageTable, ckv_cache: Tensor, k_pe_cache: Tensor, k_scale: float = 1.0
+) -> None:
+    """`append_kv` for MLA. Rows are `[tokens, dim]` and caches `[pages, page_size, dim]`, for each part."""
     if is_compiling():
-        return _MLA(ckv, k_pe, *_table_arguments(table), ckv_cache, k_pe_cache)
-    host = _fetch_table(table, "ckv", ckv, {"dim": MLA_LATENT_DIM})
-    append = _prepare_mla(ckv, k_pe, host, ckv_cache, k_pe_cache)
+        return _MLA(ckv, k_pe, *_table_arguments(table), ckv_cache, k_pe_cache, k_scale)
+    host = _fetch_table(table, "ckv", ckv, {"dim": _mla_dim(ckv, MLA_LATENT_DIM)})
+    append = _prepare_mla(ckv, k_pe, host, ckv_cache, k_pe_cache, k_scale)
     return append(_places(host, ckv.device), ckv, k_pe, ckv_cache, k_pe_cache, host.tokens)
 
 
@@ -141,7 +148,7 @@ def _places(table: HostTable, device: torch.device) -> Tensor:
     return torch.from_numpy(table.appended_slots()).to(device)
 
 
-def _check_slots(slot_mapping: Tensor, name: str, rows: Tensor, row_axes: dict[str, int | None]) -> None:
+def check_slots(slot_mapping: Tensor, name: str, rows: Tensor, row_axes: dict[str, int | None]) -> None:
     check_tensor(name, rows, {"tokens": None, **row_axes}, HALF_DTYPES)
     check_tensor("slot_mapping", slot_mapping, {"tokens": None}, (torch.int64, torch.int32), rows.device)
     if len(slot_mapping) > len(rows):
@@ -164,11 +171,21 @@ def _checked_kv(
         raise ValueError(f"k and v have the dims {k_dim} and {v.shape[2]}; expected multiples of 8")
     shape = CacheShape(kv_heads, k_dim, v.shape[2], (k.dtype, FP8), k.device)
     pools = kv_pools(k_cache, v_cache, layout, table, shape)
-    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+    _check_scales(pools, k_scale=k_scale, v_scale=v_scale)
+    return pools
+
+
+def _check_scales(pools: Pools, **scales: float) -> None:
+    for name, scale in scales.items():
         check_finite(name, scale, positive=True)
         if scale != 1 and pools.dtype != FP8:
             raise ValueError(f"{name} is {scale}, but only an fp8 cache is scaled; this one is {pools.dtype}")
-    return pools
+
+
+def _mla_dim(rows: Tensor, usual: int) -> int:
+    """Returns the width to expect of the latent or the RoPE part: its own, if some MLA has that one."""
+    widths = {v if usual == MLA_LATENT_DIM else qk - v for qk, v in MLA_DIMS}
+    return rows.shape[1] if isinstance(rows, Tensor) and rows.ndim == 2 and rows.shape[1] in widths else usual
 
 
 def _prepare_mla(
@@ -177,11 +194,16 @@ def _prepare_mla(
     table: HostTable | None,
     ckv_cache: Tensor,
     k_pe_cache: Tensor,
+    k_scale: float,
     slot_mapping: Tensor | None = None,
 ) -> Append:
-    check_tensor("k_pe", k_pe, {"tokens": len(ckv), "dim": MLA_ROPE_DIM}, [ckv.dtype], ckv.device)
-    pools = mla_pools(ckv_cache, k_pe_cache, table, ckv.dtype, ckv.device)
-    return _prepare({"ckv": ckv[:, None], "k_pe": k_pe[:, None]}, pools, 1.0, 1.0, slot_mapping)
+    check_tensor(
+        "k_pe", k_pe, {"tokens": len(ckv), "dim": _mla_dim(k_pe, MLA_ROPE_DIM)}, [ckv.dtype], ckv.device
+    )
+    shape = CacheShape(1, ckv.shape[1], k_pe.shape[1], (ckv.dtype, FP8), ckv.device)
+    pools = mla_pools(ckv_cache, k_pe_cache, table, shape)
+    _check_scales(pools, k_scale=k_scale)
+    return _prepare({"ckv": ckv[:, None], "k_pe": k_pe[:, None]}, pools, k_scale, k_scale, slot_mapping)
 
 
 def _prepare(
@@ -213,7 +235,7 @@ def _table_of(arrays: list[Tensor], page_size: int) -> PageTable:
 
 
 _CACHES = "Tensor(a!) k_cache, Tensor(b!)? v_cache, str layout, float k_scale, float v_scale"
-_MLA_CACHES = "Tensor(a!) ckv_cache, Tensor(b!) k_pe_cache"
+_MLA_CACHES = "Tensor(a!) ckv_cache, Tensor(b!) k_pe_cache, float k_scale"
 _KV_SLOTS = define(
     f"append_kv_slots(Tensor k, Tensor v, Tensor slot_mapping, {_CACHES}) -> ()", append_kv_slots
 )

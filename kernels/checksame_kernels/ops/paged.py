@@ -7,22 +7,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from checksame_kernels.families.settings import HEAD_DIMS, Operands, Rope, Settings, check_rope
+from checksame_kernels.families.settings import HEAD_DIMS, Operands, Rope, Settings, check_dtypes, check_rope
 from checksame_kernels.ops.library import define, outside_graphs
 from checksame_kernels.ops.pools import CacheShape, PointerPages, kv_pools
-from checksame_kernels.ops.wrapper import WRAPPERS, PreparedRun, Wrapper
+from checksame_kernels.ops.wrapper import WRAPPERS, PreparedRun, Wrapper, check_sinks, checked_window
 from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.page_table import PageTable
-from checksame_kernels.planning.structs import MAX_KEYS
 from checksame_kernels.runtime.arguments import (
     FP8,
-    HALF_DTYPES,
     check_choice,
     check_count,
     check_finite,
-    check_tensor,
 )
 from checksame_kernels.runtime.launcher import launcher
+
+_SCALES = ("q_scale", "k_scale", "v_scale", "out_scale")
 
 
 class PagedAttention(Wrapper):
@@ -55,6 +54,7 @@ class PagedAttention(Wrapper):
         tree_parents: Tensor | None = None,
         custom_mask: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
+        q_dtype: torch.dtype | None = None,
     ) -> None:
         """Checks and copies the page table and the masks, and schedules the batch for any number of runs.
 
@@ -74,7 +74,14 @@ class PagedAttention(Wrapper):
         captured = self._buffers.captured
         general_masks = masks.in_use(causal) or bool(captured and captured.settings.operands.general_masks)
         shape = (q_heads, kv_heads, qk_dim, qk_dim if v_dim is None else v_dim)
-        storage = (dtype, kv_dtype or dtype, out_dtype or dtype, host.page_size, host.by_address)
+        storage = (
+            dtype,
+            q_dtype or dtype,
+            kv_dtype or dtype,
+            out_dtype or dtype,
+            host.page_size,
+            host.by_address,
+        )
         options = (
             causal,
             sm_scale,
@@ -99,6 +106,7 @@ class PagedAttention(Wrapper):
         layout: str = "NHD",
         *,
         sinks: Tensor | None = None,
+        q_scale: float = 1.0,
         k_scale: float = 1.0,
         v_scale: float = 1.0,
         out_scale: float = 1.0,
@@ -111,31 +119,18 @@ class PagedAttention(Wrapper):
         given `out` and `lse` it allocates nothing. A row that sees no key gives 0 and -inf.
         """
         cache, layer = (k_cache.page, k_cache.layer) if isinstance(k_cache, PointerPages) else (k_cache, None)
+        scales = (q_scale, k_scale, v_scale, out_scale)
         if is_compiling():
             out, lse = self._outputs(q.shape[0], out, lse)
-            _OPERATOR(
-                self._handle, q, cache, layer, v_cache, layout, sinks, k_scale, v_scale, out_scale, out, lse
-            )
+            _OPERATOR(self._handle, q, cache, layer, v_cache, layout, sinks, *scales, out, lse)
             return out, lse
         key, tokens = launcher().describe(
-            b"000",
-            q,
-            out,
-            lse,
-            cache,
-            v_cache,
-            sinks,
-            cache is k_cache,
-            layer,
-            layout,
-            k_scale,
-            v_scale,
-            out_scale,
+            b"000", q, out, lse, cache, v_cache, sinks, cache is k_cache, layer, layout, *scales
         )
         if (run := self._find_run(key, tokens)) is None:
-            run = self._check_run(q, k_cache, v_cache, layout, sinks, k_scale, v_scale, out_scale, out, lse)
+            run = self._check_run(q, k_cache, v_cache, layout, sinks, *scales, out, lse)
             self._current_plan().runs.keep(key, run)
-        return self._launch(run, (q, sinks, cache, v_cache), tokens, out, lse)
+        return self._launch(run, (q, None, sinks, cache, v_cache), tokens, out, lse)
 
     def _check_run(
         self,
@@ -144,6 +139,7 @@ class PagedAttention(Wrapper):
         v_cache: Tensor | None,
         layout: str,
         sinks: Tensor | None,
+        q_scale: float,
         k_scale: float,
         v_scale: float,
         out_scale: float,
@@ -153,24 +149,22 @@ class PagedAttention(Wrapper):
         """Checks the arguments of `run`, and prepares the launch for all others of their layout."""
         plan = self._current_plan()
         settings, operands = plan.settings, plan.settings.operands
-        for name, scale in (("k_scale", k_scale), ("v_scale", v_scale), ("out_scale", out_scale)):
+        for name, scale in zip(_SCALES, (q_scale, k_scale, v_scale, out_scale), strict=True):
             check_finite(name, scale, positive=True)
         if out_scale != 1 and settings.out_dtype != FP8:
             raise ValueError(
                 f"out_scale is {out_scale}, but only an fp8 output is scaled: plan with out_dtype"
             )
 
-        params = settings.params(k_scale)
+        params = settings.params(q_scale * k_scale)
         params.q = self._query_rows("q", q, operands.qk_dim)
         params.v_scale, params.out_scale = v_scale, out_scale
-        if sinks is not None:
-            check_tensor("sinks", sinks, {"q_heads": settings.q_heads}, [torch.float32], self.device)
-            if not sinks.is_contiguous():
-                raise ValueError(f"sinks has the stride {sinks.stride(0)}; it must be dense")
-        dtypes = [FP8 if operands.fp8_cache else operands.dtype]
-        shape = CacheShape(settings.kv_heads, operands.qk_dim, operands.v_dim, dtypes, self.device)
+        check_sinks(sinks, settings.q_heads, self.device)
+        shape = CacheShape(
+            settings.kv_heads, operands.qk_dim, operands.v_dim, [operands.kv_dtype], self.device
+        )
         pools = kv_pools(k_cache, v_cache, layout, plan.table, shape)
-        return self._prepare_run(params, {"sinks": "extra"}, pools, len(q), out, lse)
+        return self._prepare_run(params, {"sinks": "sinks"}, pools, len(q), out, lse)
 
 
 @lru_cache(maxsize=256, typed=True)  # a server plans with the same arguments at every step
@@ -180,6 +174,7 @@ def _settings(
     qk_dim: int,
     v_dim: int,
     dtype: torch.dtype,
+    q_dtype: torch.dtype,
     kv_dtype: torch.dtype,
     out_dtype: torch.dtype,
     page_size: int,
@@ -201,14 +196,11 @@ def _settings(
     check_choice("(qk_dim, v_dim)", (qk_dim, v_dim), HEAD_DIMS)
     check_count("qk_dim", qk_dim)
     check_count("v_dim", v_dim)
-    check_choice("dtype", dtype, HALF_DTYPES)
-    check_choice("kv_dtype", kv_dtype, (dtype, FP8))
+    check_dtypes(dtype, q_dtype, kv_dtype)
     check_choice("out_dtype", out_dtype, (dtype, FP8))
     sm_scale = qk_dim**-0.5 if sm_scale is None else sm_scale
     check_finite("sm_scale", sm_scale)
-    check_count("window_left", window_left, least=-1)
-    if logits_soft_cap:
-        check_finite("logits_soft_cap", logits_soft_cap, positive=True)
+    window_left = checked_window(window_left, logits_soft_cap)
     check_rope(rope, qk_dim)
 
     return Settings(
@@ -219,6 +211,7 @@ def _settings(
             fp8_cache=kv_dtype == FP8,
             fused_rope=rope is not None,
             general_masks=general_masks,
+            fp8_query=q_dtype == FP8,
         ),
         q_heads=q_heads,
         kv_heads=kv_heads,
@@ -229,7 +222,7 @@ def _settings(
         out_dtype=out_dtype,
         batch_invariant=batch_invariant,
         kernel=kernel,
-        window_left=window_left if window_left < MAX_KEYS else -1,
+        window_left=window_left,
         logits_soft_cap=logits_soft_cap,
         rope=rope,
     )
@@ -238,7 +231,7 @@ def _settings(
 def _run_operator(wrapper: int, q: Tensor, cache: Tensor, layer: int | None, *arguments: Any) -> None:
     """With a `layer`, `cache` is a pointer page."""
     v_cache, layout, *rest = arguments
-    keywords = dict(zip(("sinks", "k_scale", "v_scale", "out_scale", "out", "lse"), rest, strict=True))
+    keywords = dict(zip(("sinks", *_SCALES, "out", "lse"), rest, strict=True))
     WRAPPERS[wrapper].run(
         q, cache if layer is None else PointerPages(cache, layer), v_cache, layout, **keywords
     )
@@ -246,6 +239,7 @@ def _run_operator(wrapper: int, q: Tensor, cache: Tensor, layer: int | None, *ar
 
 _OPERATOR = define(
     "paged_attention(SymInt wrapper, Tensor q, Tensor k_cache, SymInt? layer, Tensor? v_cache, str layout, "
-    "Tensor? sinks, float k_scale, float v_scale, float out_scale, Tensor(a!) out, Tensor(b!) lse) -> ()",
+    "Tensor? sinks, float q_scale, float k_scale, float v_scale, float out_scale, "
+    "Tensor(a!) out, Tensor(b!) lse) -> ()",
     _run_operator,
 )

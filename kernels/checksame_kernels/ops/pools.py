@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from checksame_kernels.families.settings import MLA_LATENT_DIM, MLA_ROPE_DIM
 from checksame_kernels.planning.validation import HostTable
 from checksame_kernels.runtime.arguments import check_choice, check_count, check_tensor, outer_strides
 from checksame_kernels.runtime.params import Pool
@@ -90,20 +89,18 @@ def kv_pools(
     return Pools(k, v, ("k_cache", v_owner), found["pages"], found["page_size"], k_cache.dtype)
 
 
-def mla_pools(
-    ckv: Tensor, k_pe: Tensor, table: HostTable | None, dtype: torch.dtype, device: torch.device
-) -> Pools:
+def mla_pools(ckv: Tensor, k_pe: Tensor, table: HostTable | None, shape: CacheShape) -> Pools:
     """Checks MLA's caches. The kernels take `ckv` in the place of K, and `k_pe` in that of V."""
     _check_page_kind(table, by_address=False)
     axes = {"pages": None, "page_size": table.page_size if table else None}
-    pools = []
-    for name, cache, dim in (("the ckv cache", ckv, MLA_LATENT_DIM), ("the k_pe cache", k_pe, MLA_ROPE_DIM)):
-        check_tensor(name, cache, {**axes, "dim": dim}, [dtype], device)
+    pools, dtypes = [], shape.dtypes
+    for name, cache, dim in (("the ckv cache", ckv, shape.k_dim), ("the k_pe cache", k_pe, shape.v_dim)):
+        check_tensor(name, cache, {**axes, "dim": dim}, dtypes, shape.device)
         pools.append(Pool(0, *outer_strides(name, cache), 0))
-        axes = {"pages": cache.shape[0], "page_size": cache.shape[1]}
+        axes, dtypes = {"pages": cache.shape[0], "page_size": cache.shape[1]}, [cache.dtype]
     if table:
         table.check_pool(ckv.shape[0])
-    return Pools(pools[0], pools[1], ("k_cache", "v_cache"), ckv.shape[0], ckv.shape[1], dtype)
+    return Pools(pools[0], pools[1], ("k_cache", "v_cache"), ckv.shape[0], ckv.shape[1], ckv.dtype)
 
 
 def _check_page_kind(table: HostTable | None, by_address: bool) -> None:

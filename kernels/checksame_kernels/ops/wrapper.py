@@ -21,11 +21,12 @@ from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.page_table import PageTable
 from checksame_kernels.planning.planner import Schedule
 from checksame_kernels.planning.scanning import scanned
-from checksame_kernels.planning.structs import MAX_SPLITS
+from checksame_kernels.planning.structs import MAX_KEYS, MAX_SPLITS
 from checksame_kernels.planning.validation import HostTable, to_host
 from checksame_kernels.runtime.arguments import (
     check_choice,
     check_count,
+    check_finite,
     check_tensor,
     check_writable,
     rows_of,
@@ -35,10 +36,10 @@ from checksame_kernels.runtime.chips import chip_of, resolve
 from checksame_kernels.runtime.launch import Kernel, PreparedCalls, capture_test, prepare
 from checksame_kernels.runtime.params import AttentionParams, Rows
 
-# Of a prepared launch. "extra" is the sinks, or MLA's q_pe.
-_ARGUMENTS = ("q", "extra", "k_cache", "v_cache", "out", "lse", "tokens", "plan", "partials", *GRIDS)
+# Of a prepared launch.
+_ARGUMENTS = ("q", "q_pe", "sinks", "k_cache", "v_cache", "out", "lse", "tokens", "plan", "partials", *GRIDS)
 _BINDINGS = {"plan": "plan", "partials": "partials", "q.data": "q", "out.data": "out", "lse.data": "lse"}
-_NO_PLAN = "there is no valid plan: call plan first, and again after one that failed"
+NO_PLAN = "there is no valid plan: call plan first, and again after one that failed"
 
 # An operator takes only tensors and numbers, so it finds its wrapper here.
 WRAPPERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -62,23 +63,12 @@ class Plan(NamedTuple):
     grids: tuple[int, int]
 
 
-class Wrapper:
-    """Holds one plan at a time, on one device. Plans, runs and replays must be ordered, as on one stream."""
+class Registered:
+    """A wrapper as torch.compile sees it: a handle for its operator, and the form of its outputs."""
 
-    def __init__(
-        self,
-        device: torch.device | str | None = None,
-        capacity: Capacity | None = None,
-        workspace: Tensor | None = None,
-    ) -> None:
-        """`capacity` sizes the buffers ahead, for graphs. `workspace` is uint8, and may hold anything."""
-        if not isinstance(capacity, Capacity | None):
-            raise ValueError(f"capacity is {capacity!r}; expected a Capacity or None")
-        self.device = resolve(device)
-        self.capacity = capacity
-        self._chip = chip_of(self.device)
-        self._buffers = Buffers(self.device, workspace)
-        self._plan: Plan | None = None
+    device: torch.device
+
+    def __init__(self) -> None:
         # All that torch.compile reads of a plan, so that a new one needs no recompilation.
         self._output_form: tuple[int, int, torch.dtype] | None = None  # heads, dim, dtype
         self._register()
@@ -92,6 +82,37 @@ class Wrapper:
         self._handle = next(_handles)
         WRAPPERS[self._handle] = self
 
+    def _outputs(self, tokens: int, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Allocates the outputs that were not given."""
+        if self._output_form is None:
+            raise PlanError(NO_PLAN)
+        heads, dim, dtype = self._output_form
+        if out is None:
+            out = torch.empty(tokens, heads, dim, dtype=dtype, device=self.device)
+        if lse is None:
+            lse = torch.empty(tokens, heads, dtype=torch.float32, device=self.device)
+        return out, lse
+
+
+class Wrapper(Registered):
+    """Holds one plan at a time, on one device. Plans, runs and replays must be ordered, as on one stream."""
+
+    def __init__(
+        self,
+        device: torch.device | str | None = None,
+        capacity: Capacity | None = None,
+        workspace: Tensor | None = None,
+    ) -> None:
+        """`capacity` sizes the buffers ahead, for graphs. `workspace` is uint8, and may hold anything."""
+        if not isinstance(capacity, Capacity | None):
+            raise ValueError(f"capacity is {capacity!r}; expected a Capacity or None")
+        super().__init__()
+        self.device = resolve(device)
+        self.capacity = capacity
+        self._chip = chip_of(self.device)
+        self._buffers = Buffers(self.device, workspace)
+        self._plan: Plan | None = None
+
     @property
     def kernel_name(self) -> str:
         """The kernel of the current plan, as family-rows x keys: "sm80-16x64"."""
@@ -99,7 +120,7 @@ class Wrapper:
 
     def _current_plan(self) -> Plan:
         if self._plan is None:
-            raise PlanError(_NO_PLAN)
+            raise PlanError(NO_PLAN)
         return self._plan
 
     def _begin_plan(self, table: PageTable) -> HostTable:
@@ -151,7 +172,7 @@ class Wrapper:
         """Checks queries. With a capacity they may be a static buffer, with more rows than the plan."""
         plan = self._current_plan()
         axes = {"tokens": tokens, "q_heads": plan.settings.q_heads, "dim": dim}
-        check_tensor(name, q, axes, [plan.settings.operands.dtype], self.device)
+        check_tensor(name, q, axes, [plan.settings.operands.q_dtype], self.device)
         if len(q) < plan.tokens or (len(q) > plan.tokens and not self.capacity):
             raise PlanError(f"{name} has {len(q)} tokens, but the plan has {plan.tokens}: is it stale?")
         return rows_of(name, q)
@@ -168,8 +189,10 @@ class Wrapper:
         """Checks the outputs, and prepares the launch. `params` and `bindings` cover the other inputs."""
         plan = self._current_plan()
         axes = {"tokens": tokens, "q_heads": plan.settings.q_heads}
-        out = self._output("out", out, {**axes, "dim": plan.settings.operands.v_dim}, plan.settings.out_dtype)
-        lse = self._output("lse", lse, axes, torch.float32)
+        out = check_output(
+            "out", out, {**axes, "dim": plan.settings.operands.v_dim}, plan.settings.out_dtype, self.device
+        )
+        lse = check_output("lse", lse, axes, torch.float32, self.device)
         params.out = rows_of("out", out, alignment=8 * out.element_size())
         params.lse = Rows(0, 4 * lse.stride(0), 4 * lse.stride(1))
         params.k, params.v = pools.k, pools.v
@@ -177,25 +200,6 @@ class Wrapper:
         run = Run(self.device, params, plan.settings, 0, pools.pages, bindings=bindings)
         launches = plan.schedule.variant.launches(plan.kernels, run)
         return PreparedRun(prepare(self.device, _ARGUMENTS, *launches), pools.pages)
-
-    def _output(self, name: str, given: Tensor | None, axes: dict[str, int], dtype: torch.dtype) -> Tensor:
-        """Checks an output. For one that the run will allocate, returns a stand-in with its strides."""
-        if given is None:
-            return torch.empty(*axes.values(), dtype=dtype, device="meta")
-        check_tensor(name, given, axes, [dtype], self.device)
-        check_writable(name, given)
-        return given
-
-    def _outputs(self, tokens: int, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Allocates the outputs that were not given."""
-        if self._output_form is None:
-            raise PlanError(_NO_PLAN)
-        heads, dim, dtype = self._output_form
-        if out is None:
-            out = torch.empty(tokens, heads, dim, dtype=dtype, device=self.device)
-        if lse is None:
-            lse = torch.empty(tokens, heads, dtype=torch.float32, device=self.device)
-        return out, lse
 
     def _launch(
         self,
@@ -205,7 +209,7 @@ class Wrapper:
         out: Tensor | None,
         lse: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """`inputs` are the first four of the _ARGUMENTS."""
+        """`inputs` are the first five of the _ARGUMENTS."""
         if out is None or lse is None:
             out, lse = self._outputs(tokens, out, lse)
         plan, buffers = self._current_plan(), self._buffers
@@ -219,6 +223,32 @@ class Wrapper:
         launch = Captured(plan.settings, variant, tokens, pool_pages, plan.schedule.workspace_bytes)
         may_split = self._buffers.capture(launch, self.capacity, plan.splits)
         return variant.grids(max(plan.schedule.items * plan.settings.kv_heads, variant.workers), may_split)
+
+
+def check_output(
+    name: str, given: Tensor | None, axes: dict[str, int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Checks an output. For one that the run will allocate, returns a stand-in with its strides."""
+    if given is None:
+        return torch.empty(*axes.values(), dtype=dtype, device="meta")
+    check_tensor(name, given, axes, [dtype], device)
+    check_writable(name, given)
+    return given
+
+
+def checked_window(window_left: int, logits_soft_cap: float) -> int:
+    """Checks both, and returns the window: -1 for one so wide that it hides no key."""
+    check_count("window_left", window_left, least=-1)
+    if logits_soft_cap:
+        check_finite("logits_soft_cap", logits_soft_cap, positive=True)
+    return window_left if window_left < MAX_KEYS else -1
+
+
+def check_sinks(sinks: Tensor | None, heads: int, device: torch.device) -> None:
+    if sinks is not None:
+        check_tensor("sinks", sinks, {"q_heads": heads}, [torch.float32], device)
+        if not sinks.is_contiguous():
+            raise ValueError(f"sinks has the stride {sinks.stride(0)}; it must be dense")
 
 
 @lru_cache(maxsize=256)

@@ -35,7 +35,7 @@ class OwnKernels:
     @staticmethod
     def declare(kernel: str = "auto", batch_invariant: bool = False, emulated: bool = False) -> Contract:
         return Contract(
-            head_dims=ck.HEAD_DIMS,
+            head_dims=tuple(dims for dims in ck.HEAD_DIMS if kernel != "sm90" or dims[1] <= 256),
             **ANY_LENGTHS,
             mla=True,
             window=True,

@@ -58,7 +58,7 @@ inline void cover_with_steps(const Job& job, const KeySet& seen, int end, Tile& 
   for (; key < end; key = seen.next(key + job.keys)) {
     SparseStep step = {key, {}};
     uint32_t all = ~0u;
-    for (int word = 0; word < job.keys / 32; ++word) all &= step.live[word] = seen.bits_from(key + 32 * word);
+    for (int word = 0; 32 * word < job.keys; ++word) all &= step.live[word] = seen.bits_from(key + 32 * word);
     if (all == ~0u && key == item.key_end) item.key_end += job.keys;
     else tile.sparse_steps.push_back(step);
   }

@@ -1,7 +1,7 @@
 // Paged attention and MLA, prefill and decode, on mma.sync. A block runs one work item for one KV head.
-#include "common/partials.cuh"
 #include "sm80/loads.cuh"
 #include "sm80/masks.cuh"
+#include "sm80/results.cuh"
 
 // Masks must come after this: a soft cap would turn -inf into a finite logit.
 DEVICE void to_logits(const AttentionParams& p, Scores& scores) {
@@ -45,41 +45,9 @@ DEVICE void attend(const AttentionParams& p, const Work& work, SharedMemory& sha
   }
 }
 
-// Lays the warps' results out by row, where any thread can combine them and store them densely.
-DEVICE void share_results(const Work& work, SharedMemory& shared, const Output& output, const OnlineSoftmax& softmax) {
-  const WarpPlace warp;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float sum = row_sum(softmax.sum[half]);
-    if (warp.row + lane_row(half) >= work.rows) continue;
-    float* row = shared.finish.rows[warp.part][warp.row + lane_row(half)];
-    if (warp.channel + lane_column() == 0) *reinterpret_cast<float2*>(row + kVDim) = {softmax.peak[half], sum};
-    store_channels(row + warp.channel, output, half);
-  }
-}
-
-// Calls f(row, channel) for this thread's share of the tile, four channels at a time.
-template <class F>
-DEVICE void for_each_quad(const Work& work, F f) {
-  for (int i = threadIdx.x; i < work.rows * (kVDim / 4); i += kThreads) f(i / (kVDim / 4), i % (kVDim / 4) * 4);
-}
-
 // A split tile is merged by whichever of its blocks finishes last, so no block waits for another.
-DEVICE void finish(const AttentionParams& p, const Work& work, SharedMemory& shared) {
+DEVICE void merge_if_last(const AttentionParams& p, const Work& work, SharedMemory& shared) {
   const PartialRows<kVDim> partials(p, work);
-  for_each_quad(work, [&](int row, int channel) {
-    Partial total, parts[kKeyWarps];
-#pragma unroll
-    for (int part = 0; part < kKeyWarps; ++part) {
-      const float* floats = shared.finish.rows[part][row];
-      parts[part] = {floats[kVDim], floats[kVDim + 1], *reinterpret_cast<const float4*>(floats + channel)};
-    }
-    combine(total, parts);
-    if (work.splits == 1) store_output(p, work, row, channel, total);
-    else partials.store(work.split, row, channel, total);
-  });
-  if (work.splits == 1) return;
-
   __syncthreads();
   if (threadIdx.x == 0) shared.finish.merges = arrives_last(p, work);
   __syncthreads();
@@ -103,10 +71,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT) attention(const
     OnlineSoftmax softmax;
     output.clear();
     attend(p, work, shared, output, softmax);
-    __syncthreads();
-    share_results(work, shared, output, softmax);
-    __syncthreads();
-    finish(p, work, shared);
+    store_results(p, work, shared, output, softmax);
+    if (work.splits > 1) merge_if_last(p, work, shared);
 
     ticket += gridDim.x;
     if (ticket >= tickets) break;

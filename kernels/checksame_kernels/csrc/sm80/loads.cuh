@@ -16,12 +16,24 @@ DEVICE void copy_row(TileType& tile, int row, int first_chunk, const char* sourc
   }
 }
 
+// fp8 queries pass through registers, and are widened exactly. Their scale applies to the scores.
+template <int Channels>
+DEVICE void load_query_row(Tile<kRows, kQkDim>& q, int row, int first_chunk, const char* source, bool live) {
+  if constexpr (!kFp8Query) return copy_row<2 * Channels>(q, row, first_chunk, source, live);
+#pragma unroll
+  for (int begin = 0; begin < Channels / 8; begin += 8) {
+    const int chunk = begin + threadIdx.x % 8;
+    const uint2 bytes = live ? __ldg(reinterpret_cast<const uint2*>(source) + chunk) : uint2{};
+    *reinterpret_cast<uint4*>(q.chunk(row, first_chunk + chunk)) = widen_e4m3(bytes);
+  }
+}
+
 DEVICE void load_queries(const AttentionParams& p, const Work& work, Tile<kRows, kQkDim>& q) {
   for (int row = threadIdx.x / 8; row < kRows; row += kRowsAtOnce) {
     const bool live = row < work.rows;
     const RowPlace place(p, work, live ? row : 0);
-    copy_row<2 * (kMla ? kVDim : kQkDim)>(q, row, 0, place.in(p.q), live);
-    if constexpr (kMla) copy_row<2 * (kQkDim - kVDim)>(q, row, kVDim / 8, place.in(p.q_pe), live);
+    load_query_row<kMla ? kVDim : kQkDim>(q, row, 0, place.in(p.q), live);
+    if constexpr (kMla) load_query_row<kQkDim - kVDim>(q, row, kVDim / 8, place.in(p.q_pe), live);
   }
 }
 
@@ -80,8 +92,8 @@ class KeyLoader {
       const auto [k, v, live] = sources[turn];
       const int row = threadIdx.x / 8 + turn * kRowsAtOnce;
       if constexpr (kMla) {
-        copy_row<2 * kVDim>(stage.k, row, 0, k, live);
-        copy_row<2 * (kQkDim - kVDim)>(stage.k, row, kVDim / 8, v, live);
+        copy_row<kCacheBytes * kVDim>(stage.k, row, 0, k, live);
+        copy_row<kCacheBytes * (kQkDim - kVDim)>(stage.k, row, kCacheBytes * kVDim / 16, v, live);
       } else {
         copy_row<kCacheBytes * kQkDim>(stage.k, row, 0, k, live);
         copy_row<kCacheBytes * kVDim>(stage.v, row, 0, v, live);
@@ -112,7 +124,7 @@ template <bool Fp8, bool InRegisters>
 DEVICE auto& widened(StageRing<Fp8, InRegisters>& ring, int stage) {
   if constexpr (Fp8 && !InRegisters) {
     widen(ring.stages[stage].k, ring.widened.k);
-    widen(ring.stages[stage].v, ring.widened.values());
+    if constexpr (!kMla) widen(ring.stages[stage].v, ring.widened.values());
     __syncthreads();
     return ring.widened;
   } else {

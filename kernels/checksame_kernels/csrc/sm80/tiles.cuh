@@ -1,10 +1,11 @@
-// The attention kernel's shape, fixed by the build (see variants.py), and its shared memory.
+// The attention kernel's shape, fixed by the build (see families/sm80.py), and its shared memory.
 #pragma once
 #include "common/fused_rope.cuh"
 #include "common/tile.cuh"
 
 constexpr int kQkDim = QK_DIM, kVDim = V_DIM;
-constexpr bool kMla = MLA, kFp8Cache = FP8_CACHE, kFusedRope = FUSED_ROPE, kGeneralMasks = GENERAL_MASKS;
+constexpr bool kMla = MLA, kFp8Cache = FP8_CACHE, kFp8Query = FP8_QUERY;
+constexpr bool kFusedRope = FUSED_ROPE, kGeneralMasks = GENERAL_MASKS;
 
 // Warps divide a step's work by rows, by keys and by output channels. Warps that differ only in their
 // channels compute the same scores: 16 x 512 outputs would not fit one warp's registers.
@@ -29,7 +30,7 @@ struct WarpPlace {
   }
 };
 
-// Swizzled like a Tile. Rows of 64 or 192 bytes start in either half of the banks by turns.
+// Swizzled like a Tile. Rows of an odd multiple of 64 bytes start in either half of the banks by turns.
 template <int Height, int Width>
 struct alignas(128) Fp8Tile {
   uint8_t elements[Height * Width];
@@ -62,12 +63,12 @@ struct StageRing {
 
 template <>
 struct StageRing<true, true> {
-  KeysAndValues<Fp8Tile, false> stages[kStages];
+  KeysAndValues<Fp8Tile, kMla> stages[kStages];
 };
 
 template <>
 struct StageRing<true, false> {
-  KeysAndValues<Fp8Tile, false> stages[kStages];
+  KeysAndValues<Fp8Tile, kMla> stages[kStages];
   Operands widened;
 };
 
