@@ -39,6 +39,8 @@ class Flash:
 
     def run(self, batch):
         parts = [self.request(batch, i) for i, m in enumerate(batch.case.qo_lens) if m]
+        if not parts:
+            return torch.empty(batch.out_shape).to(batch.out_dtype), torch.empty(batch.out_shape[:2])
         out, lse = (torch.cat(tensors, dim=1).transpose(0, 1) for tensors in zip(*parts, strict=True))
         out = (out.to(batch.dtype).float() * batch.v_scale).to(batch.dtype)
         return narrow_to(out.float() * batch.out_scale, batch.out_dtype), lse[..., 0]

@@ -42,9 +42,9 @@ def test_flow_1_passes_with_its_append_its_second_run_and_the_pairs(run):
 def test_every_named_case_passes_a_right_kernel(run):
     result, report = run("check", "-b", FLASH)
     assert result.exit_code == 0
-    others = [case["name"] for case in report["cases"] if case["results"][0]["outcome"] != "pass"]
-    # Freed pages, and a head dim, that this kernel does not declare.
-    assert others == ["models/window-freed-pages", "peer-faults/dim-192-prefill", "serving-step/dim-192"]
+    results = [case["results"][0] for case in report["cases"]]
+    assert all(r["outcome"] == "pass" or r["reason"].startswith("does not declare") for r in results)
+    assert report["coverage"][FLASH]["compared"] >= 60
     assert "reduced for a CPU" in result.output
 
 

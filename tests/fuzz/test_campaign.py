@@ -105,7 +105,7 @@ def test_a_failure_that_does_not_come_again_is_kept():
 
     summary = Campaign(Runner([flaky], "cpu"), Budget(10, shrink_seconds=0.5), 0, PLAIN, SMALL).run()
     (finding,) = summary.findings
-    assert finding.subject == calls[2]
+    assert finding.subject.edit(after=()) == calls[2]
     assert "it failed in 1 of 7 runs" in finding.message
 
 

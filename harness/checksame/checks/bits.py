@@ -1,23 +1,28 @@
-"""Compares two results that a backend promises to be the same."""
+"""Compares the bits of two results, where a backend's `same_bits` promises that they are equal."""
 
 import torch
+from torch import Tensor
 
 from checksame.backends.kernel import Output
-from checksame.basics.tensors import to_device
+from checksame.basics.tensors import bits, to_device
 from checksame.checks.trial import Trial
 from checksame.judge.explain.words import spans
 from checksame.problem.describe import count
 
 
 def rows_of(result: Output, first: int, rows: int) -> Output:
-    part = slice(first, first + rows)
-    return Output(result.out[part], None if result.lse is None else result.lse[part])
+    return rows_at(result, slice(first, first + rows))
+
+
+def rows_at(result: Output, rows: slice | Tensor) -> Output:
+    out = bits(result.out)[rows].view(result.out.dtype)
+    return Output(out, None if result.lse is None else result.lse[rows])
 
 
 def changed_bits(trial: Trial, own: Output, other: Output) -> str | None:
-    """`own` is the trial's output, or its first rows.
+    """Describe where two results differ, or return None. `own` is the trial's output, or its first rows.
 
-    NaN equals NaN, and 0 equals -0: a weight of 0 takes the sign of whatever it meets.
+    NaN equals NaN. 0 equals -0, because a masked key's weight of 0 takes the sign of any value in its slot.
     """
     for what, a, b, of_empty_rows in (
         ("output", own.out, other.out, trial.contract.empty_out),

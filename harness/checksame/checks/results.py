@@ -9,6 +9,7 @@ from checksame.judge.verdict import Measure
 from checksame.problem import Case
 
 Outcome = Literal["pass", "fail", "known", "unsupported", "unavailable"]
+AGAINST = "against"  # the check that compares the bits of two backends
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from checksame.checks import (
     stream,
     workspace,
 )
-from checksame.checks.derived import alone, census, chunks, merge, sums, twins
+from checksame.checks.derived import alone, census, chunks, merge, no_queries, same_shapes, sums, twins
 from checksame.checks.flows import FLOW_CHECKS
 from checksame.checks.trial import Trial
 from checksame.errors import ChecksameError
@@ -33,6 +33,7 @@ CHECKS: dict[str, Callable[[Trial], Measure]] = {
     "stream": stream.check,
     "plan-reuse": plan_reuse.check,
     "workspace": workspace.check,
+    "same-shapes": same_shapes.check,
     "poison": poison.check,
     "relocate": relocate.check,
     "census": census.check,
@@ -41,6 +42,7 @@ CHECKS: dict[str, Callable[[Trial], Measure]] = {
     "alone": alone.check,
     "chunks": chunks.check,
     "merge": merge.check,
+    "no-queries": no_queries.check,
     "append": append.check,
     **FLOW_CHECKS,
 }
@@ -50,10 +52,13 @@ FUZZED = (*OPTIONAL, "serving")  # not "capacity", which goes past what a graph 
 
 
 def checks_of(case: Case) -> list[str]:
+    """Return the names of the checks that a case gets, in the order of running."""
     for name in case.checks:
         if name not in CHECKS:
             raise ChecksameError(
                 f"case {case.name} asks for no such check: {name!r}{suggestion(name, CHECKS)}"
             )
-    wanted = (*ALWAYS, *case.checks, *["serving"] * bool(case.serving))
+    wanted = [*ALWAYS, *case.checks]
+    if case.serving:
+        wanted.append("serving")
     return [name for name in CHECKS if name in wanted]

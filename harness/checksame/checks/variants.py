@@ -1,6 +1,6 @@
 """Helpers for checks that run the backend again, on the trial's call or on a call derived from it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from checksame.attention import Keeps
@@ -50,12 +50,21 @@ def judge_again(trial: Trial, other: Trial, how: str) -> Measure:
     return replace(measure, variant=other.problem.case) if measure.wrong and derived else measure
 
 
-def judge_each(trial: Trial, variants: Iterable[tuple[str, Problem]]) -> Measure:
-    """Run and judge each variant that the backend serves. Return the first fault, else the worst measure."""
+def judge_each(
+    trial: Trial,
+    variants: Iterable[tuple[str, Problem]],
+    compare: Callable[[Trial, Trial], str | None] | None = None,
+) -> Measure:
+    """Run and judge each variant that the backend serves. Return the first fault, else the worst measure.
+
+    `compare(trial, run)` may find a fault in a run that is within its bounds.
+    """
     measures = []
     for how, problem in variants:
         if not trial.contract.refusal(problem.case):
-            measures.append(judge_again(trial, run_variant(trial, problem), how))
+            measures.append(judge_again(trial, run := run_variant(trial, problem), how))
+            if compare and not measures[-1].wrong and (fault := compare(trial, run)):
+                return Measure(f"{how}, {fault}")
             if measures[-1].wrong:
                 break
     if not measures:

@@ -51,6 +51,9 @@ Strict = Annotated[
         None, "Also fail what is otherwise a note, such as undeclared 16-bit scores.", JUDGING, "--strict"
     ),
 ]
+Against = Annotated[
+    str | None, option("NAME", "Another version of the kernel, whose bits the backends must give.", JUDGING)
+]
 Known = Annotated[list[Path] | None, option("FILE", "More known faults, beside the built-in list.", JUDGING)]
 NoKnown = Annotated[bool, option(None, "Leave out the built-in list of known faults.", JUDGING, "--no-known")]
 Verbose = Annotated[bool, option(None, "Print the whole report.", REPORTS, "--verbose", "-v")]

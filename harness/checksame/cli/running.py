@@ -26,6 +26,7 @@ def start_runner(
     timeout: float = TIMEOUT,
     in_process: bool = False,
     also: Sequence[str] = (),
+    against: str | None = None,
 ) -> "Runner":
     if not timeout > 0:
         raise ChecksameError(f"--timeout must be positive, not {timeout}")
@@ -36,9 +37,10 @@ def start_runner(
     faults = load_faults([*(known or []), *([] if no_known else [BUILT_IN_FAULTS])])
     for warning in warnings_about(faults):
         print(f"checksame: warning: {printable(warning)}", file=sys.stderr)
+    options: dict[str, Any] = {"strict": strict, "known": faults, "also": also, "against": against}
     if in_process:
-        return Runner(backends or [], device, strict=strict, known=faults, also=also)
-    return IsolatedRunner(backends or [], device, strict=strict, known=faults, also=also, timeout=timeout)
+        return Runner(backends or [], device, **options)
+    return IsolatedRunner(backends or [], device, timeout=timeout, **options)
 
 
 def warm_up(in_process: bool) -> None:

@@ -11,6 +11,7 @@ from checksame.judge.explain import Evidence, Explanation, Paging
 from checksame.judge.explain.evidence import UNEXPLAINED
 from checksame.judge.explain.low_precision import fault_within_wide_bound
 from checksame.judge.explain.lse import explain_lse
+from checksame.judge.explain.score_sums import fits_score_sums
 from checksame.judge.explain.search import search
 from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.judge.verdict import Judge, Measure
@@ -26,6 +27,14 @@ class Ruling:
     explanation: Explanation | None = None  # of the one that is wrong
     only_imprecise: bool = False  # the output is wrong only because the judge was strict
     unchecked: str | None = None  # why the output is no pass, though it is within its bound
+
+
+def _with_score_sums(found: Explanation | None, evidence: Evidence) -> Explanation | None:
+    """Mention 16-bit sums where they fit. Without the kernel, no experiment can confirm them."""
+    if not (found and found.cause == UNEXPLAINED and fits_score_sums(evidence)):
+        return found
+    line = 'it is within the bound for a kernel that sums each score in 16 bits (precision="low-sums")'
+    return replace(found, lines=(*found.lines, line))
 
 
 def cached_truth(evidence: Evidence) -> Callable[[Precision], Truth]:
@@ -59,7 +68,7 @@ def judge_tensors(
         if found and found.cause == UNEXPLAINED:  # a kernel may have a fault and 16-bit scores as well
             again = search(suspect("low"))
             found = found if again.cause == UNEXPLAINED else again
-        return Ruling(output, explanation=found)
+        return Ruling(output, explanation=_with_score_sums(found, evidence))
     if output.lower_precision:
         found = fault_within_wide_bound(narrow := suspect(declared))
         if found or strict:
@@ -69,5 +78,5 @@ def judge_tensors(
     if lse and (lse.wrong or (strict and lse.fault)):
         precision = "low" if output.lower_precision else declared
         found = explain_lse(evidence.at_precision(precision), truth(precision))
-        return Ruling(output, replace(lse, lower_precision=False), found)
+        return Ruling(output, replace(lse, lower_precision=False), _with_score_sums(found, evidence))
     return Ruling(output, lse, unchecked=judge.unchecked(evidence.out, output))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from checksame.checks import BackendInfo, Finding
+from checksame.checks.results import AGAINST
 from checksame.problem.case_file import to_table
 from checksame.problem.describe import briefly as first_two
 from checksame.problem.describe import describe
@@ -43,6 +44,8 @@ def again(source: str, finding: Finding, runner: Runner, *flags: str) -> str:
         *flags,
         *["--strict"] * runner.strict,
     ]
+    if finding.check == AGAINST:
+        words += ["--against", runner.against]
     return shlex.join(words)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from checksame.checks.results import Finding, Result
+from checksame.checks.results import AGAINST, Finding, Result
 from checksame.problem import Case
 from checksame.problem.describe import count
 
@@ -23,6 +23,8 @@ class Coverage:
     unavailable: int = 0  # it could not run, as for want of a compiler
     reasons: dict[str, Counter[str]] = field(default_factory=dict)  # for the last four, by their names
     first_declined: Case | None = None
+    same_bits: int = 0  # among the compared cases, those with the bits of the backend `--against`
+    no_baseline: str = ""  # why a case could not be compared with that backend
 
     @property
     def compared(self) -> int:
@@ -37,6 +39,8 @@ class Coverage:
             self.reasons.setdefault(name, Counter())[result.reason] += 1
         if name == "declined":
             self.first_declined = self.first_declined or case
+        self.same_bits += AGAINST in result.measures and not result.measures[AGAINST].fault
+        self.no_baseline = self.no_baseline or result.skipped.get(AGAINST, "")
 
     def commonest_reason(self, *kinds: str) -> str:
         """Return the most frequent reason of the first of these kinds that has any."""
@@ -60,6 +64,7 @@ class Coverage:
 
 def coverage_line(coverages: Iterable[Coverage]) -> str:
     """Return "5 compared, 2 outside the contract, ...", summed over backends, without the empty counts."""
+    coverages = list(coverages)
     total = sum((Counter(coverage.counts()) for coverage in coverages), Counter[str]())
     words = {
         "outside": "outside the contract",
@@ -67,6 +72,8 @@ def coverage_line(coverages: Iterable[Coverage]) -> str:
         "too_large": "too large here",
     }
     others = [f"{number:,} {words.get(name, name)}" for name, number in total.items() if name != "compared"]
+    if same := sum(coverage.same_bits for coverage in coverages):
+        others.insert(0, f"{same:,} with the same bits")
     return ", ".join([f"{total['compared']:,} compared", *others])
 
 
@@ -79,6 +86,8 @@ def why_inconclusive(coverage: Mapping[str, Coverage], required: Iterable[Collec
         if each.unavailable:
             reason = each.commonest_reason("unavailable")
             return f"{name} could not run {count(each.unavailable, 'case')}: {reason}"
+        if each.no_baseline and not each.same_bits:
+            return f"the bits of {name} were compared on no case ({each.no_baseline})"
 
     def reasons(names: Iterable[str]) -> str:
         kinds = ("declined", "too_large", "outside")

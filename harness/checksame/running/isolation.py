@@ -35,16 +35,17 @@ class IsolatedRunner(Runner):
         known: Sequence[KnownFault] | None = None,
         also: Sequence[str] = (),
         timeout: float = 20.0,
+        against: Any = None,
     ) -> None:
         self._worker: Worker | None = None
         self._spare: Worker | None = None
         self._options: dict[str, Any] = {}
         self._load_timeout = timeout
-        super().__init__(backends, device, strict=strict, known=known, also=also)
+        super().__init__(backends, device, strict=strict, known=known, also=also, against=against)
         self.timeout = timeout
 
-    def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str]) -> Setup:
-        self._options = {"backends": backends, "device": wanted, "also": also}
+    def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str], against: Any) -> Setup:
+        self._options = {"backends": backends, "device": wanted, "also": also, "against": against}
         self._options |= {"strict": self.strict, "known": self.known}
         self._worker = self._new_worker()
         return self._loaded(self._worker)
@@ -84,6 +85,16 @@ class IsolatedRunner(Runner):
     def another(self) -> "IsolatedRunner":
         """With the same backends, in a worker of its own."""
         return IsolatedRunner(**self._options, timeout=self.timeout)
+
+    def standby(self) -> "IsolatedRunner":
+        """Return a runner with the same backends, without waiting: its own worker loads them meanwhile."""
+        other = copy(self)
+        other._worker, other._spare = None, self._new_worker()
+        return other
+
+    def restart(self) -> None:
+        """End the worker, so that the next case runs in a process that has run no other."""
+        self._drop_worker()
 
     def others(self, count: int) -> list["IsolatedRunner"]:
         """Like `another`, but they load at once. Fewer if a backend holds something of which there is one."""
@@ -145,8 +156,8 @@ class IsolatedRunner(Runner):
 
     def submit(self, case: Case, only: Collection[str] | None, **options: Any) -> Callable[[], CaseResult]:
         """Starts a `run`. Call what it gives, which waits for the result, before any other use."""
-        names = [info.name for info in self.backends if only is None or info.name in only]
-        ask = partial(self._ask, partial(Runner.run, **options), case)
+        names = self._names(only)
+        ask = partial(self._ask, partial(Runner._run_on, **options), case)
         ask(names)
         return partial(self._collect, case, names, ask, bool(options.get("witness")))
 

@@ -11,13 +11,15 @@ from typing import Any, Self, TypeVar
 import torch
 
 from checksame.backends.kernel import Backend, Output
-from checksame.backends.registry import choose_device, names_of, resolve
+from checksame.backends.registry import Roster, choose_device, names_of, resolve
 from checksame.checks.results import BackendInfo, CaseResult, Result
 from checksame.checks.table import checks_of
 from checksame.checks.trial import Problem
+from checksame.errors import ChecksameError
 from checksame.problem import Case
 from checksame.problem.memory import has_vast_pool, is_out_of_memory
 from checksame.problem.size import memory_free, memory_needed, require_room
+from checksame.running.against import Run, compare_bits
 from checksame.running.attempt import attempt
 from checksame.running.exit_guard import exit_guard
 from checksame.running.known import KnownFault, load_faults
@@ -39,12 +41,14 @@ class Setup:
     free_bytes: int
     backends: list[BackendInfo]
     unavailable: dict[str, str]  # name: reason
+    against: str = ""  # the backend whose bits the others must give
 
 
 class Runner:
-    """`backends` are names, `file.py:function` and the like, or functions and classes.
+    """Runs cases on backends in this process. IsolatedRunner does so in a worker process.
 
-    None means the default ones, and those in `also`. They run in this process; see IsolatedRunner.
+    `backends` are names, `file.py:function` and the like, or functions and classes. Without any, the default
+    ones run, and those in `also`. `against` is one more backend, whose bits all others must give.
     """
 
     def __init__(
@@ -55,10 +59,12 @@ class Runner:
         strict: bool = False,
         known: Sequence[KnownFault] | None = None,
         also: Sequence[str] = (),
+        against: Any = None,
     ) -> None:
         self.strict = strict
         self.known = load_faults() if known is None else known
-        self.setup = setup = self._start(backends, device, also)
+        self.setup = setup = self._start(backends, device, also, against)
+        self.against = setup.against
         self.device, self.device_name, self.free_bytes = setup.device, setup.device_name, setup.free_bytes
         self.backends, self.unavailable = setup.backends, setup.unavailable
         self.required = _required(backends, [info.name for info in setup.backends])
@@ -66,13 +72,21 @@ class Runner:
         self.timeout = math.inf  # for one call of a kernel; only a worker process can keep it
         self.slowest_call = 0.0  # of those that returned, compiling aside; likewise
 
-    def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str]) -> Setup:
+    def _start(self, backends: Sequence[Any], wanted: str | None, also: Sequence[str], against: Any) -> Setup:
         device = choose_device(wanted)
         with exit_guard():
-            roster = resolve(backends, device, also)
+            roster = (
+                resolve(backends, device, also)
+                if against is None
+                else _with_baseline(backends, against, device)
+            )
         self._backends = {backend.name: backend for backend in roster.backends}
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-        return Setup(device, name, memory_free(device), list(map(_info, roster.backends)), roster.unavailable)
+        infos, baseline = (
+            list(map(_info, roster.backends)),
+            "" if against is None else roster.backends[0].name,
+        )
+        return Setup(device, name, memory_free(device), infos, roster.unavailable, baseline)
 
     def __enter__(self) -> Self:
         return self
@@ -105,8 +119,23 @@ class Runner:
         explain: bool = True,
         witness: Witness | None = None,
     ) -> CaseResult:
+        """Run a case on all backends, or on those in `only` and the one that they are compared against."""
+        return self._run_on(case, self._names(only), differences, explain=explain, witness=witness)
+
+    def _names(self, only: Collection[str] | None) -> list[str]:
+        return [info.name for info in self.backends if only is None or info.name in (*only, self.against)]
+
+    def _run_on(
+        self,
+        case: Case,
+        names: list[str],
+        differences: bool = False,
+        *,
+        explain: bool = True,
+        witness: Witness | None = None,
+    ) -> CaseResult:
         results: dict[str, Result] = {}
-        chosen = [b for name, b in self._backends.items() if only is None or name in only]
+        chosen = [self._backends[name] for name in names]
         start, called = time.monotonic(), sum(backend.call_seconds for backend in chosen)
         try:
             with exit_guard():
@@ -132,6 +161,7 @@ class Runner:
     ) -> CaseResult:
         problem = Problem(case, self.device) if witness else None
         outputs: dict[str, Output] = {}
+        baseline: Run | None = None  # the backend `against` comes first
         for backend in chosen:
             if self.broken:
                 results[backend.name] = Result(backend.name, "unavailable", self.broken)
@@ -145,15 +175,24 @@ class Runner:
                 result, output = self._attempt(own, backend, explaining)
                 if output and own is problem and (differences or witness):
                     outputs[backend.name] = output
+                run = Run(backend, own, output) if output and self.against else None
                 del output
                 if not self.broken:
                     retry = partial(self._retry, backend.name, explaining)
                     result = match_known(result, backend.version, self.known, retry)
+                if backend.name == self.against:
+                    baseline = run
+                elif run and not self.broken and result.outcome in ("pass", "known"):
+                    compare_bits(result, run, baseline, self._why_no_baseline(results), explaining)
                 results[backend.name] = result
         if self.broken or not problem:
             return CaseResult(case, results, {})
         pairs = _differences(problem, outputs) if differences else {}
         return CaseResult(case, results, pairs, witness(problem, outputs) if witness else None)
+
+    def _why_no_baseline(self, results: dict[str, Result]) -> str:
+        reason = results[self.against].reason if self.against in results else ""
+        return f"{self.against.rpartition('/')[2]}: {reason or 'it gave no result'}"
 
     def _attempt(self, problem: Problem, backend: Backend, explaining: bool) -> tuple[Result, Output | None]:
         """Run the case's checks. Explain a failure on request, or if a known fault asks for its cause."""
@@ -188,6 +227,16 @@ class Runner:
                     return False
                 self.broken = f"{suspect} left the GPU unusable for this process"
         return bool(self.broken)
+
+
+def _with_baseline(specs: Sequence[Any], against: Any, device: torch.device) -> Roster:
+    """Load the backend `against`, and after it those that must give its bits."""
+    if isinstance(against, str) and len(names := names_of(against)) > 1:
+        raise ChecksameError(f"--against takes one backend, but {against} stands for {', '.join(names)}")
+    roster = resolve([against, *specs], device)
+    if len(roster.backends) < 2:
+        raise ChecksameError("--against needs another backend to compare with it; name one with --backend")
+    return roster
 
 
 def _required(specs: Sequence[Any], loaded: list[str]) -> list[list[str]]:

@@ -12,6 +12,7 @@ from checksame.cli.options import (
     JUDGING,
     TIMEOUT,
     WHAT,
+    Against,
     Backends,
     Device,
     Html,
@@ -56,6 +57,7 @@ def check(
     json_path: Json = None,
     junit_path: Junit = None,
     html: Html = None,
+    against: Against = None,
 ) -> None:
     """Check backends against the float64 reference on named cases or case files."""
     with (
@@ -84,7 +86,9 @@ def check(
         also = [] if backend else list(dict.fromkeys(name for each in chosen for name in each.case.also_on))
         rows = []
         with (
-            start_runner(backend, device, strict, known, no_known, timeout, in_process, also) as runner,
+            start_runner(
+                backend, device, strict, known, no_known, timeout, in_process, also, against
+            ) as runner,
             progress_line() as show,
             suppress(KeyboardInterrupt),
         ):

@@ -16,6 +16,7 @@ from checksame.cli.options import (
     REPORTS,
     RUNNING,
     TIMEOUT,
+    Against,
     Backends,
     Device,
     Html,
@@ -89,6 +90,7 @@ def fuzz(
     json_path: Json = None,
     junit_path: Junit = None,
     html: Html = None,
+    against: Against = None,
 ) -> None:
     """Draw page layouts, check backends on them, and shrink and save what fails."""
     with (
@@ -123,7 +125,9 @@ def fuzz(
         seconds = time or (math.inf if examples else _DEFAULT_SECONDS)
         budget = Budget(examples or math.inf, seconds, shrink_time, max_findings)
         with (
-            start_runner(backend, device, strict, known, no_known, timeout, in_process) as runner,
+            start_runner(
+                backend, device, strict, known, no_known, timeout, in_process, against=against
+            ) as runner,
             progress_line() as show,
         ):
             jobs = jobs or default_jobs(runner)

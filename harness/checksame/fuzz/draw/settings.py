@@ -35,6 +35,10 @@ def draw_memory(between: Between, contract: Contract, keys: Mapping[str, Any]) -
     }
     if contract.strided:
         memory["q_layout"] = pick(between, ("contiguous", "contiguous", "fused", "padded"))
+    if contract.padded_q:
+        memory["q_padding"] = pick(between, (0, 0, 1, 3, 29))
+    if contract.unaligned:
+        memory["unaligned"] = pick(between, (False, False, True))
     if contract.strided or keys.get("pointers"):
         memory["layers"] = pick(between, [1] * 10 + [2, 3])
         memory["layer"] = between(0, memory["layers"] - 1)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from checksame.judge.explain.controls import Controls
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
 from checksame.judge.explain.lse import explain_lse
 from checksame.judge.explain.masks import KEY_CAUSES
+from checksame.judge.explain.score_sums import explain_score_sums
 from checksame.judge.explain.search import search, unexplained
 from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.problem import Batch, Case, Tokens
@@ -44,11 +46,19 @@ def explain(
     evidence = _evidence(case, backend, output, tokens)
     truth = truth_of(evidence)
     largest = output_shares(evidence, truth, evidence.out)
+
+    def rerun(other: Tokens) -> Evidence:
+        return _evidence(case, backend, _run(backend, Batch(case, tokens=other)), other)
+
+    by_score_sums = partial(explain_score_sums, evidence, rerun)
     if not (largest > 1).any():
-        return explain_lse(evidence, truth)
+        of_lse = explain_lse(evidence, truth)
+        return (_tried(by_score_sums) if of_lse and of_lse.cause == UNEXPLAINED else None) or of_lse
     suspect = Suspect(evidence, truth, largest)
     found = search(suspect)
     if found.cause == UNEXPLAINED:
+        if shown := _tried(by_score_sums):
+            return shown
         suspect, found = _with_16_bit_scores(evidence) or (suspect, found)
     controls = Controls(case, backend, suspect)
     if shown := _tried(controls.high_pages):  # a wrapped address can look like any other fault

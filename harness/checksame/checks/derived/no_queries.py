@@ -1,0 +1,52 @@
+"""Check that a batch without any query gives an empty output, as on an idle data-parallel rank."""
+
+from dataclasses import fields, replace
+
+from checksame.backends import Unsupported
+from checksame.backends.kernel import KernelError
+from checksame.checks import guards, inputs
+from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.judge.verdict import Measure
+from checksame.problem import Case
+
+_OPT_OUT = "if callers never pass such a batch, raise Unsupported for it"
+
+
+class _IdleCase(Case):
+    """A case without a query. It has no result to judge, so only this check builds one."""
+
+    def _validate_together(self) -> None:
+        """It comes from a valid case."""
+
+
+def check(trial: Trial) -> Measure:
+    """Run the case's requests without their queries, and then without their keys too."""
+    case = trial.problem.case
+    if not trial.contract.no_queries:
+        raise NotApplicable("does not declare no_queries")
+    same = _IdleCase(**{item.name: getattr(case, item.name) for item in fields(Case)})
+    calls = {
+        "no query": tuple(replace(r, queries=0) for r in case.requests),
+        "no query and no key": tuple(replace(r, queries=0, keys=0, prefix=0) for r in case.requests),
+    }
+    declined = []
+    for what, requests in calls.items():
+        idle = same.edit(requests=requests, checks=(), steps=(), serving=None, tensors="")
+        try:
+            if refusal := trial.contract.refusal(idle):
+                raise Unsupported(refusal)
+            fault = _fault(Trial(Problem(idle, trial.problem.device), trial.backend))
+        except Unsupported as error:
+            declined.append(str(error))
+            continue
+        except KernelError as error:
+            fault = str(error)
+        if fault:
+            return Measure(f"in a batch with {what} at all, {fault}\n{_OPT_OUT}")
+    if len(declined) == len(calls):
+        raise NotApplicable(declined[0])
+    return Measure()
+
+
+def _fault(run: Trial) -> str | None:
+    return guards.stray_writes(run.output) or inputs.check(run).fault

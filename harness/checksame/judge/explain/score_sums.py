@@ -1,0 +1,39 @@
+"""Recognises a kernel that adds up the channels of q . k in 16 bits, as `tl.sum(q * k)` does."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from checksame.judge.explain.evidence import Evidence, Explanation
+from checksame.judge.explain.lse import explain_lse
+from checksame.judge.explain.suspect import output_shares
+from checksame.problem import Tokens
+from checksame.reference import Precision, truth_of
+
+_SUMMARY = "sums each score in 16 bits"
+_DECLARE = 'that is imprecise, but no fault; declare precision="low-sums" if it is meant'
+
+
+def explain_score_sums(evidence: Evidence, rerun: Callable[[Tokens], Evidence]) -> Explanation | None:
+    """Name 16-bit sums as the cause if they cover the error, and it goes when there is nothing to sum."""
+    if not fits_score_sums(evidence):
+        return None
+    q = evidence.tokens.q
+    one_channel = torch.zeros_like(q)
+    one_channel[..., 0] = q.float().norm(dim=-1).clamp(max=torch.finfo(q.dtype).max)  # scores keep their size
+    for queries in (one_channel, torch.zeros_like(q)):
+        if not _is_within(rerun(replace(evidence.tokens, q=queries)), "low"):
+            return None
+    line = f"within the bound for a kernel that {_SUMMARY}, and right when q has only one nonzero channel"
+    return Explanation("score-sums", _SUMMARY, (line, _DECLARE))
+
+
+def fits_score_sums(evidence: Evidence) -> bool:
+    """Return whether a result is past the bound for 16-bit scores, but within that for 16-bit sums."""
+    return _is_within(evidence, "low-sums") and not _is_within(evidence, "low")
+
+
+def _is_within(evidence: Evidence, precision: Precision) -> bool:
+    truth = truth_of(evidence := evidence.at_precision(precision))
+    return not (output_shares(evidence, truth, evidence.out) > 1).any() and not explain_lse(evidence, truth)
