@@ -26,3 +26,8 @@ def test_an_option_is_spelt_alike_in_every_command():
         spellings.setdefault(option.opts[0], set()).add((short, option.metavar))
     assert {flag: ways for flag, ways in spellings.items() if len(ways) > 1} == {}
     assert spellings["--backend"] == {(("-b",), "NAME")}
+
+
+def test_no_value_is_named_like_its_option():
+    """typer 0.27 would then spell the option as the value: --DEVICE."""
+    assert [(name, o.opts) for name, o in options() if str(o.metavar).lower() == o.name] == []

@@ -30,7 +30,7 @@ def cases_argument() -> Any:
 
 Backends = Annotated[Texts, backend_option("By default, all that can run here.")]
 Device = Annotated[
-    str | None, option("DEVICE", "cpu, cuda or cuda:N. By default, the GPU where there is one.", RUNNING)
+    str | None, option("NAME", "cpu, cuda or cuda:N. By default, the GPU where there is one.", RUNNING)
 ]
 Timeout = Annotated[
     float,

@@ -55,14 +55,14 @@ def fuzz(
     dtype: Annotated[Texts, option("DTYPES", "Only these, such as bf16.", _DRAW)] = None,
     head_dim: Annotated[Texts, option("DIMS", "Only these, such as 128 or 192/128 (QK/V).", _DRAW)] = None,
     page_size: Annotated[Texts, option("SIZES", "Only these page sizes.", _DRAW)] = None,
-    heads: Annotated[Texts, option("HEADS", "Only these, such as 32/8 (query/KV).", _DRAW)] = None,
+    heads: Annotated[Texts, option("Q/KV", "Only these, such as 32/8 (query/KV).", _DRAW)] = None,
     window: Annotated[Texts, option("WIDTHS", "Only these values of window_left; or none.", _DRAW)] = None,
     set_: Annotated[
         Texts,
         option("KEY=VALUES", "Only these for a key of case files, such as chunk_size=64.", _DRAW, "--set"),
     ] = None,
     options: Annotated[
-        Texts, option("OPTIONS", "Only these, such as window, tree or fp8_cache; or none.", _DRAW)
+        Texts, option("FEATURES", "Only these, such as window, tree or fp8_cache; or none.", _DRAW)
     ] = None,
     options_at_once: Annotated[int, option("N", "At most so many options in one case (2).", _DRAW)] = 2,
     without: Annotated[

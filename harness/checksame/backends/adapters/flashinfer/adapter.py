@@ -24,6 +24,23 @@ _REFUSALS = {
 }
 
 
+@contextmanager
+def refusals() -> Iterator[None]:
+    """Turn the errors by which flashinfer declines a call into Unsupported."""
+    try:
+        yield
+    except Exception as error:
+        if (name := type(error).__name__) in _REFUSALS:
+            raise Unsupported(_REFUSALS[name] or str(error)) from error
+        if "cascade.cuh" in str(error) and "Unsupported head_dim" in str(error):
+            raise Unsupported("splits these keys, and has no merge for this head dim") from error
+        if "Increase the workspace buffer size" in str(error):  # a graph reserves room for the worst split
+            raise Unsupported(
+                f"needs more workspace than the adapter's {WORKSPACE_BYTES >> 20} MiB"
+            ) from error
+        raise
+
+
 class Flashinfer:
     contract: Contract
 
@@ -101,6 +118,7 @@ class Flashinfer:
             )
         return out, lse
 
+    @refusals()
     def append(self, batch: Batch) -> None:
         places = (batch.batch_indices, batch.positions)
         table = (batch.kv_indices, batch.kv_indptr, batch.kv_last_page_len)
@@ -115,20 +133,3 @@ class Flashinfer:
             k = narrow_to(k.float() / batch.k_scale, batch.kv_dtype)
             v = narrow_to(v.float() / batch.v_scale, batch.kv_dtype)
         self._call.flashinfer.append_paged_kv_cache(k, v, *places, batch.kv_cache, *table, batch.layout)
-
-
-@contextmanager
-def refusals() -> Iterator[None]:
-    """Turn the errors by which flashinfer declines a call into Unsupported."""
-    try:
-        yield
-    except Exception as error:
-        if (name := type(error).__name__) in _REFUSALS:
-            raise Unsupported(_REFUSALS[name] or str(error)) from error
-        if "cascade.cuh" in str(error) and "Unsupported head_dim" in str(error):
-            raise Unsupported("splits these keys, and has no merge for this head dim") from error
-        if "Increase the workspace buffer size" in str(error):  # a graph reserves room for the worst split
-            raise Unsupported(
-                f"needs more workspace than the adapter's {WORKSPACE_BYTES >> 20} MiB"
-            ) from error
-        raise
