@@ -55,3 +55,15 @@ def bf16_arithmetic():
     a, b, out = (torch.tensor(x).bfloat16() for x in ([1.5, -2, 3, 4], [2.0, 0.25, 1, -1], [0.0]))
     sum_of_products[1,](a, b, out)
     return float(out)
+
+
+@triton.jit
+def count_within(out, low, high, absent: tl.constexpr):
+    index = tl.arange(0, 8)
+    within = (index >= low and index < high) or index == 7 or (absent is not None and absent > 0)
+    tl.store(out, tl.sum(within.to(tl.int32)))
+
+
+def logic_on_tensors():
+    count_within[1,](out := torch.zeros(1, dtype=torch.int32), 2, 5, None)
+    return int(out)

@@ -18,7 +18,7 @@ def outcome(kernel, **fields):
 high = {"first_page": 2**31 // (16 * 64)}
 print(outcome(kernels.right, dtype="bf16"), outcome(kernels.right, dtype="bf16", fp8_cache=True, k_scale=0.1))
 print(outcome(kernels.right, fp8_out=True, out_scale=900.0), outcome(kernels.right, **high))
-print(outcome(kernels.wraps, **high), kernels.bf16_arithmetic())
+print(outcome(kernels.wraps, **high), kernels.bf16_arithmetic(), kernels.logic_on_tensors())
 """
 
 
@@ -26,4 +26,4 @@ def test_a_kernel_written_for_a_gpu_gets_the_right_verdict_when_interpreted():
     pytest.importorskip("triton")
     command = [sys.executable, "-B", "-c", PROGRAM]
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=200)
-    assert done.stdout.split() == ["pass"] * 4 + ["fail", "9.5"], done.stderr
+    assert done.stdout.split() == ["pass"] * 4 + ["fail", "9.5", "4"], done.stderr

@@ -2,9 +2,10 @@
 
 The interpreter holds bf16 and fp8 as unsigned integers. Left alone, it multiplies and sums those raw bits,
 and misrounds when it converts to them. It also ignores the annotation `stride: tl.int64`, so that a high page
-id overflows 32 bits.
+id overflows 32 bits; and it takes `a and b` of two tensors as Python does, which is `b`.
 """
 
+import ast
 import functools
 import inspect
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 
 _INTERPRETER = "triton.runtime.interpreter"
+_LOGICAL = "_checksame_logical"
 # By Triton's name for a type that numpy lacks: torch's dtype, and the integer that holds its bits.
 _NARROW = {
     "bf16": (torch.bfloat16, torch.uint16),
@@ -85,6 +87,19 @@ def _patch(interpreter: Any) -> None:
         values = (*map(widened, executor.arg_names, values), *values[len(executor.arg_names) :])
         return original(executor, *values, **{name: widened(name, value) for name, value in named.items()})
 
+    def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
+        """As in the compiler, constants short-circuit and tensors combine element by element."""
+        tensors = []
+        for operand in operands:
+            if isinstance(value := operand(), tl.tensor):
+                tensors.append(value)
+            elif bool(value) != is_and:
+                return value
+        combine = tl.tensor.logical_and if is_and else tl.tensor.logical_or
+        return functools.reduce(combine, tensors) if tensors else value
+
+    setattr(interpreter, _LOGICAL, logical)  # a rewritten kernel sees the interpreter's globals
+    interpreter.ASTTransformer.visit_BoolOp = _call_logical
     for name in ("unary_op", "binary_op", "ternary_op", "create_fma"):
         _wrap(Builder, name, elementwise)
     _wrap(Builder, "create_dot", dot)
@@ -92,6 +107,14 @@ def _patch(interpreter: Any) -> None:
     _wrap(Builder, "create_fp_to_fp", convert)
     _wrap(interpreter.ReduceOps, "sum", total)
     _wrap(interpreter.GridExecutor, "__call__", launch)
+
+
+def _call_logical(transformer: ast.NodeTransformer, node: ast.BoolOp) -> ast.expr:
+    """Rewrite `a and b` as `logical(True, lambda: a, lambda: b)`."""
+    no_arguments = ast.arguments([], [], None, [], [], None, [])
+    operands = [ast.Lambda(no_arguments, transformer.visit(value)) for value in node.values]
+    is_and = ast.Constant(isinstance(node.op, ast.And))
+    return ast.copy_location(ast.Call(ast.Name(_LOGICAL, ast.Load()), [is_and, *operands], []), node)
 
 
 def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:

@@ -11,6 +11,7 @@ def _entry(target: str, summary: str, default: bool = True, **options: Any) -> B
 
 _OURS, _SDPA = "own_kernels:OwnKernels", "torch_sdpa:TorchSdpa"
 _FLASH, _FLASHINFER = "flash_attn.adapter:FlashAttn", "flashinfer.adapter:Flashinfer"
+_FA4, _VLLM, _SGLANG = "flash_attn_4.adapter:FlashAttn4", "vllm.adapter:", "sglang.adapter:"
 
 BUILT_IN: dict[str, BuiltIn] = {
     "checksame": _entry(_OURS, "our CUDA kernels; emulated on a CPU"),
@@ -34,6 +35,15 @@ BUILT_IN: dict[str, BuiltIn] = {
     "flash-attn-vllm-fa2": _entry(_FLASH, "vllm.vllm_flash_attn, FA2", False, build="vllm-fa2"),
     "flash-attn-standalone": _entry(_FLASH, "vllm_flash_attn", False, build="standalone"),
     "flash-attn-upstream": _entry(_FLASH, "flash_attn", False, build="upstream"),
+    "flash-attn-4": _entry(_FA4, "flash_attn.cute, paged", False),
+    "flash-attn-4-unpaged": _entry(_FA4, "the same, on K and V read back from the cache", False, paged=False),
     "flashmla": _entry("flashmla.adapter:FlashMla", "flash_mla, or the copy in vllm"),
+    "vllm-unified": _entry(f"{_VLLM}Unified", "vLLM's Triton attention, in one pass", False, split=False),
+    "vllm-unified-split": _entry(f"{_VLLM}Unified", "the same, split-KV as in the server", False, split=True),
+    "vllm-decode": _entry(f"{_VLLM}Decode", "vLLM's Triton split-KV decode, also for MLA", False),
+    "vllm-chunked": _entry(f"{_VLLM}Chunked", "vLLM's Triton chunked prefill and paged decode", False),
+    "sglang-decode": _entry(f"{_SGLANG}Decode", "SGLang's Triton split-KV decode", False),
+    "sglang-extend": _entry(f"{_SGLANG}Extend", "SGLang's Triton prefill", False, wide_dots=False),
+    "sglang-extend-16bit": _entry(f"{_SGLANG}Extend", "the same, never in fp8", False, wide_dots=True),
     "routed": _entry("routed:Routed", "a server's choice among the others, step by step", False),
 }

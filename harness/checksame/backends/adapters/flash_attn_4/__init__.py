@@ -1,0 +1,1 @@
+"""FlashAttention-4: `call.py` calls it, and `adapter.py` makes that a backend."""
