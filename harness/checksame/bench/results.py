@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from checksame.models import Layer
 
 Status = Literal["pass", "fail", "unsupported", "unavailable"]
 
@@ -43,6 +46,7 @@ class Job:
     repeats: int = 30
     timeout: float = 600.0  # seconds for one backend on one shape, compiling aside
     defaults: tuple[str, ...] = ()  # none: ours and the peers
+    layers: tuple["Layer", ...] = ()  # of a model, whose own shapes then replace the grid
 
 
 @dataclass(frozen=True)

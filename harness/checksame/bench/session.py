@@ -16,6 +16,7 @@ from checksame.bench.results import Benchmark, Decode, Job, Message, Starting, T
 from checksame.bench.sample import Sample
 from checksame.bench.stopwatch import Stopwatch
 from checksame.errors import ChecksameError
+from checksame.models.suites import chosen, timed_cases
 from checksame.problem import Batch, Case, Tokens
 from checksame.problem.named import select
 from checksame.problem.size import reduced, require_room
@@ -38,7 +39,7 @@ class _Wrong(Exception):
 def measure_all(job: Job, done: Collection[tuple[str, str]] = ()) -> Iterator[Message]:
     """`done` holds the (shape, backend) pairs to leave out."""
     device = choose_device(job.device)
-    cases = _cases(job.shapes, device)
+    cases = _model_cases(job, device) if job.layers else _cases(job.shapes, device)
     if device.type == "cpu" and job.device is None:
         raise ChecksameError("there is no GPU to time; --device cpu times by the wall clock")
     for case in cases:
@@ -49,6 +50,11 @@ def measure_all(job: Job, done: Collection[tuple[str, str]] = ()) -> Iterator[Me
     for case in cases:
         left = [backend for backend in roster.backends if (case.name, backend.name) not in done]
         yield from _measure_shape(case, left, renew, stopwatch)
+
+
+def _model_cases(job: Job, device: torch.device) -> list[Case]:
+    cases = chosen([case for layer in job.layers for case in timed_cases(layer)], list(map(str, job.shapes)))
+    return [replace(reduced(c), name=f"{c.name} (reduced)") for c in cases] if device.type == "cpu" else cases
 
 
 def _cases(words: Sequence[str | Decode], device: torch.device) -> list[Case]:

@@ -18,6 +18,7 @@ class Layer:
     name: str
     # Keywords of `Case`: the geometry, the scale and the features. A tuple has an entry for each query head.
     settings: Mapping[str, Any] = field(hash=False)
+    prefill_only: bool = False  # engines decode this layer in another form
 
     @classmethod
     def paged(cls, name: str, q_heads: int, kv_heads: int, dim: int, v_dim: int = 0, **more: Any) -> "Layer":
@@ -34,6 +35,16 @@ class Layer:
         return {key: self.settings[key] for key in _GEOMETRY}
 
     @property
+    def is_mla(self) -> bool:
+        return self.settings["kind"] == "mla"
+
+    @property
+    def reach(self) -> int:
+        """The number of keys up to which the layer's mask hides no earlier key; 0 if it never does."""
+        get = self.settings.get
+        return max(get("window_left", -1) + 1, get("chunk_size", 0), get("top_k", 0))
+
+    @property
     def tp_sizes(self) -> tuple[int, ...]:
         """The usual numbers of ranks that can share this layer."""
         return tuple(filter(self._divides, _USUAL_TP))
@@ -47,8 +58,8 @@ class Layer:
         q_heads, kv_heads = self.settings["q_heads"], self.settings["kv_heads"]
         if not self._divides(tp):
             possible = ", ".join(str(n) for n in range(1, q_heads + 1) if self._divides(n))
-            heads = f"{q_heads} query heads and {kv_heads} KV heads"
-            raise ChecksameError(f"{tp} ranks cannot share the {heads} of {self.name}; these can: {possible}")
+            heads = f"{q_heads} query heads and {kv_heads} KV heads ({self.name})"
+            raise ChecksameError(f"{tp} ranks cannot share {heads}; these numbers can: {possible}")
         own = q_heads // tp
         settings = {key: x[:own] if isinstance(x, tuple) else x for key, x in self.settings.items()}
         return replace(self, settings={**settings, "q_heads": own, "kv_heads": max(1, kv_heads // tp)})

@@ -1,5 +1,6 @@
 """The attention layers of well-known models, before tensor parallelism. Models of one shape share a row."""
 
+from checksame.attention.scores.alibi import standard_slopes
 from checksame.models.layer import Layer
 
 _paged, _mla = Layer.paged, Layer.mla
@@ -13,6 +14,7 @@ WELL_KNOWN: tuple[Layer, ...] = (
     _paged("llama-3.2-1b", 32, 8, 64),
     _paged("llama-3.2-3b", 24, 8, 128),
     _paged("llama-4, global", 40, 8, 128),
+    _paged("llama-4, chunked", 40, 8, 128, chunk_size=8192),
     _paged("mistral-7b-v0.1", 32, 8, 128, window_left=4095),
     _paged("mixtral-8x22b", 48, 8, 128),
     _paged("qwen2.5-0.5b", 14, 2, 64),
@@ -36,10 +38,11 @@ WELL_KNOWN: tuple[Layer, ...] = (
     _paged("glm-4-9b", 32, 2, 128),
     _paged("glm-4.5", 96, 8, 128),
     _paged("mimo-v2-flash, global", 64, 4, 192, 128),
-    _paged("mimo-v2-flash, window", 64, 8, 192, 128, sinks=True, window_left=127),
+    _paged("mimo-v2-flash, window", 64, 8, 192, 128, sinks=True, window_left=128),
     _paged("starcoder", 48, 1, 128),
     _paged("falcon-7b", 71, 1, 64),
     _paged("falcon-180b", 232, 8, 64),
+    _paged("bloom-7b1", 32, 32, 128, alibi=standard_slopes(32)),
     _paged("deepseek-v3, unabsorbed", 128, 128, 192, 128, sm_scale=_DEEPSEEK_SCALE),
     _mla("deepseek-v3", 128, sm_scale=_DEEPSEEK_SCALE),
     _mla("glm-4.7-flash", 20, sm_scale=256**-0.5),

@@ -21,6 +21,7 @@ class Selected:
     case: Case
     source: str  # the argument of `checksame check` that runs it again
     reduced: bool = False
+    flags: tuple[str, ...] = ()  # that `source` needs beside it
 
     @property
     def key(self) -> str:

@@ -11,6 +11,7 @@ from checksame.bench.results import Benchmark, Job, Starting
 from checksame.bench.study import FULL, NAME, SMALL, TILES, Study
 from checksame.bench.supervisor import run_benchmark
 from checksame.cli.exits import errors_reported, exit_with, termination_as_interrupt
+from checksame.cli.model_options import Model, Tp, layers_of
 from checksame.cli.options import (
     REPORTS,
     RUNNING,
@@ -63,6 +64,8 @@ def bench(
     saved: Annotated[
         Path | None, option("FILE", "Time nothing: show and draw this saved JSON report.", REPORTS, "--from")
     ] = None,
+    model: Model = None,
+    tp: Tp = 1,
 ) -> None:
     """Check each backend's output, then time it against the device's floor and its fastest peer."""
     if saved and json:  # outside the block below, whose error report could overwrite the saved one
@@ -70,7 +73,9 @@ def bench(
     with errors_reported(json, {"shapes": [], "summaries": []}):
         if plot:
             check_plottable(plot)
-        job = Job(tuple(shapes or ()), tuple(backends or ()), device, repeats, timeout)
+        job = Job(
+            tuple(shapes or ()), tuple(backends or ()), device, repeats, timeout, layers=layers_of(model, tp)
+        )
         benchmark, study = _read(saved, job) if saved else _measure(job)
         print(study_text(benchmark, study) if study else bench_text(benchmark))
         if json:
@@ -87,8 +92,8 @@ def bench(
 
 
 def _read(path: Path, job: Job) -> tuple[Benchmark, Study | None]:
-    if job.backends or set(job.shapes) - {NAME}:
-        raise ChecksameError("--from shows a whole report, so it takes no shapes and no --backend")
+    if job.backends or job.layers or set(job.shapes) - {NAME}:
+        raise ChecksameError("--from shows a whole report, so it takes no shapes, --model or --backend")
     benchmark, study = read_saved(path)
     if job.shapes and not study:
         raise ChecksameError(f"{path} is no report of {NAME}")
@@ -98,7 +103,7 @@ def _read(path: Path, job: Job) -> tuple[Benchmark, Study | None]:
 def _measure(job: Job) -> tuple[Benchmark, Study | None]:
     study = None
     if NAME in job.shapes:
-        if len(set(job.shapes)) > 1:
+        if len(set(job.shapes)) > 1 or job.layers:
             raise ChecksameError(f"{NAME} is a study with shapes of its own: run it alone")
         study = SMALL if (job.device or "").lower().startswith("cpu") else FULL
         job = replace(job, shapes=study.shapes(), defaults=tuple(TILES))

@@ -8,6 +8,7 @@ import typer
 
 from checksame.cli.defaults import with_settings
 from checksame.cli.exits import errors_reported, termination_as_interrupt
+from checksame.cli.model_options import Model, Tp, layers_of
 from checksame.cli.options import (
     JUDGING,
     TIMEOUT,
@@ -33,7 +34,10 @@ from checksame.report.html import page_on_error
 from checksame.report.junit import check_entries
 
 if TYPE_CHECKING:
+    import torch
+
     from checksame.goldens.witness import Goldens
+    from checksame.problem.named import Selected
 
 
 def check(
@@ -58,6 +62,8 @@ def check(
     junit_path: Junit = None,
     html: Html = None,
     against: Against = None,
+    model: Model = None,
+    tp: Tp = 1,
 ) -> None:
     """Check backends against the float64 reference on named cases or case files."""
     with (
@@ -68,19 +74,20 @@ def check(
         warm_up(in_process or list_only)
         from checksame.backends.registry import choose_device
         from checksame.problem.describe import describe
-        from checksame.problem.named import select
         from checksame.report.check.recorded import Recorded
         from checksame.report.check.results import CheckReport
         from checksame.report.check.text import check_lines
         from checksame.report.findings import aligned
         from checksame.report.progress import progress_line
 
-        chosen = select(cases or [], choose_device(device), full or list_only)
+        chosen = _choose(cases or [], choose_device(device), full or list_only, model, tp)
         if list_only:
             print("\n".join(aligned([[selected.case.name, describe(selected.case)] for selected in chosen])))
             return
         on_cpu = choose_device(device).type == "cpu"
-        goldens = _goldens(golden, bool(golden) or (on_cpu and not backend) if recorded is None else recorded)
+        goldens = _goldens(
+            golden, bool(golden) or (on_cpu and not (backend or model)) if recorded is None else recorded
+        )
         if goldens and (golden or recorded):
             goldens.require_any(chosen)
         also = [] if backend else list(dict.fromkeys(name for each in chosen for name in each.case.also_on))
@@ -114,6 +121,19 @@ def check(
         finish(
             report.verdict, check_lines(report, verbose), report.json(), json_path, html, found, junit, whole
         )
+
+
+def _choose(
+    words: list[str], device: "torch.device", full: bool, model: str | None, tp: int
+) -> "list[Selected]":
+    from checksame.models.suites import checked_cases, chosen
+    from checksame.problem.named import Selected, select
+
+    if not (layers := layers_of(model, tp)):
+        return select(words, device, full)
+    cases = [case for layer in layers for case in checked_cases(layer, full or device.type != "cpu")]
+    flags = ("--model", str(model), "--tp", str(tp))
+    return [Selected(case, case.name, flags=flags) for case in chosen(cases, words)]
 
 
 def _goldens(folder: Path | None, wanted: bool) -> "Goldens | None":

@@ -134,7 +134,7 @@ class _CheckText:
             witnesses = [result.backend for result in ran.with_outcome("pass")]
             for finding in (result.finding for result in ran.results.values()):
                 if finding and (self._verbose or not finding.known):
-                    command = again(selected.source, finding, self._runner)
+                    command = again(selected.source, finding, self._runner, *selected.flags)
                     sections.append(finding_lines(finding, witnesses, command, self._names))
         others = [*self._report.refusals, *(recorded.findings if recorded else [])]
         return sections + [finding_lines(finding, names=self._names) for finding in others]
