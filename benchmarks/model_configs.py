@@ -29,7 +29,7 @@ from checksame.models.reading import FEATURE_KEYS, layers_in
 
 # These call no attention function, or do not run on the meta device.
 READ_NOT_RUN = """bloom chameleon cohere_compass_text dbrx glm4v_moe_text glm4v_text gpt_neo gpt_neox_japanese
-    hunyuan_vl_text jetmoe megatron-bert mpt mvp openai-gpt qwen4_exp_text rembert roformer trocr xglm"""
+    hunyuan_vl_text jetmoe megatron-bert mpt mvp openai-gpt qwen4_exp_text rembert roformer trocr xglm xmod"""
 # What a default config lacks to run, or to have attention at all.
 COMPLETIONS: dict[str, dict[str, Any]] = {
     **{name: {"head_dim": 128} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
@@ -39,7 +39,6 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "nemotron": {"num_key_value_heads": 8},
-    "xmod": {"default_language": "en_XX"},
 }
 SCALE_IN_QUERY = ("opt", "whisper")  # they multiply q by the usual scale, and pass 1
 KEYS = (

@@ -56,6 +56,7 @@ def project(tmp_path_factory):
     (folder / "mine.py").write_text(kernel + mla)
     for name in ("mine.toml", "my.toml"):
         (folder / name).write_text(blocks(ROOT / "docs/cases.md", "toml")[0])
+    (folder / "config.json").write_text(blocks(ROOT / "docs/models.md", "json")[0])
     return folder
 
 

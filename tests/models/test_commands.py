@@ -22,7 +22,9 @@ def ignores_the_window(batch):
     for q, keys, values in zip(batch.q.float().split(batch.case.qo_lens), k, v, strict=True):
         scores = (q.transpose(0, 1) @ keys.permute(1, 2, 0)) * batch.sm_scale
         later = scores.new_ones(scores.shape[1:]).triu(len(keys) - len(q) + 1).bool()
-        rows.append((scores.masked_fill(later, -math.inf).softmax(-1) @ values.transpose(0, 1)).transpose(0, 1))
+        rows.append(
+            (scores.masked_fill(later, -math.inf).softmax(-1) @ values.transpose(0, 1)).transpose(0, 1)
+        )
     return torch.cat(rows).to(batch.dtype)
 
 

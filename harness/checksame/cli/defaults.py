@@ -50,4 +50,6 @@ def _given(context: typer.Context, arguments: dict[str, Any]) -> set[str]:
     sources = {name: context.get_parameter_source(name) for name in arguments}
     given = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
     given -= {name for name in given if arguments[name] is None or arguments[name] == []}
+    if "model" in given:  # it brings its own cases
+        given.add("cases")
     return given | _LENGTH if given & _LENGTH else given

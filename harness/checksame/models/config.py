@@ -135,8 +135,8 @@ def _family(keys: Mapping[str, Any], lenient: bool) -> str:
         return named
     if (kind or classes) and not lenient:
         raise ChecksameError(
-            f"the model type {kind or classes[0]!r} is unknown, and a model's code can have sinks, ALiBi or a "
-            "scale that its config does not show. If the keys say all, delete model_type and architectures "
-            "from a copy"
+            f"the model type {kind or classes[0]!r} is unknown, and a model's code can have sinks, ALiBi "
+            "or a scale that its config does not show. If the keys say all, delete model_type and "
+            "architectures from a copy"
         )
     return ""

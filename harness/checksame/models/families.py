@@ -29,7 +29,8 @@ ENCODERS = {
 # Models that bring their own code, and whose attention is that of another type.
 SAME_AS = {
     **_each("internlm2 minicpm deepseek xverse orion", "llama"),
-    **_each("kimi_k2", "deepseek_v3"),
+    "kimi_k2": "deepseek_v3",
+    "mimo": "qwen2",
 }
 
 REFUSED = {

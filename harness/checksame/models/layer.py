@@ -21,7 +21,9 @@ class Layer:
     prefill_only: bool = False  # engines decode this layer in another form
 
     @classmethod
-    def paged(cls, name: str, q_heads: int, kv_heads: int, dim: int, v_dim: int = 0, **more: Any) -> "Layer":
+    def paged(
+        cls, name: str, q_heads: int, kv_heads: int, dim: int, v_dim: int = 0, /, **more: Any
+    ) -> "Layer":
         geometry = ("paged", q_heads, kv_heads, dim, v_dim or dim)
         return cls(name, {**dict(zip(_GEOMETRY, geometry, strict=True)), **more})
 

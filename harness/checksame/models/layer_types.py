@@ -52,7 +52,7 @@ def attention_layers(config: Config) -> Iterator[tuple[str, Config]]:
 
 
 def _layer_types(config: Config) -> tuple[str, ...]:
-    """Without a list, a rule or the model type says which kinds there are, though not always in what order."""
+    """Without a list, a rule or the model type gives the kinds, though not always their order."""
     if config.given.get("layer_types") is not None:
         return config.get("layer_types", tuple[str, ...])
     if ratios := config.get("compress_ratios", tuple[int, ...]):

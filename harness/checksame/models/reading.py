@@ -46,12 +46,12 @@ def read_model(model: str, tp: int = 1) -> tuple[Layer, ...]:
 
     `model` is a config.json, its folder, or a name on the Hugging Face Hub.
     """
-    document = read_json(path := locate(model))
+    document = read_json(locate(model))
     try:
         for layer in (layers := layers_in(document)):
             layer.case([Request(1, 1)])  # raises if no case can have these settings
     except ChecksameError as error:
-        raise ChecksameError(f"cannot tell the attention of {path}: {error}") from None
+        raise ChecksameError(f"cannot tell the attention of {model}: {error}") from None
     return tuple(layer.sharded(tp) for layer in layers)
 
 
@@ -109,11 +109,11 @@ def _calls(kind: str, config: Config) -> Iterator[Layer]:
             )
     else:
         dim = config.count("head_dim") if config.keys.get("head_dim") else _split_width(config)
-        shape = (heads, _kv_heads(config, heads), dim, config.count("v_head_dim", dim))
+        shape = heads, _kv_heads(config, heads), dim, config.count("v_head_dim", dim)
         scores = _scores(kind, config, dim)
         yield Layer.paged(kind, *shape, **mask, **scores)
         if _has_spans(kind, config):
-            clamp = {"clamp_spans": True} if kind == WINDOW else {}
+            clamp: dict[str, Any] = {"clamp_spans": True} if kind == WINDOW else {}
             yield Layer.paged(f"{kind}-spans", *shape, **mask, **scores, spans=True, **clamp)
         crossing = ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers")
         if any(map(config.keys.get, crossing)):

@@ -5,6 +5,7 @@ import os
 import secrets
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ import typer
 
 from checksame.cli.defaults import with_settings
 from checksame.cli.exits import errors_reported, termination_as_interrupt
+from checksame.cli.model_options import Model, Tp, layers_of
 from checksame.cli.options import (
     REPORTS,
     RUNNING,
@@ -91,6 +93,8 @@ def fuzz(
     junit_path: Junit = None,
     html: Html = None,
     against: Against = None,
+    model: Model = None,
+    tp: Tp = 1,
 ) -> None:
     """Draw page layouts, check backends on them, and shrink and save what fails."""
     with (
@@ -121,7 +125,7 @@ def fuzz(
 
         settings = [*(set_ or []), *(f"window_left={widths}" for widths in window or [])]
         narrowing = (dtype, head_dim, page_size, options or None, without, options_at_once, heads, settings)
-        scope = scope_from(*narrowing)
+        scope = replace(scope_from(*narrowing), layers=layers_of(model, tp))
         seconds = time or (math.inf if examples else _DEFAULT_SECONDS)
         budget = Budget(examples or math.inf, seconds, shrink_time, max_findings)
         with (

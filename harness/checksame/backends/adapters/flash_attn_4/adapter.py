@@ -40,6 +40,7 @@ class FlashAttn4:
             sinks=True,
             alibi=major != 8,
             hnd=True,
+            padded_q=True,
             pointers=not paged,
             same_bits=("rerun", "pages"),
         )

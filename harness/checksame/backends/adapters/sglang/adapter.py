@@ -55,7 +55,7 @@ class Decode(_Sglang):
 
     @staticmethod
     def declare() -> Contract:
-        return Contract(**_BOTH, declines=_unserved, prefill=False)
+        return Contract(**_BOTH, declines=_unserved, prefill=False, lse_sinks=False)
 
 
 class Extend(_Sglang):
@@ -67,6 +67,7 @@ class Extend(_Sglang):
             **_BOTH,
             declines=_unserved_by_extend,
             no_queries=True,
+            padded_q=True,
             window_right=True,
             tree=True,
             custom_mask=True,

@@ -62,7 +62,7 @@ class DecodeCall:
         self.keys, self.splits = KeyList(batch, first, end), batch.case.splits or _SPLITS
         self.splits_of_each = torch.full_like(batch.kv_lens, self.splits)
 
-    def run(self, batch: Batch, out: Tensor) -> Any:
+    def run(self, batch: Batch, out: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output, and the LSE in base e. That leaves the sinks out."""
         k, v, slots = self.keys.pools(batch)
         lse = torch.empty(batch.q.shape[:2], device=batch.device)
@@ -82,7 +82,7 @@ class DecodeCall:
             lse_out=lse,
             **score_mod(batch),
         )
-        return out if batch.sinks is not None else (out, lse)
+        return out, lse
 
 
 class ExtendCall:
