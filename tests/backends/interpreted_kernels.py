@@ -45,16 +45,16 @@ def wraps(batch, out):
 
 
 @triton.jit
-def sum_of_products(a, b, out):
+def sum_of_products(a, b, out, scale):
     index = tl.arange(0, 4)
     x, y = tl.load(a + index), tl.load(b + index)
-    tl.store(out, tl.sum(tl.where(x < y, x * y, x - y)))
+    tl.store(out, tl.sum(tl.where(x < y, x * y, x - y)) * scale)
 
 
 def bf16_arithmetic():
-    a, b, out = (torch.tensor(x).bfloat16() for x in ([1.5, -2, 3, 4], [2.0, 0.25, 1, -1], [0.0]))
-    sum_of_products[1,](a, b, out)
-    return float(out)
+    a, b = (torch.tensor(x).bfloat16() for x in ([1.5, -2, 0, 4], [2.0, 0.25, 1, -1]))
+    sum_of_products[1,](a, b, out := torch.zeros(1), 1 + 2**-10)  # a scale that bf16 would round to 1
+    return float(out) * 1024
 
 
 @triton.jit

@@ -26,4 +26,4 @@ def test_a_kernel_written_for_a_gpu_gets_the_right_verdict_when_interpreted():
     pytest.importorskip("triton")
     command = [sys.executable, "-B", "-c", PROGRAM]
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=200)
-    assert done.stdout.split() == ["pass"] * 4 + ["fail", "9.5", "4"], done.stderr
+    assert done.stdout.split() == ["pass"] * 4 + ["fail", "7687.5", "4"], done.stderr

@@ -2,7 +2,8 @@
 
 The interpreter holds bf16 and fp8 as unsigned integers. Left alone, it multiplies and sums those raw bits,
 and misrounds when it converts to them. It also ignores the annotation `stride: tl.int64`, so that a high page
-id overflows 32 bits; and it takes `a and b` of two tensors as Python does, which is `b`.
+id overflows 32 bits. It leaves a float argument a Python number, so that a 16-bit tensor times it stays in 16
+bits. And it takes `a and b` of two tensors as Python does, which is `b`.
 """
 
 import ast
@@ -54,7 +55,7 @@ def _patch(interpreter: Any) -> None:
     def elementwise(original: Callable[..., Any], builder: Any, *operands: Any) -> Any:
         result = original(builder, *map(decode, operands))
         narrow = next(filter(is_narrow, operands), None)
-        return encode(result, narrow.dtype.scalar) if narrow and result.data.dtype != bool else result
+        return result if narrow is None or result.data.dtype == bool else encode(result, narrow.dtype.scalar)
 
     def dot(original: Callable[..., Any], builder: Any, *operands: Any) -> Any:
         return original(builder, *map(decode, operands))
@@ -87,6 +88,11 @@ def _patch(interpreter: Any) -> None:
         values = (*map(widened, executor.arg_names, values), *values[len(executor.arg_names) :])
         return original(executor, *values, **{name: widened(name, value) for name, value in named.items()})
 
+    def argument(original: Callable[..., Any], value: Any) -> Any:
+        if type(value) is float:
+            return tl.tensor(Handle(np.array([value], np.float32), tl.float32), tl.float32)
+        return original(value)
+
     def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
         """As in the compiler, constants short-circuit and tensors combine element by element."""
         tensors = []
@@ -106,6 +112,7 @@ def _patch(interpreter: Any) -> None:
     _wrap(Builder, "cast_impl", convert)
     _wrap(Builder, "create_fp_to_fp", convert)
     _wrap(interpreter.ReduceOps, "sum", total)
+    _wrap(interpreter, "_implicit_cvt", argument)
     _wrap(interpreter.GridExecutor, "__call__", launch)
 
 
@@ -117,6 +124,6 @@ def _call_logical(transformer: ast.NodeTransformer, node: ast.BoolOp) -> ast.exp
     return ast.copy_location(ast.Call(ast.Name(_LOGICAL, ast.Load()), [is_and, *operands], []), node)
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, lambda *values, **named: wrapper(original, *values, **named))
