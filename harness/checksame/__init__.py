@@ -24,6 +24,7 @@ _HOMES = {
     "assert_backend": "checksame.assertions",
     "assert_mla_attention": "checksame.assertions",
     "assert_paged_attention": "checksame.assertions",
+    "assert_topk_attention": "checksame.assertions",
     "assert_same": "checksame.dumps",
     "diff": "checksame.dumps",
     "replay": "checksame.dumps.replay",

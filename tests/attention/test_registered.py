@@ -18,7 +18,7 @@ from checksame.fuzz.limits import Limits
 from checksame.goldens.inputs import input_digest
 from checksame.judge.explain import Evidence, explain_tensors
 from checksame.mutants.catalogue import mutants
-from checksame.mutants.faults.features import EveryFeature, WithMods
+from checksame.mutants.faults.features import right_kernel_for
 from checksame.mutants.model import Model
 from checksame.problem import Batch, Request, Tokens
 from checksame.problem.case_file import from_table, to_toml
@@ -39,7 +39,8 @@ def feature_of(kind, case):
 
 def cases_with(kind, count=12):
     """The example, and cases as the fuzzer draws them."""
-    contract = replace(EveryFeature.contract, head_dims=(8,), mla=False)
+    mla = "paged" not in kind.kinds
+    contract = replace(right_kernel_for(kind).contract, head_dims=(16,), mla=mla, paged=not mla)
     dice, space = random.Random(0), Space(contract, SMALL, checks=())
     drawn = (draw_case(dice.randint, space, [kind.name] if kind in OPTIONAL else ()) for _ in range(count))
     drawn = [replace(case, **kind.example) if kind.from_backend else case for case in drawn]
@@ -78,9 +79,13 @@ def test_key_ranges_enclose_what_is_visible(kind):
 
 def test_stored_values_are_stable(kind):
     cache = example_case(kind).attention.cache
-    stored = cache.encode(torch.linspace(-9, 9, 999), "v", torch.float16)
-    again = cache.encode(cache.decode(stored, "v").float(), "v", torch.float16)
-    assert torch.equal(cache.decode(again, "v"), cache.decode(stored, "v"))
+    noise = torch.randn(400, 1, example_case(kind).qk_dim, generator=torch.Generator().manual_seed(0))
+    stored = cache.encode(noise * torch.logspace(-8, 4, 400)[:, None, None], "v", torch.float16)
+    if cache.scale_group(1):
+        assert torch.equal(cache.repacked(stored), stored)
+    else:
+        again = cache.encode(cache.decode(stored, "v").float(), "v", torch.float16)
+        assert torch.equal(cache.decode(again, "v"), cache.decode(stored, "v"))
 
 
 def test_a_batchs_arguments_describe_the_same_call(kind):
@@ -101,14 +106,14 @@ def test_it_fits_other_requests_and_heads(kind):
 
 
 def test_it_shrinks_to_nothing_where_it_plays_no_part(kind):
-    class Doubles(WithMods if kind.from_backend else EveryFeature):
+    class Doubles(right_kernel_for(kind)):
         def v_scale(self, batch, work):
-            return 2 * batch.v_scale
+            return 2.0
 
     runner = Runner([Doubles], "cpu", known=[])
     (result,) = runner.run(example_case(kind), explain=False).results.values()
     shrunk = Shrinker(runner, result.finding, Doubles.contract, seconds=60).shrink().case
-    assert shrunk.features - {"paged", "causal", "nhd"} == Doubles.contract.own_features.keys()
+    assert shrunk.features - {"paged", "mla", "causal", "nhd"} == Doubles.contract.own_features.keys()
     assert (shrunk.qo_lens, shrunk.kv_lens) == ((1,), (1,))
 
 

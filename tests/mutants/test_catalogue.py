@@ -6,7 +6,7 @@ import pytest
 from checksame.errors import ChecksameError
 from checksame.mutants.catalogue import mutants
 from checksame.mutants.edited import Edit, Edited
-from checksame.mutants.faults.features import EveryFeature, WithMods
+from checksame.mutants.faults.features import EveryFeature, WithMods, WithOwnFormat
 from checksame.mutants.kinds import Kind
 from checksame.mutants.model import Model
 from checksame_kernels.runtime.build import SOURCES
@@ -24,7 +24,7 @@ def test_every_kind_has_several():
 
 def test_no_contract_hints_at_a_fault():
     for mutant in mutants():
-        assert mutant.original in (Model, Edited, EveryFeature, WithMods)
+        assert mutant.original in (Model, Edited, EveryFeature, WithMods, WithOwnFormat)
         assert not {"contract", "declare"} & set(vars(mutant.kernel))
 
 

@@ -2,6 +2,7 @@
 
 from checksame.assertions.bare import assert_mla_attention, assert_paged_attention
 from checksame.assertions.cases import assert_attention, assert_backend
+from checksame.assertions.top_k import assert_topk_attention
 from checksame.assertions.verdict import LowerPrecisionWarning, WrongAttention
 
 __all__ = [
@@ -11,4 +12,5 @@ __all__ = [
     "assert_backend",
     "assert_mla_attention",
     "assert_paged_attention",
+    "assert_topk_attention",
 ]

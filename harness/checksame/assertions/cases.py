@@ -43,15 +43,16 @@ def assert_attention(
     contract = Contract(precision=precision, lse_base=lse_base)
     case, tokens = batch.case, Tokens.generate(batch.case, batch.device)
     out, lse = results(out, lse, batch.out_shape, batch.device, contract, case.q_padding)
-    evidence = Evidence(**vars(Call.of(case, tokens, precision)), out=out, lse=lse, paging=paging_of(batch))
+    evidence = Evidence(
+        **vars(Call.of(case, tokens, contract.precision_for(case))), out=out, lse=lse, paging=paging_of(batch)
+    )
     hints = [_CHANGED.format(name) for name in _changed(batch, tokens)]
     return require_right(evidence, strict, describe(case), hints)
 
 
 def _changed(batch: Batch, tokens: Tokens) -> list[str]:
-    pairs = zip(
-        "qKV", (batch.q[: len(tokens.q)], *batch.unpaged()), (tokens.q, tokens.k, tokens.v), strict=True
-    )
+    fresh = Batch(batch.case, tokens=tokens)
+    pairs = zip("qKV", (batch.q, *batch.unpaged()), (fresh.q, *fresh.unpaged()), strict=True)
     return [name for name, now, first in pairs if not torch.equal(bits(now), bits(first))]
 
 

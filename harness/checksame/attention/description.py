@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from checksame.attention.feature import Feature, Keeps, Mistake
-from checksame.attention.format import CacheFormat, OutputFormat
+from checksame.attention.format import CacheFormat, OutputFormat, QueryFormat
+from checksame.attention.key_lists import KeyList
 from checksame.attention.mask import Mask
 from checksame.attention.places import Places, Rows, Shape
 from checksame.attention.registry import REGISTERED
@@ -42,6 +43,20 @@ class Attention:
     @cached_property
     def cache(self) -> CacheFormat:
         return next(iter(self._all(CacheFormat)), CacheFormat())
+
+    @cached_property
+    def query(self) -> QueryFormat:
+        return next(iter(self._all(QueryFormat)), QueryFormat())
+
+    @property
+    def lists(self) -> tuple[KeyList, ...]:
+        """The lists of keys that the queries gather, one set for each pool. Empty for dense attention."""
+        return tuple(own for mask in self.masks for own in mask.lists)
+
+    @property
+    def gathers(self) -> int:
+        """The most keys that a query's lists can name, or 0 for dense attention. This builds no list."""
+        return sum(mask.reach for mask in self.masks if type(mask).lists is not Mask.lists)
 
     @cached_property
     def output(self) -> OutputFormat:
@@ -127,8 +142,9 @@ class Attention:
     def arguments(self, shape: Shape, device: torch.device) -> dict[str, Any]:
         """Return what a kernel is told of the features, by the names of a Batch's attributes."""
         arguments = dict(UNUSED_ARGUMENTS)
+        built_in = replace(self, features=tuple(f for f in self.features if not f.from_backend))
         for feature in self.features:
-            arguments |= feature.given(shape, device, lambda: self.flat_mask(shape, device))
+            arguments |= feature.given(shape, device, lambda: built_in.flat_mask(shape, device))
         return arguments
 
 

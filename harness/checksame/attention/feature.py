@@ -50,6 +50,7 @@ class Draw:
     page_size: int
     empty_rows: bool  # the backend declares that it serves rows that see no key
     earlier: Mapping[str, Any] = field(default_factory=dict)  # the case keys of features drawn before
+    declares: Callable[[str], bool] = lambda flag: False  # whether the backend has one of `more_flags`
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,19 @@ class Feature:
     # Case keys under which each of its mistakes changes the output of `problem.examples.example_case`.
     example: ClassVar[Mapping[str, Any]]
     keeps: ClassVar[frozenset[Keeps]] = frozenset()
-    in_mla: ClassVar[bool] = False
+    kinds: ClassVar[tuple[str, ...]] = ("paged", "mla")  # of case that can have it
+    in_mla: ClassVar[bool] = False  # its flag covers MLA too; else a contract lists it in `mla_options`
+    mla_dims: ClassVar[tuple[int, int] | None] = None  # the only widths that it has, QK and V
+    in_serving: ClassVar[bool] = True  # the serving flow can build its calls
+    more_flags: ClassVar[tuple[str, ...]] = ()  # further flags of a contract, which only some values need
+    excludes: ClassVar[tuple[str, ...]] = ()  # features that no kernel combines it with
     needs_causal: ClassVar[bool | None] = None  # the value of `causal` that it requires, if any
     family: ClassVar[str] = ""  # a case has at most one feature of a family
     from_backend: ClassVar[bool] = False  # the contract gives its value, for every case of that backend
     # For the fuzzer: features that it often goes wrong with, and value patterns that bring out its faults.
     often_with: ClassVar[tuple[str, ...]] = ()
     telling_values: ClassVar[tuple[str, ...]] = ()
+    drawn_with: ClassVar[tuple[str, ...]] = ()  # features that it always comes with, if the backend has them
     # Its keys that kernels take at run time. The fuzzer draws them for each layout; the others may compile.
     data_keys: ClassVar[tuple[str, ...]] = ()
 
@@ -87,6 +94,17 @@ class Feature:
     @cache
     def key_types(cls) -> Mapping[str, Any]:
         return {key: hint for key, hint in get_type_hints(cls).items() if key in cls.off()}
+
+    @classmethod
+    def is_on(cls, keys: Mapping[str, Any]) -> bool:
+        """Return whether some case keys switch the feature on. By default its first key does."""
+        key, off = next(iter(cls.off().items()))
+        return keys.get(key, off) != off
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The flags that a contract needs for these values."""
+        return (self.name,)
 
     def settings(self) -> dict[str, Any]:
         """Return its case keys with their values."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from checksame.attention.feature import Feature
-from checksame.basics.tensors import narrow_to, widen
+from checksame.basics.tensors import FP8, bits, narrow_to, widen
 
 Half = Literal["k", "v"]
 
@@ -17,10 +17,30 @@ class CacheFormat(Feature):
     """How the cache stores K and V. The stored values are the exact inputs of the reference."""
 
     family = "cache format"
-    quantised: ClassVar[bool] = False  # applying V's scale costs the kernel one more rounding
+    quantised: ClassVar[bool] = False  # it holds codes of 8 bits or fewer, with scales
 
     def dtype(self, plain: torch.dtype) -> torch.dtype:
         return plain
+
+    def token_bytes(self, dim: int, plain: torch.dtype) -> int:
+        """Return the bytes that the cache stores for `dim` channels of one token and head."""
+        return dim * self.dtype(plain).itemsize
+
+    def scale_group(self, dim: int) -> int:
+        """Return how many channels share a scale that the token itself holds, or 0 if it holds none."""
+        return 0
+
+    def negated(self, stored: Tensor) -> Tensor:
+        return (bits(stored) ^ 0x80).view(FP8) if stored.dtype == FP8 else -stored
+
+    @property
+    def roundings(self) -> int:
+        """How often a kernel may round a value of V to the dtype when it applies the scales."""
+        return int(self.quantised)
+
+    def product_error(self, q: Tensor, k: Tensor, u: float) -> Tensor | None:
+        """Bound the error of each q . k (bhmgn) from dequantising K, given the unit roundoff."""
+        return None
 
     def scale(self, half: Half) -> float:
         """Return the factor from a stored value to the real one."""
@@ -35,6 +55,30 @@ class CacheFormat(Feature):
         """Return the real values in float64."""
         scale = self.scale(half)
         return widen(stored) if scale == 1 else widen(stored) * scale
+
+
+@dataclass(frozen=True)
+class QueryFormat(Feature):
+    """How a kernel is given q. The harness holds the stored values in the case's dtype, which is wider."""
+
+    family = "query format"
+
+    def dtype(self, plain: torch.dtype) -> torch.dtype:
+        return plain
+
+    @property
+    def scale(self) -> float:
+        """The factor from a stored value to the real one."""
+        return 1.0
+
+    def encode(self, values: Tensor, plain: torch.dtype) -> Tensor:
+        """Round real float32 values to what the kernel is given."""
+        stored = narrow_to(values if self.scale == 1 else values * (1 / self.scale), self.dtype(plain))
+        return stored.to(plain)
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """Return the real values in float64."""
+        return widen(stored) if self.scale == 1 else widen(stored) * self.scale
 
 
 @dataclass(frozen=True)

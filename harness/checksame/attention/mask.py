@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from checksame.attention.feature import Feature, Keeps, Mistake
+from checksame.attention.key_lists import KeyList
 from checksame.attention.places import Places, Rows
 
 MASK_KEEPS = frozenset({Keeps.ANY_BATCH, Keeps.ZERO_SCORES, Keeps.EQUAL_SCORES})
@@ -53,6 +54,11 @@ class Mask(Feature):
         The reference skips the other keys. Either end may lie outside the request.
         """
         return 0, rows.keys
+
+    @property
+    def lists(self) -> tuple[KeyList, ...]:
+        """The keys of each query, if the mask lists them. The reference then gathers those alone."""
+        return ()
 
     def mistake(self, name: str, summary: str, visible: Callable[[Places], Tensor]) -> Mistake:
         """Describe a kernel that applies `visible` in place of this mask."""

@@ -22,6 +22,7 @@ class Shape:
     seed: int = 0
     group: int = 1  # query heads for each KV head
     causal: bool = True
+    v_dim: int = 0
 
     @property
     def requests(self) -> list[tuple[int, int, int]]:

@@ -61,9 +61,10 @@ class Backend:
             raise ChecksameError(f"the contract of {name} is no Contract; use @checksame.backend(...)")
         self.version = str(getattr(kernel, "version", ""))
         self._calls = {step: getattr(kernel, step) for step in _STEPS if hasattr(kernel, step)}
-        self._calls.setdefault("run", kernel)
-        if not callable(self._calls["run"]):
-            raise ChecksameError(f"{name} is neither a function nor a class with a run method")
+        if "run" not in self._calls and callable(kernel):
+            self._calls["run"] = kernel
+        if not callable(self._calls.get("run", self._calls.get("append"))):
+            raise ChecksameError(f"{name} is neither a function nor a class with a run method, or an append")
         self._keywords = {step: accepted_keywords(call) for step, call in self._calls.items()}
         # Told when a call into the kernel begins, and with None when it ends.
         self.on_call: Callable[[str | None], None] = lambda step: None

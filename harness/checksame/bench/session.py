@@ -126,7 +126,7 @@ def _measure_shape(
 @torch.no_grad()
 def _measure(backend: Backend, batch: Batch, sample: Sample, stopwatch: Stopwatch) -> Timing:
     def judge(what: str, out: Tensor) -> float:
-        share = sample.error_share(out, backend.contract.precision)
+        share = sample.error_share(out, backend.contract.precision_for(batch.case))
         if share == math.inf:
             raise _Wrong(f"{what} holds NaN or infinity, or is partly unwritten")
         if not share <= 1:

@@ -32,7 +32,7 @@ def changed_bits(trial: Trial, own: Output, other: Output) -> str | None:
             continue
         differs = (a != b) & ~(a.isnan() & b.isnan())
         if of_empty_rows is None:
-            empty = trial.problem.truth(trial.contract.precision).empty_rows
+            empty = trial.problem.truth(trial.contract.precision_for(trial.problem.case)).empty_rows
             differs[to_device(empty[empty < len(a)], a.device)] = False
         if rows := differs.flatten(1).any(1).nonzero().flatten().tolist():
             return (

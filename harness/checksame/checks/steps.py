@@ -8,9 +8,11 @@ import torch
 from checksame.backends import Capacity, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
 from checksame.basics.tensors import bits
+from checksame.checks.append import append_packed, is_packed
 from checksame.checks.trial import Problem, Trial
 from checksame.problem import Batch, Case
 from checksame.problem.cache import Cache
+from checksame.problem.packed_pools import new_cache
 from checksame.problem.server import ServedStep, serve
 
 
@@ -40,8 +42,9 @@ class _Server:
     def step(self, call: ServedStep) -> Trial:
         problem = Problem(call.case, self._backend.device)
         if self._first is None:
-            pages, dtype = call.host.pool_pages, problem.tokens.k.dtype
-            cache, self._model = (Cache(call.case, pages, dtype, problem.device) for _ in range(2))
+            cache, self._model = (
+                new_cache(call.case, call.host.pool_pages, problem.device) for _ in range(2)
+            )
         else:
             cache = self._first.cache
         batch = Batch(call.case, tokens=problem.tokens, host=call.host, cache=cache)
@@ -60,7 +63,10 @@ class _Server:
         try:
             if new.min() < 0:
                 raise Unsupported("a request has more queries than keys")
-            self._backend.append(batch)
+            if not is_packed(batch):
+                self._backend.append(batch)
+            elif fault := append_packed(batch, self._backend):
+                raise WrongCache(fault)
         except Unsupported as error:
             self._skipped["append"] = str(error)
             batch.store(new[new >= 0])

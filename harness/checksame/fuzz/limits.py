@@ -92,6 +92,12 @@ class Scope:
         changes: dict[str, Any] = dict.fromkeys(self.without, False)
         if self.options is not None:
             changes |= {name: False for name in OPTION_NAMES if name not in self.options}
+        for names in contract.required:  # without any of these it would serve nothing
+            if all(name in changes for name in names):
+                changes = {
+                    name: off for name, off in changes.items() if name not in names or name in self.without
+                }
+        changes["mla_options"] = [name for name in contract.mla_options if name not in changes]
         if self.dtypes:
             wanted = Contract(dtypes=self.dtypes).dtypes
             changes["dtypes"] = [dtype for dtype in contract.dtypes if dtype in wanted]

@@ -29,6 +29,8 @@ def input_digest(case: Case, tokens: Tokens) -> str:
     later = settings.keys() - {"sinks", "fp8_cache"}  # those two show in the tensors
     words += [repr(feature) for feature in case.attention.features if later & feature.off().keys()]
     digest = hashlib.sha256(" ".join(words).encode())
+    for listed in case.attention.lists:
+        digest.update(listed.valid.astype("<i4").tobytes())
     for tensor in (tokens.q, tokens.k, tokens.v, tokens.sinks):
         if tensor is not None:
             digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())

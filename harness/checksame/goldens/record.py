@@ -63,7 +63,7 @@ def record(runner: Runner, selected: Selected) -> tuple[CaseResult, list[Recordi
                     device=runner.device_name,
                     precision="low"
                     if ran.results[backend.name].lower_precision
-                    else backend.contract.precision,
+                    else backend.contract.precision_for(selected.case),
                     lse_base=backend.contract.lse_base,
                     rows=torch.from_numpy(sample.rows),
                     out=torch.from_numpy(out).view(dtype),

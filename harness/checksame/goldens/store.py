@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -92,7 +92,7 @@ def _recording(path: Path, facts: dict[str, Any], key: str, tensors: dict[str, T
     shapes_agree = out.ndim == 2 and out.shape[:1] == rows.shape and (lse is None or lse.shape == rows.shape)
     if not (shapes_agree and len(rows) and rows.dtype == torch.int64 and rows.min() >= 0):
         raise ValueError(f"the tensors of {key} do not belong together")
-    if facts["precision"] not in ("fp32", "low", "low-sums") or facts["lse_base"] not in ("e", "2"):
+    if facts["precision"] not in get_args(Precision) or facts["lse_base"] not in ("e", "2"):
         raise ValueError(f"{key} has an unknown precision or LSE base")
     return Recording(**facts, rows=rows, out=out, lse=lse, file=path)
 

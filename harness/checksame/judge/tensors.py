@@ -56,7 +56,12 @@ def judge_tensors(
     With `strict`, lower precision is wrong. `paging` builds `evidence.paging` only when it is needed.
     """
     declared = evidence.rounding.precision
-    judge = Judge(truth, evidence.qo_lens, Contract(precision=declared, empty_out=None, empty_lse=None))
+    judge = Judge(
+        truth,
+        evidence.qo_lens,
+        Contract(precision=declared, empty_out=None, empty_lse=None),
+        evidence.rounding.quantised,
+    )
 
     def suspect(precision: Precision) -> Suspect:
         paged = replace(evidence.at_precision(precision), paging=paging() if paging else evidence.paging)

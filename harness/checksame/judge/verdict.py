@@ -13,6 +13,7 @@ from checksame.problem import Case
 from checksame.reference import Precision, Truth
 
 LSE_PER_NAT = {"e": 1.0, "2": math.log2(math.e)}  # an LSE in base e, times this, is in that base
+DECLARE_FP8 = 'products in fp8 could cause an error of this size; declare precision="fp8" if they are meant'
 _GROSS_ERROR, _VAST_BOUND = 0.25, 16.0  # in units of a row's largest exact output
 
 
@@ -51,6 +52,7 @@ class Judge:
     truth: Callable[[Precision], Truth]  # called repeatedly, so it should cache
     qo_lens: Sequence[int]  # to name rows by their request
     declared: Contract  # for the precision, the LSE's base, and what rows without keys hold
+    quantised: bool = False  # the cache is, so that a kernel may multiply in fp8
 
     def compare_output(self, out: Tensor, precision: Precision) -> Comparison:
         truth = self.truth(precision)
@@ -76,7 +78,7 @@ class Judge:
 
         Rounding a score of -12000 to 16 bits moves it by several units, and its weight by any factor.
         """
-        precision = "low" if measure.lower_precision else self.declared.precision
+        precision: Precision = "low" if measure.lower_precision else self.declared.precision
         size = self.truth(precision).out.abs().amax(-1, keepdim=True)
         if not (self.truth(precision).out_bound > _GROSS_ERROR * size).any():
             return None
@@ -91,7 +93,7 @@ class Judge:
             return None
         place = tuple(torch.unravel_index((errors * where).argmax(), errors.shape))
         got, want, bound = (float(x[place]) for x in (used.got, used.want, used.bound))
-        width = 32 if precision == "fp32" else 16
+        width = {"fp32": 32, "fp8": 8}.get(precision, 16)
         return (
             f"the output cannot be verified: query {int(place[0])}, head {int(place[1])} has {got:.6g}, "
             f"expected {want:.6g}\nat scores this large, rounding them to {width} bits "
@@ -118,6 +120,9 @@ class Judge:
             wider, _ = compare("low").largest()
             if wider <= 1:
                 return replace(measure, share=wider, lower_precision=True)
+        undeclared = self.quantised and self.declared.precision != "fp8" and math.isfinite(share)
+        if undeclared and compare("fp8").largest()[0] <= 1:
+            return replace(measure, fault=f"{measure.fault}\n{DECLARE_FP8}")
         return measure
 
 

@@ -29,10 +29,14 @@ class Kind(Enum):
 class Mutant:
     kind: Kind
     kernel: type
+    given_name: str = ""  # by default it follows from the class's
 
     @property
     def name(self) -> str:
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[a-z])(?=[0-9])", "-", self.kernel.__name__).lower()
+        return (
+            self.given_name
+            or re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[a-z])(?=[0-9])", "-", self.kernel.__name__).lower()
+        )
 
     @property
     def fault(self) -> str:
@@ -52,9 +56,9 @@ class Mutant:
 REGISTERED: list[Mutant] = []
 
 
-def mutant(kind: Kind) -> Callable[[_Class], _Class]:
+def mutant(kind: Kind, name: str = "") -> Callable[[_Class], _Class]:
     def register(kernel: _Class) -> _Class:
-        REGISTERED.append(Mutant(kind, kernel))
+        REGISTERED.append(Mutant(kind, kernel, name))
         return kernel
 
     return register

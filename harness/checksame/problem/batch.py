@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from checksame.basics.tensors import DTYPES, bits, offsets, to_device, upload
-from checksame.problem.cache import Cache, allocate, fill_unused
-from checksame.problem.case import MLA_LATENT_DIM, Case
+from checksame.problem.cache import Cache, allocate, cache_dtype, fill_unused
+from checksame.problem.case import Case
+from checksame.problem.listed import named_keys, second_pool_of, slots_of
+from checksame.problem.packed_pools import new_cache
 from checksame.problem.placement import Placement, freed_keys, place
 from checksame.problem.values import Tokens
 
@@ -46,7 +48,8 @@ class Batch:
         self.case, self.device = case.private_copy(), tokens.q.device
         self.q_heads, self.kv_heads = case.q_heads, case.kv_heads
         self.qk_dim, self.v_dim = case.qk_dim, case.v_dim
-        self.dtype, self.kv_dtype = DTYPES[case.dtype], tokens.k.dtype
+        self.dtype, self.kv_dtype = DTYPES[case.dtype], cache_dtype(case)
+        self.q_dtype = case.attention.query.dtype(self.dtype)
         self.out_dtype = case.attention.output.dtype(self.dtype)
         self.page_size, self.layout, self.layer = case.page_size, case.layout, case.layer
         self.sm_scale = case.scale
@@ -65,7 +68,8 @@ class Batch:
         self._page, self._slot = moved[9:]
         self._table = moved[0].as_strided((moved[9].storage_offset(),), (1,))  # all of the above, end to end
 
-        self.cache = cache or Cache(case, host.pool_pages, self.kv_dtype, self.device)
+        self.cache = cache or new_cache(case, host.pool_pages, self.device)
+        self._lay_out_lists()
         if cache is None:
             self._store_live(appended)
         self._allocations = [run.clone() for run in self._runs_of_pages()] if case.pointers else []
@@ -73,10 +77,42 @@ class Batch:
         self._lay_out_queries(tokens.q)
 
     def _store_live(self, appended: bool = True) -> None:
-        """Write the keys to the cache, except those on freed pages and, unless `appended`, the new ones."""
+        """Write the keys to the cache, except the freed, the unlisted and, unless `appended`, the new."""
         new = np.empty(0, np.int64) if appended else self.host.new_keys()
-        absent = np.concatenate([freed_keys(self.case), new])
+        absent = np.concatenate([freed_keys(self.case), new, np.flatnonzero(~self._stored_in(0))])
         self.store(np.setdiff1d(np.arange(self.case.total_keys), absent) if len(absent) else None)
+
+    def _stored_in(self, pool: int) -> np.ndarray:
+        """Return booleans [keys]: whether the pool holds the key. With lists, only those that they name."""
+        lists = () if self.case.keep_unlisted else self.case.attention.lists
+        return named_keys(lists[pool].entries, self.host) if lists else np.ones(self.case.total_keys, bool)
+
+    def _lay_out_lists(self) -> None:
+        """Turn top-k lists into slots, and fill the second pool if there is one."""
+        self.topk_slots = self.extra_topk_slots = self.extra_cache = None
+        self._extra: tuple[Cache, Placement] | None = None
+        for own in self.case.attention.lists:
+            case, host = second_pool_of(self.case) if own.prefix else (self.case, self.host)
+            setattr(
+                self, name := f"{own.prefix}topk_slots", slots_of(own, host, case.page_size).to(self.device)
+            )
+            self._feature_tensors.append(name)
+            if own.prefix:
+                self._extra = (new_cache(case, host.pool_pages, self.device), host)
+                self.extra_cache = self._extra[0].pools[0][:, self.layer, :, None]
+                self._feature_tensors.append("extra_cache")
+                self._store_extra()
+
+    def _in_extra(self, chosen: np.ndarray) -> list[Tensor]:
+        """Return the chosen keys' indices, and their pages and slots in the second pool."""
+        assert self._extra
+        keys, host = np.flatnonzero(chosen), self._extra[1]
+        return upload([keys, host.key_page[keys], host.key_slot[keys]], np.int64, self.device)
+
+    def _store_extra(self) -> None:
+        if self._extra:
+            keys, page, slot = self._in_extra(self._stored_in(1))
+            self._extra[0].write(page, slot, bits(self._tokens.k)[keys], bits(self._tokens.v)[keys])
 
     def _runs_of_pages(self) -> tuple[Tensor, ...]:
         """Divide the pool into pointer pages' allocations: one page each, unless there are very many."""
@@ -104,7 +140,8 @@ class Batch:
         names = ("K", "V") if self.case.kind == "paged" else ("ckv", "k_pe")
         pools = [memory[self.case.first_page :] for memory in self.cache_memory()]
         found = {f"the {name} cache": pool for name, pool in zip(names, pools, strict=False)}
-        found = found if len(pools) == 2 else {"the cache": pools[0]}
+        found = found if len(pools) > 1 else {"the cache": pools[0]}
+        found |= {f"the cache's scales ({place - 1})": pools[place] for place in range(2, len(pools))}
         found |= {"q": self.q} if self.case.kind == "paged" else {"q_nope": self.q_nope, "q_pe": self.q_pe}
         found["the page table"] = self._table
         # Reading k_new or v_new for the first time fills that memory, so it then counts as another input.
@@ -126,11 +163,11 @@ class Batch:
         elif self.case.q_layout == "fused" and not mla:
             fused = self._unused(rows, heads * dim + self.kv_heads * (dim + self.v_dim))
             self.q = fused[:, : heads * dim].view(rows, heads, dim)
-            self._beside_q = fused[: len(q), heads * dim :]
+            self._beside_q = fused[: len(q), heads * dim :] if self.q_dtype == self.dtype else None
         else:
             self.q = self._rows(rows, heads, dim)
         if mla:
-            self.q_nope, self.q_pe = self.q[..., :MLA_LATENT_DIM], self.q[..., MLA_LATENT_DIM:]
+            self.q_nope, self.q_pe = self.q[..., : self.v_dim], self.q[..., self.v_dim :]
             if self.case.q_layout == "contiguous":
                 self.q_nope, self.q_pe = (self._rows(*x.shape) for x in (self.q_nope, self.q_pe))
         self.set_queries(q)
@@ -139,10 +176,10 @@ class Batch:
         """Allocate contiguous rows for queries. Only padding rows need filling beforehand."""
         if self.case.q_padding:
             return self._unused(*shape)
-        return allocate(self.case, shape, self.dtype, self.device)
+        return allocate(self.case, shape, self.q_dtype, self.device)
 
     def _unused(self, *shape: int) -> Tensor:
-        tensor = allocate(self.case, shape, self.dtype, self.device)
+        tensor = allocate(self.case, shape, self.q_dtype, self.device)
         fill_unused(tensor.view(-1), self.case.unused)
         return tensor
 
@@ -150,14 +187,15 @@ class Batch:
         """Refills the query buffers in place."""
         self.q[: len(q)].copy_(q)
         if self.case.kind == "mla" and self.case.q_layout == "contiguous":
-            self.q_nope[: len(q)].copy_(q[..., :MLA_LATENT_DIM])
-            self.q_pe[: len(q)].copy_(q[..., MLA_LATENT_DIM:])
+            self.q_nope[: len(q)].copy_(q[..., : self.v_dim])
+            self.q_pe[: len(q)].copy_(q[..., self.v_dim :])
 
     def refill(self, tokens: Tokens) -> None:
         """Put other queries, keys and values into the same memory."""
         self._tokens = copy.deepcopy(tokens)
         self.set_queries(tokens.q)
         self._store_live()
+        self._store_extra()
         for allocation, run in zip(self._allocations, self._runs_of_pages(), strict=False):
             allocation.copy_(run)
         if "_new" in vars(self):
@@ -173,6 +211,7 @@ class Batch:
         """[pages, page_size, kv_heads, dim], or [pages, kv_heads, page_size, dim] in HND.
 
         In MLA, ckv and k_pe side by side as one head: a copy if they have a pool each.
+        In a packed format, the codes; in MLA, the tokens' bytes [pages, page_size, 1, bytes].
         """
         if self.case.kind == "paged":
             return self._current().halves()[0]
@@ -183,6 +222,24 @@ class Batch:
     @property
     def v_cache(self) -> Tensor:
         return self._current().halves()[1] if self.case.kind == "paged" else self.ckv[:, :, None]
+
+    @property
+    def k_scales(self) -> Tensor | None:
+        """A packed K's scales, laid out like `k_cache`: [..., groups], or without that axis if it is 1."""
+        return next((part.squeeze(-1) for part in self.k_parts[1:]), None)
+
+    @property
+    def v_scales(self) -> Tensor | None:
+        return next((part.squeeze(-1) for part in self.v_parts[1:]), None)
+
+    @property
+    def k_parts(self) -> list[Tensor]:
+        """`k_cache`, and each further tensor that the format's `pack` gives."""
+        return [self.k_cache, *self.cache.further_parts()[0]]
+
+    @property
+    def v_parts(self) -> list[Tensor]:
+        return [self.v_cache, *self.cache.further_parts()[1]] if self.case.kind == "paged" else []
 
     @property
     def kv_cache(self) -> Tensor | tuple[Tensor, Tensor]:
@@ -221,18 +278,26 @@ class Batch:
         return to_device(addresses[self.host.kv_indices], self.device)
 
     def unpaged(self) -> tuple[Tensor, Tensor]:
-        """K and V read back from the cache, [keys, kv_heads, dim]. `cu_seqlens_k` divides them."""
-        halves = self._current().halves_by_slot()
-        first, second = (bits(half)[self._page, self._slot].view(self.kv_dtype) for half in halves)
-        if self.case.kind == "mla":
-            return torch.cat([first, second], dim=-1)[:, None], first[:, None]
-        return first.contiguous(), second.contiguous()
+        """K and V read back from the cache, [keys, kv_heads, dim]. `cu_seqlens_k` divides them.
+
+        A packed cache is unpacked to float32. A key that a second list names is read from the second pool.
+        """
+        k, v = (half.contiguous() for half in self.read_back())
+        if self._extra:
+            keys, page, slot = self._in_extra(named_keys(self.case.attention.lists[1].valid, self.host))
+            for whole, part in zip((k, v), self._extra[0].read(page, slot), strict=True):
+                bits(whole)[keys] = bits(part)
+        return k, v
+
+    def read_back(self) -> tuple[Tensor, Tensor]:
+        """Return what the first pool holds at the slots of all keys."""
+        return self._current().read(self._page, self._slot)
 
     def _new_tokens(self) -> tuple[Tensor, Tensor]:
         if self.host.positions.min() < 0:
             raise ValueError("a request with more queries than keys has nothing to append")
         index = to_device(self.host.new_keys(), self.device)
-        k, v = (bits(x)[index].view(self.kv_dtype) for x in (self._tokens.k, self._tokens.v))
+        k, v = (bits(x)[index].view(x.dtype) for x in (self._tokens.k, self._tokens.v))
         cache = self.case.attention.cache
         return cache.decode(k, "k").float().to(self.dtype), cache.decode(v, "v").float().to(self.dtype)
 
@@ -261,4 +326,4 @@ class Batch:
     @property
     def k_pe_new(self) -> Tensor:
         """[queries, 64]"""
-        return self.k_new[:, 0, MLA_LATENT_DIM:].contiguous()
+        return self.k_new[:, 0, self.v_dim :].contiguous()

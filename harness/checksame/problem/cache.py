@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.attention.formats.packed import PackedCache
 from checksame.basics.hashing import hash_places, normals
 from checksame.basics.tensors import DTYPES, FP8, FP8_MAX, bits, narrow_to
-from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, Case, Unused
+from checksame.problem.case import Case, Unused
 
 _PERIOD = 65521  # of the noise: a prime, so that it lines up with no page
 FILLED_BELOW = 2**21  # elements
@@ -48,23 +49,33 @@ def allocate(case: Case, shape: Sequence[int], dtype: torch.dtype, device: torch
 
 
 def cache_dtype(case: Case) -> torch.dtype:
-    return case.attention.cache.dtype(DTYPES[case.dtype])
+    """Return the dtype of the first pool."""
+    form = case.attention.cache
+    if isinstance(form, PackedCache):
+        return torch.uint8 if case.kind == "mla" else form.blank_parts(case.qk_dim)[0].dtype
+    return form.dtype(DTYPES[case.dtype])
 
 
 def page_shapes(case: Case) -> list[tuple[int, ...]]:
-    """Return the shape of one layer's page, for each pool."""
+    """Return the shape of one layer's page, for each pool of K and V, or of their codes."""
+    form, widths = case.attention.cache, [case.qk_dim, case.v_dim]
     if case.kind == "mla":
-        widths = [case.qk_dim] if case.pools == 1 else [MLA_LATENT_DIM, MLA_ROPE_DIM]
+        if isinstance(form, PackedCache):
+            return [(case.page_size, form.token_bytes(case.qk_dim, DTYPES[case.dtype]))]
+        widths = [case.qk_dim] if case.pools == 1 else [case.v_dim, case.qk_dim - case.v_dim]
         return [(case.page_size, width) for width in widths]
+    if isinstance(form, PackedCache):
+        widths = [len(form.blank_parts(dim)[0]) for dim in widths]
     slots = (case.page_size, case.kv_heads) if case.layout == "NHD" else (case.kv_heads, case.page_size)
-    if case.pools == 1:
-        return [(2, *slots, case.qk_dim)]
-    return [(*slots, case.qk_dim), (*slots, case.v_dim)]
+    return [(2, *slots, widths[0])] if case.pools == 1 else [(*slots, width) for width in widths]
 
 
 def page_elements(case: Case) -> int:
     """Return the stride from page to page in the first pool."""
-    return case.layers * math.prod(page_shapes(case)[0]) + case.page_padding
+    form, size = case.attention.cache, math.prod(page_shapes(case)[0])
+    if case.kind == "mla" and isinstance(form, PackedCache):
+        size += -size % form.page_multiple
+    return case.layers * size + case.page_padding
 
 
 class Cache:
@@ -92,7 +103,7 @@ class Cache:
         if self.case.pools == 2:
             return first, last
         if self.case.kind == "mla":
-            return first[..., :MLA_LATENT_DIM], first[..., MLA_LATENT_DIM:]
+            return first[..., : self.case.v_dim], first[..., self.case.v_dim :]
         return first[:, 0], first[:, 1]
 
     def halves_by_slot(self) -> tuple[Tensor, Tensor]:
@@ -102,8 +113,19 @@ class Cache:
             (first.transpose(1, 2), second.transpose(1, 2)) if self.case.layout == "HND" else (first, second)
         )
 
+    def further_parts(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Return what lies beside the codes of K and of V, such as scales, in the layout of `halves`."""
+        return [], []
+
+    def read(self, *index: Tensor | slice) -> tuple[Tensor, Tensor]:
+        """Return K and V [..., kv_heads, dim] as `Tokens` holds them, at an index into [pages, slots]."""
+        first, second = (bits(half)[index] for half in self.halves_by_slot())
+        if self.case.kind == "mla":
+            first, second = torch.cat([first, second], dim=-1).unsqueeze(-2), first.unsqueeze(-2)
+        return first.view(self.pools[0].dtype), second.view(self.pools[0].dtype)
+
     def write(self, page: Tensor, slot: Tensor, k: Tensor, v: Tensor) -> None:
         """Store rows of K and V. Requests that share a page write the same bits to it, in any order."""
-        rows = (v[:, 0], k[:, 0, MLA_LATENT_DIM:]) if self.case.kind == "mla" else (k, v)
+        rows = (v[:, 0], k[:, 0, self.case.v_dim :]) if self.case.kind == "mla" else (k, v)
         for half, values in zip(self.halves_by_slot(), rows, strict=True):
             bits(half)[page, slot] = bits(values)

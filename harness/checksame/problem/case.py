@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from checksame.attention import OPTIONAL, REGISTERED, Attention, Feature, Shape
 from checksame.attention.building import features_in, validate
+from checksame.attention.formats.packed import PackedCache
 from checksame.attention.rotation import Rope, check_rope
 from checksame.basics.tensors import INT32_MAX
 from checksame.errors import CaseError, require
@@ -35,7 +36,7 @@ OPTION_NAMES = tuple(kind.name for kind in OPTIONAL)
 # The names that Case.features may hold. Each is a field of `Contract`.
 FEATURE_NAMES = (
     *("paged", "mla", "non_causal", "prefill", "no_queries", "no_keys", "more_queries_than_keys"),
-    *(kind.name for kind in REGISTERED),
+    *(flag for kind in REGISTERED for flag in (kind.name, *kind.more_flags)),
     *("nhd", "hnd", "pointers", "strided", "nan_slots", "padded_q", "unaligned"),
 )
 
@@ -54,7 +55,10 @@ _LEAST = {
     "q_padding": 0,
     "focus": -INT32_MAX,
 }
-_NOT_IN_MLA = {*(kind.name for kind in REGISTERED if not kind.in_mla), "hnd", "pointers"}
+_FOREIGN = {
+    "paged": {kind.name for kind in REGISTERED if "paged" not in kind.kinds},
+    "mla": {*(kind.name for kind in REGISTERED if "mla" not in kind.kinds), "hnd", "pointers"},
+}
 _APPENDED: dict[str, type[Feature]] = {}  # the keys that `_with_feature_keys` added, and whose they are
 
 
@@ -126,6 +130,7 @@ class Case:
     after: tuple["Case", ...] = ()  # the backend runs these first, and their results are not judged
     q_padding: int = 0  # rows of q past the last query, which hold `unused`; their output is ignored
     unaligned: bool = False  # q, the pools and the `out=` buffer start one element past an aligned address
+    keep_unlisted: bool = False  # with top-k lists, slots that no list names hold their keys, not `unused`
 
     if TYPE_CHECKING:  # a type checker cannot see the appended fields
 
@@ -144,6 +149,7 @@ class Case:
             "checks": tuple(self.checks),
             "also_on": tuple(self.also_on),
             "after": tuple(self.after),
+            "v_scale": self.k_scale if mla and self.v_scale == 1 else self.v_scale,
         }
         for key, kind in _APPENDED.items():
             if (value := getattr(self, key)) is not kind.off()[key]:
@@ -178,13 +184,28 @@ class Case:
         for name, value in vars(self).items():
             if type(value) is float and value and not 1e-12 <= abs(value) <= 1e12:
                 raise CaseError(f"{name} must be 1e-12 to 1e12, not {value}")
+        if foreign := ", ".join(sorted(self.features & _FOREIGN[self.kind])):
+            raise CaseError(
+                f"an MLA case cannot have {foreign}"
+                if self.kind == "mla"
+                else f'{foreign} needs kind = "mla"'
+            )
         if self.kind == "mla":
-            dims = (self.kv_heads, self.qk_dim, self.v_dim)
-            require(dims == (1, 576, 512), "MLA has kv_heads 1, head_dim 576 and v_head_dim 512")
-            foreign = sorted(self.features & _NOT_IN_MLA)
-            require(not foreign, f"an MLA case cannot have {', '.join(foreign)}")
+            require(self.kv_heads == 1, f"MLA has kv_heads 1, not {self.kv_heads}")
+            widths = f"in MLA, V is the first {self.v_dim} channels of K, but head_dim is {self.qk_dim}"
+            require(self.v_dim <= self.qk_dim, widths)
+            require(self.v_scale == self.k_scale, "an MLA cache has one scale: give k_scale alone")
+            require(self.pools == 1 or self.v_dim < self.qk_dim, "MLA without RoPE channels has one pool")
         else:
             require(self.pools == 2 or self.qk_dim == self.v_dim, "one pool needs equal K and V head dims")
+        for feature in self._options:
+            if dims := feature.mla_dims:
+                widths = f"{feature.name} needs head_dim {dims[0]} and v_head_dim {dims[1]}"
+                require(dims == (self.qk_dim, self.v_dim), widths)
+            require(feature.in_serving or not self.serving, f"a case with {feature.name} cannot have serving")
+            if isinstance(feature, PackedCache):
+                plain = self.pools == (1 if self.kind == "mla" else 2) and not self.unaligned
+                require(plain, f"a cache in {feature.name} has no choice of pools, pointers or unaligned")
         if self.pointers:
             punica = (self.layout, self.pools, self.page_padding, self.first_page) == ("HND", 1, 0, 0)
             require(punica, 'pointers need layout "HND", one pool, and no page_padding or first_page')
@@ -209,7 +230,15 @@ class Case:
     def shape(self) -> Shape:
         ids = tuple(request.id for request in self.requests)
         return Shape(
-            self.qo_lens, self.kv_lens, self.q_heads, self.qk_dim, ids, self.seed, self.group, self.causal
+            self.qo_lens,
+            self.kv_lens,
+            self.q_heads,
+            self.qk_dim,
+            ids,
+            self.seed,
+            self.group,
+            self.causal,
+            self.v_dim,
         )
 
     @cached_property
@@ -308,7 +337,8 @@ class Case:
             "padded_q": self.q_padding > 0,
             "unaligned": self.unaligned,
         }
-        return frozenset([name for name, there in present.items() if there] + [f.name for f in self._options])
+        flags = (flag for feature in self._options for flag in feature.flags)
+        return frozenset(name for name, there in present.items() if there).union(flags)
 
 
 def _switched_off(features: Iterable[Feature]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The small case on which each feature is tested, and from which its mutants take their names."""
 
+from typing import Any
+
 from checksame.attention import Feature
 from checksame.problem.case import Case, Request
 
@@ -7,4 +9,5 @@ from checksame.problem.case import Case, Request
 def example_case(kind: type[Feature]) -> Case:
     """Return a prefill after some context, a whole prompt and a decode step, with the feature's `example`."""
     requests = (Request(9, 40), Request(12, 12), Request(1, 23))
-    return Case(requests, q_heads=4, kv_heads=2, head_dim=64, **kind.example)
+    heads: dict[str, Any] = {} if kind.example.get("kind") == "mla" else {"kv_heads": 2, "head_dim": 64}
+    return Case(requests, q_heads=4, **heads, **kind.example)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from checksame.basics.tensors import DTYPES
 from checksame.errors import ChecksameError
-from checksame.problem.cache import cache_dtype
 from checksame.problem.case import Case, CaseError
 from checksame.problem.case_file import to_toml
 
@@ -21,7 +20,7 @@ FORMAT = "1"
 
 def _layout(case: Case) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     dtype = DTYPES[case.dtype]
-    stored = cache_dtype(case)
+    stored = case.attention.cache.dtype(dtype)
     return {
         "q": ((case.total_queries, case.q_heads, case.qk_dim), dtype),
         "k": ((case.total_keys, case.kv_heads, case.qk_dim), stored),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from checksame.basics.tensors import INT32_MAX
+from checksame.basics.tensors import DTYPES, INT32_MAX
 from checksame.errors import ChecksameError
 from checksame.problem.cache import cache_dtype, page_shapes
 from checksame.problem.case import Case
@@ -20,7 +20,8 @@ def flops(case: Case) -> int:
     """Count the operations of the two matrix products, as if no key were masked."""
     if case.steps:
         return sum(map(flops, case.calls))
-    return 2 * case.q_heads * (case.qk_dim + case.v_dim) * sum(r.queries * r.keys for r in case.requests)
+    pairs = sum(r.queries * min(r.keys, case.attention.gathers or r.keys) for r in case.requests)
+    return 2 * case.q_heads * (case.qk_dim + case.v_dim) * pairs
 
 
 def _pool_pages(case: Case) -> int:
@@ -37,7 +38,10 @@ def memory_needed(case: Case) -> int:
     copies = 1 + case.pointers + bool(case.checks) + ("append" in case.checks)
     width, longest = case.qk_dim + case.v_dim, max(case.kv_lens)
     pages = _pool_pages(case) * (copies + 1) - case.first_page  # the used pages have a snapshot
-    cache = pages * page * item + (1 + copies) * case.total_keys * case.kv_heads * width * item
+    logical = case.attention.cache.dtype(DTYPES[case.dtype]).itemsize
+    cache = pages * page * item + (1 + copies) * case.total_keys * case.kv_heads * width * logical
+    if gathers := case.attention.gathers:  # there may be a second pool
+        cache += (pages - case.first_page * copies) * page * item + 80 * case.total_queries * gathers
     tables = 64 * case.total_keys + 16 * len(case.requests) * (longest // case.page_size + 1)
     rows = (case.total_queries + case.q_padding) * case.q_heads * (6 * case.qk_dim + 36 * case.v_dim)
     return cache + tables + rows + 8 * longest * (2 * width + 6 * case.group)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from checksame.basics.hashing import hash_places, normals
-from checksame.basics.tensors import DTYPES, FP8, bits, ragged, to_device, upload
+from checksame.basics.tensors import DTYPES, bits, ragged, to_device, upload
 from checksame.problem.case import Case
 from checksame.problem.recorded import load_tensors
 
@@ -38,6 +38,8 @@ class Tokens:
     """The logical tensors of a call, with its requests end to end.
 
     K and V are as the cache stores them: unrotated, and in an fp8 cache not yet multiplied by their scales.
+    Those of a packed cache are float32, with each token's own scales applied.
+    An fp8 q is held in the case's dtype, not yet multiplied by its scale.
     """
 
     q: Tensor  # [queries, q_heads, qk_dim]
@@ -58,18 +60,26 @@ class Tokens:
         hashes = [hash_places(case.seed, label, stream, position) for label in "kv"]
         k_rows, v_rows, marks = upload([*hashes, from_focus], np.int32, device)
 
+        def drawn(rows: Tensor, dim: int) -> Tensor:
+            """Standard normals. Groups with scales of their own get gains, so that those scales differ."""
+            values = normals(rows, case.kv_heads, dim)
+            if group := cache.scale_group(dim):
+                gains = (normals(~rows, case.kv_heads, -(-dim // group)) * 0.5 + 1).clamp_(0.25, 2)
+                values *= gains.repeat_interleave(group, dim=-1)[..., :dim]
+            return values
+
         def keys(part: slice) -> Tensor:
-            k = _shape_keys(case, normals(k_rows[part], case.kv_heads, case.qk_dim), marks[part])
+            k = drawn(k_rows[part], case.qk_dim)
             if case.kind == "mla":
                 _shape_values(case, k[..., : case.v_dim], marks[part])
-            return cache.encode(k, "k", dtype)
+            return cache.encode(_shape_keys(case, k, marks[part]), "k", dtype)
 
         def values(part: slice) -> Tensor:
-            rows, shape = v_rows[part], (case.kv_heads, case.v_dim)
+            rows = v_rows[part]
             v = (
-                torch.empty(len(rows), *shape, dtype=torch.float32, device=device)
+                torch.empty(len(rows), case.kv_heads, case.v_dim, dtype=torch.float32, device=device)
                 if case.values in _MARKED
-                else normals(rows, *shape)
+                else drawn(rows, case.v_dim)
             )
             return cache.encode(_shape_values(case, v, marks[part]), "v", dtype)
 
@@ -85,7 +95,8 @@ class Tokens:
 
     def of_another_layer(self, case: Case) -> "Tokens":
         """Return new queries, with q, K and V all negated. Every value changes; the score pattern stays."""
-        k, v = ((bits(x) ^ 0x80).view(FP8) if x.dtype == FP8 else -x for x in (self.k, self.v))
+        k = case.attention.cache.negated(self.k)
+        v = k[..., : case.v_dim] if case.kind == "mla" else case.attention.cache.negated(self.v)
         return replace(self, q=-self.with_other_queries(case).q, k=k, v=v)
 
 
@@ -106,9 +117,12 @@ def _queries(case: Case, device: torch.device, label: str) -> Tensor:
     own, cached = np.array([(r.id, r.keys - r.queries) for r in case.requests]).T
     rows = to_device(hash_places(case.seed, label, own[request], cached[request] + row), device)
     shape = (case.total_queries, case.q_heads, case.qk_dim)
-    dtype = DTYPES[case.dtype]
+    dtype, encode = DTYPES[case.dtype], case.attention.query.encode
     return _in_chunks(
-        shape, dtype, device, lambda part: _shape_queries(case, normals(rows[part], *shape[1:])).to(dtype)
+        shape,
+        dtype,
+        device,
+        lambda part: encode(_shape_queries(case, normals(rows[part], *shape[1:])), dtype),
     )
 
 
@@ -134,7 +148,7 @@ def _in_chunks(
 
 
 # The patterns edit standard normals in place, one correctly rounded operation at a time.
-# "shifted", "level" and "needle" use the last channel, which in MLA is no part of V.
+# "shifted", "level" and "needle" use the last channel, which in MLA is no part of V if K has RoPE channels.
 
 
 def _gain(case: Case, full: float) -> float:

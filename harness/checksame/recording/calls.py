@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from checksame.attention.stored import channels_of, unpacked, unpacked_pages
 from checksame.basics.tensors import bits
 from checksame.errors import ChecksameError
 
@@ -35,6 +36,28 @@ def live_inputs(
     else:
         caches = {name: cache[: int(found["kv_indptr"][-1])] for name, cache in caches.items()}
     return {**found, **{name: x[: int(found["qo_indptr"][-1])] for name, x in queries.items()}, **caches}
+
+
+def live_unpacked(
+    q: Part, k: Part, v: Tensor | None, scales: tuple[Any, Any], cache_format: str, *cutting: Any
+) -> dict[str, Tensor]:
+    """Like `live_inputs`, for a packed cache. Its live pages are recorded as the float32 values they hold."""
+    if not isinstance(k, Tensor):
+        raise ChecksameError(f"a cache in {cache_format} is one tensor")
+    if v is None:
+        dims = [half.shape[-1] for half in _halves(q)]
+        found = live_inputs(q, (k, k[..., :0]), None, *cutting)
+        values = unpacked_pages("the cache", found["ckv"], sum(dims), cache_format)[:, :, None]
+        return found | dict(zip(("ckv", "k_pe"), values.split(dims, dim=-1), strict=True))
+    if not all(isinstance(x, Tensor) for x in (q, *scales)):
+        raise ChecksameError(f"a cache in {cache_format} needs k_scales and v_scales")
+    found = live_inputs(q, k, v, *cutting)
+    k_scales, v_scales = (x[..., None] if x.ndim < k.ndim else x for x in scales)
+    own = live_inputs(q, k_scales, v_scales, *cutting)
+    dims = [found["q"].shape[-1], channels_of(v, cache_format)]
+    return found | {
+        h: unpacked(h, found[h], own[h], dim, cache_format) for h, dim in zip("kv", dims, strict=True)
+    }
 
 
 def _integers(name: str, value: Any) -> Tensor:

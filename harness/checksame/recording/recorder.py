@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from checksame.attention.building import require_known
+from checksame.attention.stored import named_rows, with_one_scale
 from checksame.dumps.entries import Key
 from checksame.dumps.options import Options, PathLike
 from checksame.errors import ChecksameError
 from checksame.recording import hooks
 from checksame.recording.arguments import split_arguments
-from checksame.recording.calls import Part, live_inputs
+from checksame.recording.calls import Part, live_inputs, live_unpacked
 from checksame.recording.writer import Writer, byte_count
 
 Result = Callable[..., None]
@@ -116,6 +117,8 @@ class Recorder:
         kv_last_page_len: Any = None,
         kv_lens: Any = None,
         block_table: Any = None,
+        k_scales: Tensor | None = None,
+        v_scales: Tensor | None = None,
         **features: Any,
     ) -> Result:
         """Records a call's inputs, and returns `result(out, lse=None)` for a call that has yet to run.
@@ -129,8 +132,15 @@ class Recorder:
             return lambda out, lse=None: None
         table = {"qo_indptr": qo_indptr, "qo_lens": qo_lens, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
         table |= {"kv_last_page_len": kv_last_page_len, "kv_lens": kv_lens, "block_table": block_table}
-        tensors = live_inputs(q, k, v, layout, whole_cache, table)
-        settings, arguments = split_arguments({"causal": causal, **features})
+        if (form := features.get("cache_format")) and (
+            k if isinstance(k, Tensor) else k[0]
+        ).element_size() == 1:
+            tensors = live_unpacked(q, k, v, (k_scales, v_scales), form, layout, whole_cache, table)
+        else:
+            tensors = live_inputs(q, k, v, layout, whole_cache, table)
+        settings, arguments = split_arguments(
+            {"causal": causal, **(with_one_scale(features) if v is None else features)}
+        )
         record = {**self._place(name, layer), "call": next(self._calls), "lse_base": str(lse_base)}
         writer.write(
             _present(tensors | arguments), {**record, "settings": {"sm_scale": float(sm_scale), **settings}}
@@ -145,6 +155,32 @@ class Recorder:
         if out is not None:
             result(out, lse)
         return result
+
+    def topk_attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        topk_slots: Tensor,
+        out: Tensor | None = None,
+        *,
+        v_dim: int = 512,
+        topk_lens: Tensor | None = None,
+        extra_cache: Tensor | None = None,
+        extra_topk_slots: Tensor | None = None,
+        extra_topk_lens: Tensor | None = None,
+        **more: Any,
+    ) -> Result:
+        """Record top-k MLA as one request over the rows that its slots name. `more` goes to `attention`."""
+        if self._writer_for(more.get("name", "attention"), more.get("layer")) is None:
+            return lambda out, lse=None: None
+        pools = {
+            "": (cache, topk_slots, topk_lens),
+            "extra_": (extra_cache, extra_topk_slots, extra_topk_lens),
+        }
+        q = q.flatten(0, -3)
+        rows, lists = named_rows(len(q), q.shape[-1], pools, more.get("cache_format", ""))
+        queries, keys = ((x[..., :v_dim], x[..., v_dim:]) for x in (q, rows))
+        return self.attention(queries, keys, None, out, **{**more, **lists, "causal": False})
 
     def _place(self, name: str, layer: int | None) -> dict[str, Any]:
         return {"step": self.step, "layer": None if layer is None else int(layer), "name": str(name)}

@@ -12,7 +12,7 @@ from checksame.attention.format import Half
 from checksame.basics.tensors import bits, offsets, upload
 from checksame.errors import ChecksameError
 from checksame.problem import Case, Tokens
-from checksame.reference.blocks import Block, Budget, blocks
+from checksame.reference.blocks import Block, Budget, Gathered, blocks, gathered
 from checksame.reference.bounds import SMALLEST, bounds, lse_floor, output_floor
 from checksame.reference.call import Call, Precision
 from checksame.reference.softmax import Dense, sinks_in, softmax
@@ -57,7 +57,11 @@ def truth_of(call: Call, budget: Budget | None = None, only: np.ndarray | None =
     if len(truth.empty_rows) or not attention.sees_whole_ranges:
         truth = replace(truth, empty=torch.ones_like(lse, dtype=torch.bool))
     shape = (kv_heads, q_heads // kv_heads, dim)
-    for block in blocks(rows, first, end, shape, budget or Budget.on(out.device.type)):
+    budget = budget or Budget.on(out.device.type)
+    lists = [own.valid if only is None else own.valid[only] for own in attention.lists]
+    for block in (
+        gathered(rows, np.hstack(lists), shape, budget) if lists else blocks(rows, first, end, shape, budget)
+    ):
         _fill(truth, block, call)
     if truth.empty is not None and not attention.sees_whole_ranges:  # this waits for the device
         empty = truth.empty.cpu().numpy()
@@ -71,7 +75,7 @@ def truth_of(call: Call, budget: Budget | None = None, only: np.ndarray | None =
     return replace(truth, out=out, out_bound=out_bound.float())
 
 
-def _fill(truth: Truth, block: Block, call: Call) -> None:
+def _fill(truth: Truth, block: Block | Gathered, call: Call) -> None:
     """Compute one block, a few KV heads at a time, and store its rows in `truth`."""
     tokens, attention, device = call.tokens, call.attention, call.tokens.q.device
     request, slot, query, key, real = block.indices()
@@ -99,7 +103,7 @@ def _fill(truth: Truth, block: Block, call: Call) -> None:
         heads = slice(first, first + block.heads_at_once)
         places = Places(of_request[0], q_head[:, heads], of_query, of_key, *of_request[1:])
         dense = Dense(
-            q=_gather(grouped(tokens.q)[:, heads], q_rows).double(),
+            q=attention.query.decode(_gather(grouped(tokens.q)[:, heads], q_rows)),
             k=cached(tokens.k[:, heads], "k"),
             v=cached(tokens.v[:, heads], "v"),
             places=places,

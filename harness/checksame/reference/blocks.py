@@ -49,6 +49,38 @@ class Block:
         return [request, slot + row, first_query + row, key, column < keys]
 
 
+@dataclass(frozen=True)
+class Gathered:
+    """A block of single rows, each with a list of keys of its own."""
+
+    rows: Rows
+    slots: np.ndarray
+    keys: np.ndarray  # [rows, n]; -1 for none
+    heads_at_once: int
+
+    def indices(self) -> list[np.ndarray]:
+        """Return the same as `Block.indices`. Padding repeats a row's first key."""
+        columns = [
+            x[self.slots, None] for x in (self.rows.request, np.arange(len(self.rows.query)), self.rows.query)
+        ]
+        return [*columns, np.where(self.keys >= 0, self.keys, self.keys[:, :1]), self.keys >= 0]
+
+
+def gathered(
+    rows: Rows, lists: np.ndarray, shape: tuple[int, int, int], budget: Budget
+) -> Iterator[Gathered]:
+    """Group rows with lists of like length. `lists` is [rows, width], with -1 anywhere."""
+    kv_heads, group, dim = shape
+    counts = (lists >= 0).sum(1)
+    pending = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    while len(pending):
+        longest = counts[pending[0]]
+        slots, pending = np.split(
+            pending, [max(1, budget.block // (kv_heads * (longest + group) * (group + dim)))]
+        )
+        yield Gathered(rows, slots, -np.sort(-lists[slots], axis=1)[:, :longest], kv_heads)
+
+
 def _tiles(rows: Rows, first: np.ndarray, end: np.ndarray, most_rows: int, area: int) -> Iterator[Tile]:
     """Cut each run of consecutive rows into tiles of at most `most_rows` rows and about `area` scores."""
     slot = np.arange(len(first))

@@ -8,11 +8,11 @@ from torch import Tensor
 from checksame.attention import Attention
 from checksame.attention.score_mod import FP32_SCORE, ErrorTerms, dots, plus
 from checksame.reference.call import Rounding
-from checksame.reference.softmax import Dense, Softmax, mix, products
+from checksame.reference.fp8_products import fp8_terms
+from checksame.reference.softmax import Dense, Softmax, mix, products, top_weight, weight_drift
 
 SMALLEST = 2.0**-126  # the smallest normal fp32 number
 _SUM = 2.0**-23
-_HOPELESS = 50.0  # the logarithm of a drift that leaves nothing of the weights; keeps the bounds finite
 
 
 def bounds(block: Dense, exact: Softmax, attention: Attention, rounding: Rounding) -> tuple[Tensor, Tensor]:
@@ -24,11 +24,11 @@ def bounds(block: Dense, exact: Softmax, attention: Attention, rounding: Roundin
     uneven = None if rounding.level_scores else error
     if rounding.new_keys and not rounding.equal_scores:
         uneven = plus(uneven, _new_key_error(block, exact, attention, rounding))
-    drift = None if uneven is None else _weight_drift(block, exact, uneven)
+    drift = None if uneven is None else weight_drift(block, exact, uneven)
     keys = (~block.hidden).sum(-1, keepdim=True).double()
     summing = _SUM * (8 + keys / 16)
     smallest = max(rounding.tiny / 2, SMALLEST)
-    lost = p.clamp(max=smallest) if low else torch.minimum(p, smallest * _top_weight(exact))
+    lost = p.clamp(max=smallest) if low else torch.minimum(p, smallest * top_weight(exact))
     # Weight that a kernel may misplace moves the normaliser, and the whole output with it.
     misplaced = FP32_SCORE * magnitude + lost.sum(-1, keepdim=True)
     if drift is not None:
@@ -46,15 +46,16 @@ def bounds(block: Dense, exact: Softmax, attention: Attention, rounding: Roundin
         SMALLEST * max(1.0, attention.cache.scale("v"))
     )  # fp32 may flush each key's product to zero
     worst = u * (o + 3 * l1)
-    if rounding.quantised:  # v_scale costs a rounding, of V or of the output
-        worst += u * l1
+    roundings = max(rounding.quantised, attention.cache.roundings)  # of V or the output, for the scales
+    if roundings:
+        worst += u * roundings * l1
     if drift is not None:
         worst += mix(drift, v)
     if rounding.random_v:
-        spread = (p * (u * (7 if rounding.quantised else 6))).square_()
+        spread = (p * (u * (6 + roundings))).square_()
         if drift is not None:
             spread.addcmul_(drift, drift, value=4)
-        statistical = u * (4 if rounding.quantised else 3) * o + mix(spread, v.square_()).sqrt_()
+        statistical = u * (3 + roundings) * o + mix(spread, v.square_()).sqrt_()
         worst = torch.minimum(worst, statistical)
 
     lse = misplaced + summing + lse_floor(exact.lse, rounding)
@@ -64,6 +65,9 @@ def bounds(block: Dense, exact: Softmax, attention: Attention, rounding: Roundin
         lse += u
     if rounding.level_scores and error is not None:
         lse += error.amax(-1, keepdim=True)
+    if rounding.precision == "fp8":
+        more, more_lse = fp8_terms(block, exact, attention, rounding)
+        return worst + floor + more, lse + more_lse
     return worst + floor, lse
 
 
@@ -74,11 +78,6 @@ def output_floor(attention: Attention, rounding: Rounding) -> float:
 def lse_floor(lse: Tensor, rounding: Rounding) -> Tensor:
     """Bound the error from taking the logarithm, changing its base and storing the LSE."""
     return (2 * rounding.u if rounding.low else FP32_SCORE) * (1 + lse.nan_to_num(neginf=0).abs())
-
-
-def _top_weight(exact: Softmax) -> Tensor:
-    top = exact.weights.amax(-1, keepdim=True)
-    return top if exact.sink_weight is None else torch.maximum(top, exact.sink_weight)
 
 
 def _channel_sizes(x: Tensor, attention: Attention) -> Tensor:
@@ -99,19 +98,6 @@ def _score_magnitude(block: Dense, exact: Softmax, attention: Attention, roundin
     return magnitude
 
 
-def _weight_drift(block: Dense, exact: Softmax, error: Tensor) -> Tensor:
-    """Return how far each weight may move when each score is off by at most `error`.
-
-    With errors |e| <= E, out' - out = sum p (exp(e) - 1) (v - out) / sum p exp(e), however large E is.
-    """
-    # In logarithms: a key whose weight underflows can still win, if E exceeds its distance from the top.
-    shrunk = (exact.scores - error).logsumexp(-1, keepdim=True)
-    if block.sinks is not None:
-        shrunk = torch.logaddexp(shrunk, block.sinks)
-    grown = (exact.scores + error).sub_(shrunk.nan_to_num_(neginf=0)).clamp_(max=_HOPELESS).exp_()
-    return grown.mul_(error.neg().expm1_().neg_())
-
-
 def _new_key_error(block: Dense, exact: Softmax, attention: Attention, rounding: Rounding) -> Tensor:
     """Bound how far a score moves if its key is taken from `k_new`, as extend kernels do.
 
@@ -126,13 +112,16 @@ def _new_key_error(block: Dense, exact: Softmax, attention: Attention, rounding:
 def _score_error(block: Dense, exact: Softmax, attention: Attention, rounding: Rounding) -> Tensor | None:
     """Bound each score's error beyond that of an fp32 product. None means that there is no such error."""
     u, low, error = rounding.u, rounding.low, None
-    if not (low or attention.scores):
+    unpacking = attention.cache.product_error(block.q, block.k, u * attention.scale)
+    if not (low or attention.scores) and unpacking is None:
         return None
     q, k = (_channel_sizes(x, attention) for x in (block.q, block.k))
     if low:  # q or K is rounded after it is scaled; the channels' errors add in quadrature
         error = dots(q.square(), k.square()).sqrt_().mul_(2 * u * attention.scale)
         if rounding.precision == "low-sums":  # `dim` roundings, of sums no larger than about l2 + |score|
             error += (error / 2 + u * exact.stages[0].abs()) * (2 * q.shape[-1] ** 0.5)
+    if unpacking is not None:
+        error = plus(error, unpacking)
     for mod, before, after in zip(attention.scores, exact.stages, exact.stages[1:], strict=False):
         error = mod.error(ErrorTerms(block.places, q, k, attention.scale, u, low, before, after), error)
     if low:  # the score is rounded, and so is its distance from the row maximum

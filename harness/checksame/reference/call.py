@@ -12,7 +12,8 @@ from checksame.problem import Case, Tokens
 from checksame.problem.describe import count, describe_lengths, describe_setting
 
 # Of a kernel's scores: "low" rounds them to 16 bits, and "low-sums" also each partial sum of q . k.
-Precision = Literal["fp32", "low", "low-sums"]
+# "fp8" multiplies in e4m3, and so rounds q and the weights to that.
+Precision = Literal["fp32", "low", "low-sums", "fp8"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Rounding:
     dtype: torch.dtype  # of the queries, the weights and the output
     precision: Precision = "fp32"
     random_v: bool = False  # V is random about zero, so the weights' roundings partly cancel
-    quantised: bool = False  # K and V are fp8 with scales
+    quantised: bool = False  # K and V are codes with scales
     equal_scores: bool = False  # every weight is exp(0), which no dtype rounds
     level_scores: bool = False  # a row's scores share one error, which moves only the LSE
     new_keys: bool = False  # the queries' own keys may come from `k_new`, which is the cache's K in 16 bits
@@ -35,7 +36,7 @@ class Rounding:
     @property
     def low(self) -> bool:
         """Whether scores are rounded to 16 bits."""
-        return self.precision != "fp32"
+        return self.precision in ("low", "low-sums")
 
     @property
     def u(self) -> float:

@@ -12,6 +12,8 @@ from torch import Tensor
 from checksame.attention import Attention, Places
 from checksame.attention.score_mod import dots
 
+_HOPELESS = 50.0  # the logarithm of a drift that leaves nothing of the weights; keeps the bounds finite
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -76,3 +78,22 @@ def softmax(block: Dense, attention: Attention, scaled_products: Tensor | None =
     total.clamp_(min=1)  # only a row that sees nothing is below 1
     weights /= total
     return Softmax(stages, weights, None if sink is None else sink / total, lse, mix(weights, block.v))
+
+
+def top_weight(exact: Softmax) -> Tensor:
+    """Return each row's largest weight, that of a sink included."""
+    top = exact.weights.amax(-1, keepdim=True)
+    return top if exact.sink_weight is None else torch.maximum(top, exact.sink_weight)
+
+
+def weight_drift(block: Dense, exact: Softmax, error: Tensor) -> Tensor:
+    """Return how far each weight may move when each score is off by at most `error`.
+
+    With errors |e| <= E, out' - out = sum p (exp(e) - 1) (v - out) / sum p exp(e), however large E is.
+    """
+    # In logarithms: a key whose weight underflows can still win, if E exceeds its distance from the top.
+    shrunk = (exact.scores - error).logsumexp(-1, keepdim=True)
+    if block.sinks is not None:
+        shrunk = torch.logaddexp(shrunk, block.sinks)
+    grown = (exact.scores + error).sub_(shrunk.nan_to_num_(neginf=0)).clamp_(max=_HOPELESS).exp_()
+    return grown.mul_(error.neg().expm1_().neg_())

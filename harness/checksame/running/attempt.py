@@ -8,6 +8,7 @@ from checksame.backends import Unavailable, Unsupported
 from checksame.backends.failures import CaseTooLarge
 from checksame.backends.kernel import Backend, KernelError
 from checksame.checks import steps
+from checksame.checks.append import check_writer
 from checksame.checks.derived.census import sweep
 from checksame.checks.derived.sums import FLAT_SCALE
 from checksame.checks.derived.twins import are_twins
@@ -31,7 +32,10 @@ def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, T
     if result.finding and _is_small_excess(result) and not _fails_on_fresh_values(problem, backend, strict):
         result.measures[result.finding.check] = replace(result.measures[result.finding.check], fault=None)
         result.finding, result.unconfirmed = None, True
-    if not result.finding and (result.lower_precision or result.unconfirmed or _is_unchecked(result, trial)):
+    in_fp8 = trial is not None and backend.contract.precision_for(problem.case) == "fp8"
+    if not result.finding and (
+        in_fp8 or result.lower_precision or result.unconfirmed or _is_unchecked(result, trial)
+    ):
         result.finding = _fault_with_equal_scores(problem, backend)
     if result.finding:
         result.outcome = "fail"
@@ -41,6 +45,8 @@ def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, T
 def _run_checks(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, Trial | None]:
     case, result = problem.case, Result(backend.name, "pass")
     try:
+        if not backend.has("run"):
+            return _run_writer(problem, backend, result), None
         if case.steps:
             return result, _run_steps(case, backend, strict, result)
         trial = Trial(problem, backend)
@@ -53,6 +59,18 @@ def _run_checks(problem: Problem, backend: Backend, strict: bool) -> tuple[Resul
     except KernelError as error:
         return Result(backend.name, "fail", finding=Finding(backend.name, "run", str(error), case)), None
     return result, trial
+
+
+def _run_writer(problem: Problem, backend: Backend, result: Result) -> Result:
+    """Check a cache writer that has no attention kernel. Of a server's steps, it gets the last."""
+    problem = problem.rearranged(steps=()) if problem.case.steps else problem
+    try:
+        result.measures["append"] = measure = check_writer(problem, backend)
+    except NotApplicable as error:
+        return Result(backend.name, "unsupported", str(error), why="outside")
+    if measure.fault:
+        result.finding = Finding(backend.name, "append", measure.fault, problem.case)
+    return result
 
 
 def _apply(names: list[str], trial: Trial, strict: bool, result: Result) -> None:

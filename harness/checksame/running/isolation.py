@@ -241,4 +241,9 @@ def _picklable_contract(contract: Contract) -> Contract:
     """Drop `declines`, which is the backend's own code and stays in the worker."""
     lists = {name: getattr(contract, name) for name in ("head_dims", "page_sizes", "groups", "same_bits")}
     plain: dict[str, Any] = {name: tuple(items) for name, items in lists.items() if items is not None}
-    return replace(contract, declines=None, **plain)
+    return replace(
+        contract,
+        declines=None,
+        precision="fp32" if callable(contract.precision) else contract.precision,
+        **plain,
+    )

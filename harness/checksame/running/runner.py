@@ -250,8 +250,11 @@ def _as_computed_by(backend: Backend, problem: Problem) -> Problem:
     """Add the backend's own mods. The reference runs first, so that a bad mod is not blamed on the kernel."""
     if not backend.contract.own_features:
         return problem
-    own = Problem(backend.contract.applied_to(problem.case), problem.device, problem.tokens)
-    own.truth(backend.contract.precision)
+    case = backend.contract.applied_to(problem.case)
+    own = Problem(
+        case, problem.device, problem.tokens if case.attention.cache == problem.case.attention.cache else None
+    )
+    own.truth(backend.contract.precision_for(case))
     return own
 
 

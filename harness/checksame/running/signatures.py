@@ -30,7 +30,7 @@ class _WrongResult:
     """One call's result, and where it is outside its bounds."""
 
     def __init__(self, problem: Problem, backend: Backend, output: Output) -> None:
-        contract, judge = backend.contract, problem.judge(backend.contract)
+        contract, judge = backend.contract.for_case(problem.case), problem.judge(backend.contract)
         self.case, self.truth = problem.case, problem.truth(contract.precision)
         lse = None if output.lse is None else output.lse.double() / LSE_PER_NAT[contract.lse_base]
         call = Call.of(problem.case, problem.tokens, contract.precision)

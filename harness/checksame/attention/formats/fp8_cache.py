@@ -33,7 +33,6 @@ class Fp8Cache(CacheFormat):
     def check(self, shape: Shape) -> None:
         for key, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
             require(0 < scale < math.inf, f"{key} must be positive and finite, not {scale}")
-        require(self.fp8_cache, "k_scale and v_scale need fp8_cache")
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], shape: Shape) -> Mapping[str, Any]:
@@ -49,10 +48,14 @@ class Fp8Cache(CacheFormat):
 
     @classmethod
     def draw(cls, draw: Draw) -> "Fp8Cache":
-        return cls(True, pick(draw.between, _SCALES), pick(draw.between, _SCALES))
+        k_scale = pick(draw.between, _SCALES)
+        return cls(
+            True, k_scale, k_scale if draw.earlier.get("kind") == "mla" else pick(draw.between, _SCALES)
+        )
 
     def simpler(self, shape: Shape) -> Iterator["Fp8Cache"]:
-        return (other for other in (replace(self, k_scale=1.0), replace(self, v_scale=1.0)) if other != self)
+        plainer = (Fp8Cache(True), replace(self, k_scale=1.0), replace(self, v_scale=1.0))
+        return (other for other in plainer if other != self)
 
     def mistakes(self, scale: float) -> Iterator[Mistake]:
         if self.k_scale != 1:

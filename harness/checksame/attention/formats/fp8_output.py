@@ -24,12 +24,12 @@ class Fp8Output(OutputFormat):
     name = "fp8_out"
     title = "out_scale"
     example: ClassVar = {"fp8_out": True, "out_scale": 20.0}
+    kinds = ("paged",)
     keeps = frozenset({Keeps.ANY_BATCH, Keeps.ZERO_SCORES, Keeps.EQUAL_SCORES})
     data_keys = ("out_scale",)
 
     def check(self, shape: Shape) -> None:
         require(0 < self.out_scale < math.inf, f"out_scale must be positive and finite, not {self.out_scale}")
-        require(self.fp8_out, "out_scale needs fp8_out")
 
     def dtype(self, plain: torch.dtype) -> torch.dtype:
         return FP8

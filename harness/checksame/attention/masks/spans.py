@@ -48,7 +48,6 @@ class Spans(Mask):
         return for_each_request(self.spans, 2, shape)
 
     def check(self, shape: Shape) -> None:
-        require(self.spans is not False, "clamp_spans needs spans")
         if self.spans is not True:
             check_count("spans", listed := self._listed(shape), shape)
             for request, (spans, keys) in enumerate(zip(listed, shape.kv_lens, strict=True)):

@@ -26,6 +26,7 @@ class FusedRope(ScoreMod):
     name = "rope"
     title = "RoPE"
     example: ClassVar = {"rope": Rope(base=500.0, scale=2.0, dim=32)}
+    kinds = ("paged",)
     keeps = frozenset({Keeps.ANY_BATCH, Keeps.LONG_SUMS, Keeps.ZERO_SCORES})
 
     @property

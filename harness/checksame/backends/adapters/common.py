@@ -16,7 +16,9 @@ from checksame.problem import Batch, Rope
 
 ANY_LENGTHS: Mapping[str, Any] = {"no_queries": True, "no_keys": True, "more_queries_than_keys": True}
 # For a backend that takes `batch.mask`, which covers all of them.
-EVERY_MASK: Mapping[str, Any] = {kind.name: True for kind in OPTIONAL if issubclass(kind, Mask)}
+EVERY_MASK: Mapping[str, Any] = {
+    kind.name: True for kind in OPTIONAL if issubclass(kind, Mask) and "paged" in kind.kinds
+}
 
 
 def require_gpu(device: torch.device, hopper: bool = False) -> None:

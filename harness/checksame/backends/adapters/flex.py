@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from checksame.attention import REGISTERED
+from checksame.attention.masks.mask_mod import MaskMod
+from checksame.attention.scores.user_score_mod import UserScoreMod
 from checksame.backends.adapters.common import ANY_LENGTHS, EVERY_MASK, import_peer
 from checksame.backends.protocol import Contract, Unsupported
 from checksame.problem import Batch
@@ -23,6 +24,8 @@ from checksame.problem import Batch
 _BLOCK = 128
 _MOST_SCORES = 2**28  # of one request; a block mask is built from a dense one
 _MOST_COMPILATIONS = 256
+# The default tiles take minutes to compile with a mask that is read from memory.
+_TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "num_stages": 1, "num_warps": 4, "FORCE_USE_FLEX_ATTENTION": True}
 
 
 class Flex:
@@ -46,7 +49,7 @@ class Flex:
             pointers=True,
             same_bits=("rerun", "pages"),
         )
-        examples = {key: value for k in REGISTERED if k.from_backend for key, value in k.example.items()}
+        examples = {**MaskMod.example, **UserScoreMod.example}
         return replace(contract, **examples) if mods else contract
 
     def run(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -77,7 +80,7 @@ class Flex:
         )
         blocks = self._flex.create_block_mask(mask_mod, len(q), None, *visible.shape, device=batch.device)
         attend = _compiled(self._flex.flex_attention) if on_gpu else self._flex.flex_attention
-        out, lse = attend(q, k, v, score_mod, blocks, scale=1.0, return_lse=True)
+        out, lse = attend(q, k, v, score_mod, blocks, scale=1.0, return_lse=True, kernel_options=_TILES)
         return out[:, 0, :m].transpose(0, 1).to(batch.dtype), lse[:, 0, :m].T
 
 

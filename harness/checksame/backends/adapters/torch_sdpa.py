@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from checksame.backends.adapters.common import ANY_LENGTHS, EVERY_MASK, require_gpu
-from checksame.backends.protocol import Contract, Unavailable, Unsupported
+from checksame.backends.protocol import CACHE_FORMATS, Contract, Unavailable, Unsupported
 from checksame.problem import Batch
 
 _KERNELS = {"math": SDPBackend.MATH, "fa2": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -39,6 +39,13 @@ class TorchSdpa:
             **EVERY_MASK,
             alibi=True,
             fp8_cache=True,
+            fp8_query=True,
+            cache_formats=CACHE_FORMATS,
+            top_k=True,
+            extra_pool=True,
+            mla_dims=((576, 512), (512, 512), (320, 256)),
+            mla_options=("fp8_cache", "sinks", "window"),
+            sinks=True,
             hnd=True,
             pointers=True,
             same_bits=("rerun", "pages"),
@@ -79,16 +86,23 @@ class TorchSdpa:
 def _attend_in_fp32(batch: Batch, request: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     """Run SDPA's math path in fp32. A group's heads are folded into the rows, to avoid repeating K and V."""
     keys, group = len(k), batch.case.group
-    k, v = (k.float() * batch.k_scale).transpose(0, 1), (v.float() * batch.v_scale).transpose(0, 1)
-    step = max(1, _MOST_SCORES // (batch.q_heads * keys))
     visible = batch.mask(request)
+    seen = visible.any(0).nonzero().flatten()  # the slots of the others may hold NaN
+    k, v = (
+        (x.float()[seen] * scale).transpose(0, 1) for x, scale in ((k, batch.k_scale), (v, batch.v_scale))
+    )
+    if batch.sinks is not None:  # a key of zeros, whose bias is the sink
+        k, v = (pad(x, (0, 0, 0, 1)) for x in (k, v))
+    step = max(1, _MOST_SCORES // (batch.q_heads * max(1, len(seen))))
     for rows in visible.any(1).nonzero().flatten().split(step):  # the others stay 0
-        folded = q[rows].float().unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
-        mask = visible[rows].repeat_interleave(group, dim=0)
+        folded = (q.float()[rows] * batch.q_scale).unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+        bias = torch.where(visible[rows][:, None, seen], 0.0, -torch.inf).expand(len(k), -1, group, -1)
         if batch.alibi_slopes is not None:
-            distance = (rows[:, None] + (keys - len(q)) - torch.arange(keys, device=q.device)).abs()
-            bias = -batch.alibi_slopes.view(-1, 1, group, 1) * distance[:, None]
-            mask = bias.flatten(1, 2).masked_fill(~mask, -torch.inf)
+            distance = (rows[:, None] + (keys - len(q)) - seen).abs()
+            bias = bias - batch.alibi_slopes.view(-1, 1, group, 1) * distance[:, None]
+        if batch.sinks is not None:
+            bias = torch.cat([bias, batch.sinks.view(-1, 1, group, 1).expand(-1, len(rows), -1, -1)], dim=-1)
+        mask = bias.flatten(1, 2)
         result = scaled_dot_product_attention(folded, k, v, mask, scale=batch.sm_scale)
         out[rows] = result.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2).to(out.dtype)
 

@@ -13,7 +13,9 @@ from checksame.problem import Batch
 
 
 def check(trial: Trial) -> Measure:
-    problem = trial.problem.rearranged(freed_pages=False)  # the shorter requests read those pages
+    problem = trial.problem.rearranged(
+        freed_pages=False, keep_unlisted=True
+    )  # the shorter requests read those pages
     contract, grown = trial.contract, problem.batch()
     early_problem, early = _early(problem, grown)
     pages, more = len(early.kv_indices), len(grown.kv_indices)

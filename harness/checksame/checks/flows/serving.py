@@ -25,6 +25,9 @@ def check(trial: Trial) -> Measure:
     case = trial.problem.case
     if any(request.queries > request.keys for request in case.requests):
         raise NotApplicable("a request has more queries than keys")
+    for feature in case.attention.features:
+        if not feature.in_serving:
+            raise NotApplicable(f"the serving flow has no {feature.name}")
     pipeline = _Pipeline(case, trial.backend)
     measures = [Measure(share=0.0, error=0.0)]
     for number in range(1 + pipeline.serving.decode_steps):
@@ -62,7 +65,7 @@ class _Pipeline:
 
     def stages(self, number: int) -> Iterator[tuple[str, Callable[[], Measure | str | None]]]:
         backend, sequences = self._backend, self._sequences
-        low = backend.contract.precision != "fp32"
+        low = backend.contract.precision_for(self._case) != "fp32"
         batch, projection = sequences.step(number)
         # Asked before any of the backend's stages sees the step.
         if refusal := backend.contract.refusal(batch.case):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from checksame.attention.formats.packed import PackedCache
 from checksame.basics.tensors import DTYPES, FP8
 from checksame.dumps.attention import NotReplayable
 from checksame.dumps.entries import Key
@@ -21,9 +22,23 @@ def as_case(call: Loaded) -> tuple[Case, Tokens]:
     evidence, tokens = call.evidence, call.evidence.tokens
     dtype = evidence.rounding.dtype
     names: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.items()}
-    q, k, v = (x if x.dtype == FP8 else x.to(dtype) for x in (tokens.q, tokens.k, tokens.v))
+    form, q = evidence.attention.cache, tokens.q.to(dtype)
+    if isinstance(form, PackedCache):  # with the harness's own choice of scales, which should lose least
+        forms = [
+            form,
+            *(
+                other
+                for other in form.simpler(evidence.shape)
+                if other.scale("k") == form.scale("k") and other.scale("v") == form.scale("v")
+            ),
+        ]
+        form = min(forms, key=lambda each: float((each.repacked(tokens.k) - tokens.k).abs().sum()))
+        k = form.repacked(tokens.k)
+        v = k[..., : tokens.v.shape[2]] if call.is_mla else form.repacked(tokens.v)
+    else:
+        k, v = (x if x.dtype == FP8 else x.to(dtype) for x in (tokens.k, tokens.v))
     consecutive = call.pages is None or (np.diff(np.concatenate(call.pages)) == 1).all()
-    settings = evidence.attention.settings()
+    settings = evidence.attention.settings() | form.settings()
     settings["fp8_cache"] = k.dtype == FP8
     try:
         case = Case(

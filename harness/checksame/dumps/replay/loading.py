@@ -10,6 +10,7 @@ import torch
 
 from checksame.attention import Shape
 from checksame.attention.building import from_arguments
+from checksame.attention.stored import without_unlisted
 from checksame.basics.tensors import FP8, bits, offsets, ragged, widen
 from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, indexed
 from checksame.dumps.dtypes import FLOATS, RAW16, coarser, widened_from
@@ -89,15 +90,26 @@ def load(dumped: Dumped, device: torch.device, precision: str | None = None) -> 
     arguments["sinks"] = sinks
     if not 0 < arguments.get("sm_scale", 0) < math.inf:
         raise InvalidCall(f"its scale is {arguments.get('sm_scale')}")
+    if q.dtype == FP8:
+        q, arguments["fp8_query"] = q.half(), True  # which is exact
     try:
-        sizes = Shape(tuple(qo_lens), tuple(kv_lens), q.shape[1], q.shape[2], group=q.shape[1] // k.shape[1])
+        sizes = Shape(
+            tuple(qo_lens),
+            tuple(kv_lens),
+            q.shape[1],
+            q.shape[2],
+            group=q.shape[1] // k.shape[1],
+            v_dim=v.shape[2],
+        )
         attention = from_arguments(arguments.pop("sm_scale"), arguments, sizes)
     except CaseError as error:
         raise InvalidCall(str(error)) from error
     except TypeError as error:  # a later release may have recorded it
         raise NotReplayable(str(error)) from error
     evidence = Evidence(
-        Tokens(q, k, v, None if sinks is None else sinks.float()),
+        Tokens(
+            q, *without_unlisted(attention, qo_lens, kv_lens, k, v), None if sinks is None else sinks.float()
+        ),
         *(qo_lens, kv_lens, attention, _rounding(dumped, k, precision)),
         out=q.new_zeros(len(q), *shape[1:]) if out is None else out[rows],
         lse=None if lse is None else lse[rows].double() * (math.log(2) if dumped.lse_base == "2" else 1),
@@ -110,14 +122,21 @@ def _check_shapes(dumped: Dumped) -> None:
     axes = 4 if isinstance(dumped.table, Pages) else 3
     if not (
         all(q.raw.ndim == 3 and q.shape[:2] == queries[0].shape[:2] for q in queries)
-        and all(k.raw.ndim == axes and k.shape[:-1] == keys[0].shape[:-1] and all(k.shape[1:]) for k in keys)
+        and all(
+            k.raw.ndim == axes and k.shape[:-1] == keys[0].shape[:-1] and all(k.shape[1:-1]) for k in keys
+        )
+        and all(k.shape[-1] for k in (keys[0], dumped.v or keys[0]))
         and sum(q.shape[-1] for q in queries) == sum(k.shape[-1] for k in dumped.k.values())
         and queries[0].shape[1] % keys[0].shape[-2] == 0
     ):
         shapes = [" and ".join(str(list(tensor.shape)) for tensor in group) for group in (queries, keys)]
         raise NotReplayable("queries of {} do not fit keys and values of {}".format(*shapes))
     for name, tensor in (*dumped.q.items(), ("output", dumped.out)):
-        if tensor and tensor.dtype not in (*_QUERY_TYPES, RAW16):
+        if (
+            tensor
+            and tensor.dtype not in (*_QUERY_TYPES, RAW16)
+            and (tensor.dtype != "float8_e4m3fn" or name == "output")
+        ):
             raise NotReplayable(f"the reference does not take a {name} of {tensor.dtype}")
     if odd := [tensor.dtype for tensor in keys if tensor.dtype not in (*FLOATS, RAW16)]:
         raise NotReplayable(f"the reference does not take a cache of {odd[0]}")
@@ -224,7 +243,9 @@ def _rounding(dumped: Dumped, k: torch.Tensor, precision: str | None) -> Roundin
     return Rounding(
         getattr(torch, precision if precision and rounded_inside else dtype),
         "low" if rounded_inside else "fp32",
-        quantised=k.dtype == FP8 or dumped.settings.get("v_scale", 1) != 1,
+        quantised=k.dtype == FP8
+        or bool(dumped.settings.get("cache_format"))
+        or dumped.settings.get("v_scale", 1) != 1,
     )
 
 

@@ -148,4 +148,4 @@ def _judge_backend(reference: Reference, backend: Backend, explain: bool) -> Jud
         return Judgement("wrong", str(error))
     nats = math.log(2) if contract.lse_base == "2" else 1.0
     lse = None if result.lse is None else result.lse.double() * nats
-    return reference.on_pages_of(batch).judge(result.out, lse, explain, contract.precision)
+    return reference.on_pages_of(batch).judge(result.out, lse, explain, contract.precision_for(batch.case))

@@ -51,7 +51,8 @@ def has_work(check: str, case: Case) -> bool:
         case "chunks":
             return max(case.qo_lens) > 1
         case "serving":
-            return all(r.queries <= r.keys for r in case.requests)
+            served = all(feature.in_serving for feature in case.attention.features)
+            return served and all(r.queries <= r.keys for r in case.requests)
         case "census":
             return case.values != "tally"
     return True

@@ -7,7 +7,7 @@ from checksame.attention import OPTIONAL, Feature
 from checksame.attention.building import conflict
 from checksame.backends import Contract
 from checksame.basics.choices import Between, pick, rarely
-from checksame.fuzz.draw.space import declared
+from checksame.fuzz.draw.space import declared, kinds
 
 Kinds = Sequence[type[Feature]]
 
@@ -17,8 +17,23 @@ def causal_choices(contract: Contract, chosen: Kinds) -> list[bool]:
     return [c for c in declared(contract, causal=True, non_causal=False) if conflict(chosen, c) is None]
 
 
-def offered(contract: Contract) -> list[type[Feature]]:
-    return [kind for kind in OPTIONAL if getattr(contract, kind.name) and causal_choices(contract, [kind])]
+def offered(contract: Contract, case_kind: str | None = None) -> list[type[Feature]]:
+    """List the features that the contract has for one kind of case, or by default for any."""
+    served = {case_kind} if case_kind else set(kinds(contract))
+    return [
+        kind
+        for kind in OPTIONAL
+        if any(contract.declares(kind.name, each) for each in served.intersection(kind.kinds))
+        and causal_choices(contract, [kind])
+    ]
+
+
+def with_companions(contract: Contract, chosen: Kinds, choices: Kinds) -> Kinds:
+    """Add those of `choices` that the chosen features always come with."""
+    for kind in choices:
+        if kind not in chosen and any(kind.name in other.drawn_with for other in chosen):
+            chosen = [*chosen, kind] if causal_choices(contract, [*chosen, kind]) else chosen
+    return [kind for kind in OPTIONAL if kind in chosen]
 
 
 def slides(kind: type[Feature]) -> bool:
@@ -28,7 +43,10 @@ def slides(kind: type[Feature]) -> bool:
 
 def feature_pairs(contract: Contract) -> list[Kinds]:
     """List the pairs of features that one case for this contract can have."""
-    return [pair for pair in combinations(offered(contract), 2) if causal_choices(contract, pair)]
+    pairs = (
+        pair for each in dict.fromkeys(kinds(contract)) for pair in combinations(offered(contract, each), 2)
+    )
+    return [pair for pair in dict.fromkeys(pairs) if causal_choices(contract, pair)]
 
 
 def choose_features(
@@ -40,9 +58,9 @@ def choose_features(
     """
     chosen = list(required)
 
-    def addable(kinds: Kinds) -> Kinds:
+    def addable(some: Kinds) -> Kinds:
         room = len(chosen) < at_once
-        left = [kind for kind in kinds if room and kind in choices and kind not in chosen]
+        left = [kind for kind in some if room and kind in choices and kind not in chosen]
         return [kind for kind in left if causal_choices(contract, [*chosen, kind])]
 
     for kind in wanted:
@@ -53,4 +71,4 @@ def choose_features(
         partners = addable([other for other in choices if other.name in kind.often_with])
         if partners and rarely(between, 2):
             chosen.append(pick(between, partners))
-    return [kind for kind in OPTIONAL if kind in chosen]
+    return with_companions(contract, chosen, choices)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from checksame.backends import Contract
 from checksame.basics.choices import Between, pick, rarely
 from checksame.fuzz.draw.space import Space
-from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, Kind
+from checksame.problem.case import Kind
 
 # "few" leaves room for long requests, "model" is a well-known model's, and "odd" is a large, odd group.
 Style = Literal["few", "some", "many", "model", "odd"]
@@ -24,7 +24,7 @@ def draw_geometry(between: Between, space: Space, kind: Kind, style: Style) -> d
     """Draw the keys `kind`, `q_heads`, `kv_heads`, `head_dim` and `v_head_dim` of a case."""
     most = pick(between, _MOST_HEADS.get(style, _MOST_HEADS["many"]))
     if kind == "mla":
-        dims = (MLA_LATENT_DIM + MLA_ROPE_DIM, MLA_LATENT_DIM)
+        dims = pick(between, list(space.contract.mla_dims))
         q_heads, kv_heads = pick(between, [n for n in _MLA_HEADS if n <= most]), 1
     else:
         dims = _draw_dims(between, space.contract)

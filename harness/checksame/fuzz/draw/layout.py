@@ -78,7 +78,12 @@ def draw_call(between: Between, specialisation: Specialisation, requests: tuple[
 
 def _unsuited(specialisation: Specialisation, requests: tuple[Request, ...]) -> list[Feature]:
     lengths = tuple(r.queries for r in requests), tuple(r.keys for r in requests)
-    shape = Shape(*lengths, specialisation.keys["q_heads"], specialisation.keys["head_dim"])
+    shape = Shape(
+        *lengths,
+        specialisation.keys["q_heads"],
+        specialisation.keys["head_dim"],
+        v_dim=specialisation.keys["v_head_dim"],
+    )
     return [feature for feature in specialisation.features if not feature.suits(shape)]
 
 

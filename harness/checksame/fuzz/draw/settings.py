@@ -48,7 +48,7 @@ def draw_memory(between: Between, contract: Contract, keys: Mapping[str, Any]) -
     if contract.strided:
         memory["page_padding"] = pick(between, (0, 0, 0, 64))
         if keys["kind"] == "mla":
-            memory["pools"] = pick(between, (1, 1, 2))
+            memory["pools"] = pick(between, (1, 1, 2)) if keys["head_dim"] > keys["v_head_dim"] else 1
         elif keys["head_dim"] == keys["v_head_dim"]:
             memory["pools"] = pick(between, (2, 2, 1))
     return memory
@@ -79,7 +79,7 @@ def with_serving(between: Between, case: Case) -> Case:
         bias=paged and rarely(between, 3),
         rope=draw_rope(between, case.qk_dim) if rotates else None,
     )
-    if case.fp8_cache and rarely(between, 2):
+    if paged and case.fp8_cache and rarely(between, 2):
         case = (
             replace(case, k_scale=_SATURATING) if rarely(between, 2) else replace(case, v_scale=_SATURATING)
         )

@@ -9,7 +9,7 @@ from checksame.backends import Contract
 from checksame.fuzz.draw.checks import rotation
 from checksame.fuzz.limits import Limits
 from checksame.models import WELL_KNOWN, Layer
-from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM, Kind
+from checksame.problem.case import Kind
 
 _T = TypeVar("_T")
 _PAGE_SIZES = (16, 16, 16, 1, 1, 1, 2, 4, 8, 32, 32, 64, 64, 128, 128, 256, 3, 5, 7, 17, 24, 48, 512, 1024)
@@ -26,7 +26,7 @@ def kinds(contract: Contract) -> list[Kind]:
     paged = contract.paged and bool(contract.head_dims) and (contract.nhd or contract.hnd)
     paged &= contract.groups is None or bool(contract.groups)
     found: list[Kind] = ["paged"] * 4 if paged else []
-    return [*found, "mla"] if contract.mla and contract.nhd else found
+    return [*found, "mla"] if contract.mla and contract.nhd and contract.mla_dims else found
 
 
 def page_sizes(contract: Contract, largest: int) -> list[int]:
@@ -72,7 +72,7 @@ class Space:
     def _allows(self, layer: Layer) -> bool:
         kind, q_heads, kv_heads, qk_dim, v_dim = layer.geometry.values()
         if kind == "mla":
-            return (qk_dim, v_dim) == (MLA_LATENT_DIM + MLA_ROPE_DIM, MLA_LATENT_DIM)
+            return (qk_dim, v_dim) in self.contract.mla_dims
         groups = self.contract.groups
         served = (qk_dim, v_dim) in self.contract.dim_pairs and (not groups or q_heads // kv_heads in groups)
         return served and _LEAST_KEYS * kv_heads * qk_dim <= self.limits.elements

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from checksame.attention import OPTIONAL, Draw, Feature
-from checksame.attention.format import CacheFormat, OutputFormat
+from checksame.attention.building import kinds_with
+from checksame.attention.format import CacheFormat, OutputFormat, QueryFormat
+from checksame.attention.formats.packed import PackedCache
 from checksame.backends import Contract
 from checksame.basics.choices import Between, pick, rarely
 from checksame.fuzz.draw import features
@@ -47,12 +49,17 @@ class Wish:
 def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> Specialisation:
     fixed = {key: pick(between, values) for key, values in space.fixed.items()}
     contract, layer, choices = space.contract, None, features.offered(space.contract)
+    insisted = [
+        pick(between, some)
+        for names in contract.required
+        if (some := [k for k in choices if k.name in names])
+    ]
     if space.layers:  # exactly this layer; only the formats of its tensors are left to the engine
         layer = pick(between, space.layers)
         fixed = {"causal": True, "sm_scale": None, **layer.settings, **fixed}
-        choices = [kind for kind in choices if issubclass(kind, CacheFormat | OutputFormat)]
+        choices = [kind for kind in choices if issubclass(kind, CacheFormat | OutputFormat | QueryFormat)]
     else:
-        kind = _draw_kind(between, contract, [*_switched_on(fixed), *wish.features])
+        kind = _draw_kind(between, contract, [*_switched_on(fixed), *insisted], wish.features)
         style = wish.style or pick(between, STYLES)
         if style == "model" and space.models[kind] and not space.heads:
             layer = pick(between, pick(between, space.models[kind]))
@@ -60,13 +67,25 @@ def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> 
             fixed = {**(layer.settings if whole else layer.geometry), **fixed}
         else:
             fixed = draw_geometry(between, space, kind, style) | fixed
-    required, mla = _switched_on(fixed), fixed["kind"] == "mla"
-    choices = [k for k in choices if (k.in_mla or not mla) and next(iter(k.off())) not in fixed]
+    pinned = (fixed["head_dim"], fixed["v_head_dim"]) if layer or "head_dim" in space.fixed else None
+    served = [
+        k for k in features.offered(contract, fixed["kind"]) if not pinned or k.mla_dims in (None, pinned)
+    ]
+    served = [k for k in served if features.causal_choices(contract, [k, *kinds_with(contract.own_features)])]
+    required = list(_switched_on(fixed))
+    for each in insisted:
+        if each in served and each not in required and features.causal_choices(contract, [*required, each]):
+            required.append(each)
+    choices = [k for k in choices if k in served and next(iter(k.off())) not in fixed]
     masks = features.causal_choices(contract, required)
     if (causal := fixed.get("causal", wish.causal if wish.causal in masks else None)) is not None:
         contract = replace(contract, causal=causal, non_causal=not causal)
-    at_once = space.options_at_once + len(required) * bool(space.layers)
+    at_once = space.options_at_once + (len(required) if space.layers else len(insisted))
     chosen = features.choose_features(between, contract, choices, at_once, required, wish.features)
+    for dims in filter(None, (each.mla_dims for each in chosen)):
+        fixed |= {"head_dim": dims[0], "v_head_dim": dims[1]}
+    if any(issubclass(each, PackedCache) for each in (*chosen, *kinds_with(contract.own_features))):
+        fixed = {"pools": 1 if fixed["kind"] == "mla" else 2, **fixed}
     keys = _draw_engine_settings(between, space, fixed, wish.largest_page)
     keys["causal"] = pick(between, features.causal_choices(contract, chosen) or [_needed_causal(chosen)])
     keys |= fixed
@@ -83,28 +102,40 @@ def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> 
 def feature_draw(between: Between, space: Space, keys: Mapping[str, Any], queries: int, length: int) -> Draw:
     """Describe the call that a feature draws its values for. Its longest request has `length` keys."""
     sizes = (keys["q_heads"], keys["head_dim"], keys["page_size"])
-    return Draw(between, min(queries, max(1, length)), length, *sizes, space.contract.no_keys, keys)
+    return Draw(
+        between,
+        min(queries, max(1, length)),
+        length,
+        *sizes,
+        space.contract.no_keys,
+        keys,
+        space.contract.declares,
+    )
 
 
 def _switched_on(keys: Mapping[str, Any]) -> Kinds:
-    return [kind for kind in OPTIONAL if any(keys.get(key, off) != off for key, off in kind.off().items())]
+    return [kind for kind in kinds_with(keys) if kind in OPTIONAL]
 
 
 def _needed_causal(chosen: Kinds) -> bool:
     return all(kind.needs_causal is not False for kind in chosen)
 
 
-def _draw_kind(between: Between, contract: Contract, needed: Kinds) -> Kind:
+def _draw_kind(between: Between, contract: Contract, *needs: Kinds) -> Kind:
+    """Choose paged attention or MLA, so as to have the features of each of `needs` in turn, where one can."""
     choices = kinds(contract)
-    if not all(kind.in_mla for kind in needed):
-        return "paged" if "paged" in choices else choices[0]
+    for needed in needs:
+        choices = [kind for kind in choices if {*needed} <= {*features.offered(contract, kind)}] or choices
     return pick(between, choices)
 
 
 def _is_served(layer: Layer, space: Space) -> bool:
     own, contract = _switched_on(layer.settings), space.contract
     masks = [layer.settings.get("causal", True)]
-    served = set(own) <= set(features.offered(contract)) and len(own) <= space.options_at_once
+    served = (
+        set(own) <= set(features.offered(contract, layer.settings["kind"]))
+        and len(own) <= space.options_at_once
+    )
     return served and masks[0] in features.causal_choices(contract, own)
 
 
@@ -126,6 +157,12 @@ def _draw_engine_settings(
     if geometry["kind"] == "mla":
         return keys
     equal_dims = geometry["head_dim"] == geometry["v_head_dim"]
-    if contract.pointers and contract.hnd and equal_dims and "layout" not in geometry and rarely(between, 10):
+    if (
+        contract.pointers
+        and contract.hnd
+        and equal_dims
+        and geometry.keys().isdisjoint(("layout", "pools"))
+        and rarely(between, 10)
+    ):
         return keys | {"pointers": True, "layout": "HND"}
     return keys | {"layout": pick(between, declared(contract, nhd="NHD", hnd="HND"))}

@@ -14,6 +14,7 @@ from checksame.backends.kernel import Backend
 from checksame.basics.tensors import bits, ragged, widen
 from checksame.judge.explain.evidence import Explanation
 from checksame.judge.explain.excerpt import Excerpt, Guess
+from checksame.judge.explain.list_census import entries_read
 from checksame.judge.explain.masks import key_cause
 from checksame.judge.explain.seen import rows_to_draw, seen_keys
 from checksame.judge.explain.suspect import Suspect
@@ -32,6 +33,9 @@ class Census:
 
     counts: Tensor  # how often a row read a key
     expected: Tensor  # bool
+    others: Tensor | None = (
+        None  # [rows], with lists: about how many slots it read that hold none of the keys
+    )
 
 
 def take_census(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Census | None:
@@ -48,12 +52,18 @@ def take_census(case: Case, backend: Backend, suspect: Suspect, deadline: float)
     unit = weights.masked_fill(weights <= 0, torch.inf).amin(1, keepdim=True)
     counts = (weights / unit).round()
     total = weights.sum(1) / (CENSUS_MARK * attention.cache.scale("v"))
+    others = None
+    if attention.gathers:  # a -1 that is taken for a slot reads zeros, which weigh as much as a key
+        others = (counts.sum(1) * (1 / total.clamp(min=1e-9) - 1)).round() * (total < 1 - _SLACK / 2)
+        total = total.masked_fill(others > 0, 1)
     whole = ((weights / unit - counts).abs() <= _SLACK).all() and (
         (total == 0) | ((total - 1).abs() < _SLACK)
     ).all()
     if not whole:
         return None
-    return Census(counts, attention.request_mask(case.shape, suspect.request, weights.device, suspect.head))
+    return Census(
+        counts, attention.request_mask(case.shape, suspect.request, weights.device, suspect.head), others
+    )
 
 
 def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Tensor | None:
@@ -78,7 +88,7 @@ def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> T
 def read_census(census: Census, suspect: Suspect) -> Explanation | None:
     """Say which rows saw the wrong keys, or return None if none did."""
     counts, expected = census.counts, census.expected
-    differs = (counts != expected).any(1)
+    differs = (counts != expected).any(1) | (False if census.others is None else census.others > 0)
     if not suspect.evidence.judge_empty_rows:
         differs &= expected.any(1)
     rows = differs.nonzero().flatten().tolist()
@@ -89,7 +99,7 @@ def read_census(census: Census, suspect: Suspect) -> Explanation | None:
     lines = [f"{named('row', rows)} of request {suspect.request} {verb} to the wrong keys"]
     first_with_keys = next((row for row in rows if expected[row].any()), rows[0])
     lines += [_row(census, suspect, row) for row in sorted({rows[0], first_with_keys, rows[-1]})]
-    cause = key_cause(bool(missing.any()), bool(extra.any()))
+    cause = key_cause(bool(missing.any()), bool(extra.any()) or not missing.any())
     drawn = rows_to_draw(rows, suspect.queries)
     seen = seen_keys(suspect, drawn, counts[drawn], "census")
     return Explanation(cause, "attends to the wrong keys", tuple(lines), seen)
@@ -97,6 +107,8 @@ def read_census(census: Census, suspect: Suspect) -> Explanation | None:
 
 def accounts_for_output(census: Census, suspect: Suspect) -> bool:
     """Whether the counted keys, under the case's own values, reproduce the wrong output."""
+    if census.others is not None and census.others.any():
+        return False
     return suspect.reproduced_by(Guess("", "", lambda excerpt: _as_counted(excerpt, census.counts)))
 
 
@@ -106,6 +118,9 @@ def _keys(chosen: Tensor) -> list[int]:
 
 def _row(census: Census, suspect: Suspect, row: int) -> str:
     counts, expected = census.counts[row], census.expected[row]
+    if census.others is not None:
+        lists, token = suspect.evidence.attention.lists, suspect.query_span.start + row
+        return f"row {row} {entries_read(lists, token, counts.long().cpu().numpy(), int(census.others[row]))}"
     text = f"row {row} saw {named('key', _keys(counts > 0), '..')}"
     if repeated := _keys(counts > 1):
         text += f" ({spans(repeated, '..')} more than once)"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from checksame.attention import Keeps
+from checksame.attention.format import Half
 from checksame.backends.kernel import Backend, KernelError
 from checksame.basics.tensors import bits, widen
 from checksame.judge.explain.evidence import Explanation
@@ -16,6 +17,7 @@ from checksame.problem.cache import page_elements
 from checksame.reference import rounding_of, truth_of
 
 _HIGH_PAGE = 64
+_CLEAR_SHARE = 4  # of the bound; a smaller error may pass on any other values
 _MARKS = (-208.0, 352.0)  # exact in every output dtype
 _EXTREME_VALUES = ("sharp", "outliers", "shifted", "level", "needle")
 _FILLS = {"nan": "NaN", "inf": "infinity", "large": "large values", "noise": "noise"}
@@ -78,7 +80,12 @@ class Controls:
         """Test whether the unused slots of the last page cause the fault, and whether in K or in V."""
         suspect, size, paging = self.suspect, self.case.page_size, self.suspect.evidence.paging
         used = suspect.keys % size
-        if not used or self.case.pointers or not (paging and paging.pages):
+        if (
+            not used
+            or self.case.pointers
+            or self.case.attention.cache.scale_group(1)
+            or not (paging and paging.pages)
+        ):
             return []
         page, dirty = paging.pages[suspect.request][-1], self._batch(self.case).cache.halves_by_slot()
 
@@ -130,6 +137,28 @@ class Controls:
             + (f"are {least}" if least == most else f"run from {least} to {most}")
         )
         return Explanation("extreme-values", "is right only with ordinary values", (line,))
+
+    def equal_scales(self) -> Explanation | None:
+        """Test whether a packed cache's scales are read from the wrong place, by making them all equal."""
+        suspect, tokens, cache = self.suspect, self.suspect.evidence.tokens, self.case.attention.cache
+        if not cache.scale_group(1):
+            return None
+
+        def levelled(stored: Tensor, half: Half) -> Tensor:
+            values = stored.clamp(-3, 3)
+            values[..., ::16] = 3  # so every group has the same largest value
+            return cache.encode(values * cache.scale(half), half, tokens.q.dtype)
+
+        k = levelled(tokens.k, "k")
+        v = k[..., : self.case.v_dim] if self.case.kind == "mla" else levelled(tokens.v, "v")
+        evidence = replace(suspect.evidence, tokens=Tokens(tokens.q, k, v, tokens.sinks))
+        evidence = replace(evidence, rounding=replace(evidence.rounding, random_v=False))
+        self.backend.plan(batch := Batch(self.case, tokens=evidence.tokens))
+        largest = output_shares(evidence, truth_of(evidence), self.backend.run(batch).out)
+        if suspect.share < _CLEAR_SHARE or (largest[suspect.query_span] > 1).any() or not self.recurs():
+            return None
+        line = f"{suspect.where}: right where all the cache's scales are equal, wrong where they differ"
+        return Explanation("cache-scales", "takes some of the cache's scales from the wrong place", (line,))
 
     def circumstances(self) -> Explanation | None:
         case = self.case

@@ -69,7 +69,7 @@ class Excerpt:
         flat = {name: x[None, None, :, None] for name, x in vars(self.places).items()}
         sinks = sinks_in(self.attention, self.sinks)
         return Dense(
-            q=self.q[None, None],
+            q=self.attention.query.decode(self.q)[None, None],
             k=self.attention.cache.decode(self.k, "k")[None, None],
             v=self.attention.cache.decode(self.v, "v")[None, None] * self.factor,
             places=replace(Places(**flat), head=self.heads[None, None, None, :, None]),

@@ -55,6 +55,11 @@ def explain(
         of_lse = explain_lse(evidence, truth)
         return (_tried(by_score_sums) if of_lse and of_lse.cause == UNEXPLAINED else None) or of_lse
     suspect = Suspect(evidence, truth, largest)
+    if case.attention.gathers and not case.keep_unlisted and _tried(Controls(case, backend, suspect).recurs):
+        # Hypotheses take every key to be in its slot.
+        return explain(replace(case, keep_unlisted=True), backend, None, tokens, seconds) or _unlisted(
+            suspect
+        )
     found = search(suspect)
     if found.cause == UNEXPLAINED:
         if shown := _tried(by_score_sums):
@@ -67,6 +72,11 @@ def explain(
         saturated = found.cause == "scale" and case.values == "shifted"  # equal weights fit a scale near 0
         return (_tried(controls.ordinary_values) if saturated else None) or found
     return _by_experiment(controls, found, time.monotonic() + seconds)
+
+
+def _unlisted(suspect: Suspect) -> Explanation:
+    line = f"{suspect.where}: right only if the slots that no list names hold their keys too"
+    return Explanation("unused-slots", "lets slots that no list names reach the output", (line,))
 
 
 def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> Explanation:
@@ -89,6 +99,8 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
             # Where a few keys hold all the weight, the loss of many others fits almost any small error.
             found, symptom = unexplained(suspect), True
         found = _with_line(found, "in a key census, with q = 0, every row saw the right keys")
+    if symptom and (shown := _tried(controls.equal_scales)):
+        return shown
     if symptom and (shown := _tried(controls.circumstances) or _tried(controls.ordinary_values)):
         if found.cause == UNEXPLAINED:
             found = replace(found, lines=found.lines[1:])
@@ -128,7 +140,7 @@ def _run(backend: Backend, batch: Batch) -> Output:
 
 
 def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> Evidence:
-    contract = backend.contract
+    contract = backend.contract.for_case(case)
     nats = math.log(2) if contract.lse_base == "2" else 1.0
     lse = None if output.lse is None else output.lse.double() * nats
     if lse is not None and tokens.sinks is not None and not contract.lse_sinks:
@@ -145,7 +157,5 @@ def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> E
 def paging_of(batch: Batch) -> Paging:
     host, first = batch.host, batch.case.first_page
     pages = [host.kv_indices[a:b].tolist() for a, b in zip(host.kv_indptr, host.kv_indptr[1:], strict=False)]
-    k, v = (half[first:] for half in batch.cache.halves_by_slot())
-    if batch.case.kind == "mla":
-        k, v = torch.cat([k, v], dim=-1)[:, :, None], k[:, :, None]
+    k, v = batch.cache.read(slice(first, None))
     return Paging(batch.page_size, pages, k, v, first)

@@ -124,7 +124,8 @@ def _zeros(suspect: Suspect) -> Explanation | None:
         and suspect.keys > 1
         and (match := next(filter(suspect.reproduced_by, masks.hypotheses(suspect)), None))
     ):
-        lines.append(f"those rows would see no key in a kernel that {match.summary}")
+        alike = [match, *filter(suspect.reproduced_by, match.alike)]
+        lines += [f"those rows would see no key in a kernel that {guess.summary}" for guess in alike[:3]]
     return Explanation("zeros", "gives zeros", tuple(lines))
 
 

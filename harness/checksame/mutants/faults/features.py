@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from checksame.attention import OPTIONAL, REGISTERED, Attention, Feature, Places
+from checksame.attention.formats.own_format import OwnFormat
 from checksame.attention.mask import Mask
+from checksame.attention.masks.mask_mod import MaskMod
+from checksame.attention.scores.user_score_mod import UserScoreMod
 from checksame.mutants.kinds import Kind, mutant
 from checksame.mutants.model import Model, Work
 from checksame.problem import Batch
@@ -14,12 +17,33 @@ from checksame.problem.examples import example_case
 
 
 class EveryFeature(Model):
-    """A right kernel that takes its masks and score mods from the case's own description."""
+    """A right kernel that takes its masks, score mods and formats from the case's own description."""
 
-    contract = replace(Model.contract, **{kind.name: True for kind in OPTIONAL})  # type: ignore[arg-type]
+    contract = replace(
+        Model.contract,
+        **{flag: True for kind in OPTIONAL for flag in (kind.name, *kind.more_flags)},  # type: ignore[arg-type]
+        mla_dims=((576, 512), (512, 512)),
+        mla_options=("window", "soft_cap", "sinks", "fp8_cache"),
+    )
 
     def attention(self, batch: Batch) -> Attention:
         return batch.case.attention
+
+    def caches(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """K and V of all requests, end to end, with the format's scales applied."""
+        (k, v), decode = batch.unpaged(), self.attention(batch).cache.decode
+        return decode(k, "k").float(), decode(v, "v").float()
+
+    def gather(self, batch: Batch, work: Work, caches: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        first = int(batch.cu_seqlens_k[work.index])
+        k, v = (x[first : first + work.keys].transpose(0, 1).contiguous() for x in caches)
+        return k, v
+
+    def scale(self, batch: Batch, work: Work) -> float:
+        return batch.sm_scale * self.attention(batch).query.scale
+
+    def v_scale(self, batch: Batch, work: Work) -> float:
+        return 1.0
 
     def _places(self, batch: Batch, work: Work) -> Places:
         rows, heads = (torch.arange(count, device=batch.device) for count in (work.queries, batch.q_heads))
@@ -40,8 +64,19 @@ class WithMods(EveryFeature):
     contract = replace(
         EveryFeature.contract,
         same_bits=("rerun", "pages"),
-        **{key: value for kind in REGISTERED if kind.from_backend for key, value in kind.example.items()},
+        **MaskMod.example,
+        **UserScoreMod.example,
     )
+
+
+class WithOwnFormat(EveryFeature):
+    """The same, on a cache format of its own."""
+
+    contract = replace(EveryFeature.contract, **OwnFormat.example)
+
+
+def right_kernel_for(kind: type[Feature]) -> type[EveryFeature]:
+    return WithOwnFormat if kind is OwnFormat else WithMods if kind.from_backend else EveryFeature
 
 
 def _add_mutant(kind: type[Feature], name: str, summary: str) -> None:
@@ -59,10 +94,10 @@ def _add_mutant(kind: type[Feature], name: str, summary: str) -> None:
         "__doc__": f"{summary[0].upper()}{summary[1:]}.",
         "__module__": __name__,
     }
-    kernel = type(
-        "".join(map(str.capitalize, words)), (WithMods if kind.from_backend else EveryFeature,), members
-    )
-    globals()[kernel.__name__] = mutant(Kind.MASK if issubclass(kind, Mask) else Kind.DROPPED)(kernel)
+    kernel = type("".join(map(str.capitalize, words)), (right_kernel_for(kind),), members)
+    globals()[kernel.__name__] = mutant(
+        Kind.MASK if issubclass(kind, Mask) else Kind.DROPPED, "-".join(words)
+    )(kernel)
 
 
 for _kind in REGISTERED:

@@ -97,8 +97,8 @@ def _data(case: Case, contract: Contract) -> bytes | None:
     judge, shape = problem.judge(contract), (case.total_queries, case.q_heads, case.v_dim)
     return pack(
         batch,
-        out=_expected(judge.compare_output(torch.full(shape, math.nan), contract.precision)),
-        lse=_expected(judge.compare_lse(torch.full(shape[:2], math.nan), contract.precision)),
+        out=_expected(judge.compare_output(torch.full(shape, math.nan), judge.declared.precision)),
+        lse=_expected(judge.compare_lse(torch.full(shape[:2], math.nan), judge.declared.precision)),
         workspace_bytes=contract.workspace_bytes,
         same_bits="rerun" in contract.same_bits,
     )
