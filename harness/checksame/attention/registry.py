@@ -5,6 +5,7 @@ from checksame.attention.formats.ds_mla import DsMla
 from checksame.attention.formats.fp8_cache import Fp8Cache
 from checksame.attention.formats.fp8_output import Fp8Output
 from checksame.attention.formats.fp8_query import Fp8Query
+from checksame.attention.formats.nvfp4 import Nvfp4
 from checksame.attention.formats.own_format import OwnFormat
 from checksame.attention.formats.per_token_head import Fp8PerTokenHead, Int8PerTokenHead
 from checksame.attention.formats.v4 import V4
@@ -47,6 +48,7 @@ REGISTERED: tuple[type[Feature], ...] = (
     Fp8PerTokenHead,
     Int8PerTokenHead,
     OwnFormat,
+    Nvfp4,
 )
 
 # Those that a case may have or not, as `--options` chooses.

@@ -1,0 +1,83 @@
+"""NVFP4: e2m1 codes, two to a byte, with an e4m3 scale for each 16 channels and one scale for the tensor."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from checksame.attention.feature import Draw, Mistake
+from checksame.attention.format import Half
+from checksame.attention.formats.codes import E2M1, E4M3, per_channel
+from checksame.attention.formats.packed import PackedCache, Parts
+from checksame.attention.places import Shape
+from checksame.basics.choices import pick
+from checksame.errors import require
+
+_LEAST_SCALE = 2.0**-6  # e4m3's smallest normal number
+_TENSOR_SCALES = (1.0, 0.5, 0.3, 0.3, 0.037, 2.5)
+
+
+@dataclass(frozen=True)
+class Nvfp4(PackedCache):
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+
+    name = "nvfp4"
+    example: ClassVar = {"cache_format": name, "k_scale": 0.3, "v_scale": 2.5}
+    kinds = ("paged",)
+    data_keys = ("k_scale", "v_scale")
+    group = 16
+
+    @classmethod
+    def suits(cls, shape: Shape) -> bool:
+        return shape.head_dim % cls.group == shape.v_dim % cls.group == 0
+
+    def check(self, shape: Shape) -> None:
+        require(self.suits(shape), f"nvfp4 needs head dims that are multiples of {self.group}")
+        for key, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
+            require(0 < scale < math.inf, f"{key} must be positive and finite, not {scale}")
+
+    def scale(self, half: Half) -> float:
+        return self.k_scale if half == "k" else self.v_scale
+
+    def pack(self, values: Tensor) -> Parts:
+        scales = E4M3.encode(E2M1.tightest_scales(values, self.group, _LEAST_SCALE))
+        return E2M1.quantise(values, E4M3.decode(scales)), scales
+
+    def unpack(self, *parts: Tensor) -> Tensor:
+        return E2M1.dequantise(parts[0], E4M3.decode(parts[1]))
+
+    def rounding(self, values: Tensor) -> Tensor:
+        """A scale that is rounded to e4m3 may be a sixteenth too large, and the largest may saturate."""
+        widest = E2M1.tightest_scales(values, self.group, _LEAST_SCALE) * (1 + 1 / 16)
+        step = E2M1.rounding(values, widest).minimum(per_channel(widest, values.shape[-1]))
+        return step.maximum(values.abs() - E2M1.largest * E4M3.largest)
+
+    @property
+    def exact_in_16_bits(self) -> bool:
+        return self.k_scale == self.v_scale == 1
+
+    @classmethod
+    def draw(cls, draw: Draw) -> "Nvfp4":
+        return cls(cls.name, pick(draw.between, _TENSOR_SCALES), pick(draw.between, _TENSOR_SCALES))
+
+    def simpler(self, shape: Shape) -> Iterator["Nvfp4"]:
+        return (other for other in (replace(self, k_scale=1.0), replace(self, v_scale=1.0)) if other != self)
+
+    def mistakes(self, scale: float) -> Iterator[Mistake]:
+        yield self.with_scales(
+            "ignored", f"ignores {self.title}", lambda s: torch.ones(s.shape, device=s.device).to(s.dtype)
+        )
+        yield from self.group_mistakes()
+        yield self.mistake(
+            "nibbles-swapped",
+            "takes a byte's high nibble for the even channel",
+            lambda codes, scales: self.unpack((codes << 4) | (codes >> 4), scales),
+        )
+        if self.k_scale != 1:
+            yield Mistake("k-unscaled", "ignores k_scale", replace(self, k_scale=1.0))
+        if self.v_scale != 1:
+            yield Mistake("v-unscaled", "ignores v_scale", replace(self, v_scale=1.0))
