@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import checksame
 from checksame import Batch, Case, PageTable, Request
@@ -148,3 +149,14 @@ def test_on_a_gpu(check):
     assert check([each.cuda() for each in result_of(batch)], on_gpu) < 1
     with pytest.raises(WrongAttention, match="leaves out the newest key"):
         check(result_of(batch, "DropsLastKey")[0], on_gpu)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "low"])
+@pytest.mark.parametrize("garbage", [lambda out: torch.full_like(out, 100), lambda out: out.flip(1)])
+def test_a_bound_as_wide_as_the_output_passes_nothing(garbage, precision):
+    batch = batch_of(dtype="bf16")
+    batch.q[..., -1], batch.k_cache[..., -1] = -1024, 128  # every score is near -12000
+    right = result_of(batch)[0]
+    on_bare_tensors(right, batch, precision=precision)
+    with pytest.raises(WrongAttention):
+        on_bare_tensors(garbage(right), batch, precision=precision)

@@ -28,6 +28,10 @@ def dies(batch):
     return os._exit(3) if batch.page_size == 7 else attend(batch)
 
 
+def serves_pages_of_7(batch):
+    return attend(batch) if batch.page_size == 7 else declines(batch)
+
+
 def declines(batch):
     raise checksame.Unsupported("not <today>")
 

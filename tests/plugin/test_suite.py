@@ -65,6 +65,15 @@ def test_a_fuzzed_failure_is_saved_repeatable_and_replays(run, project):
     assert CliRunner().invoke(app, [*shlex.split(command)[1:], "--device", "cpu"]).exit_code == 1
 
 
+@pytest.mark.parametrize(
+    ("flags", "status"), [([], 0), (["--checksame-require"], 1), (["--checksame-strict"], 1)]
+)
+def test_declining_most_of_ones_own_contract_fails_on_request(run, flags, status):
+    cases = [f"--checksame-case=pages/{name}" for name in ("size-7", "size-1", "decode-edges")]
+    ran = run("--checksame-backend=mine.py:serves_pages_of_7", "-k", "pages/", *cases, *flags)
+    assert (ran.status, "declined 2 of 3 cases" in ran.output) == (status, bool(status))
+
+
 def test_a_crash_fails_one_test(run):
     ran = run("--checksame-backend=mine.py:dies", "-k", "size-7 or edges", "--checksame-case=pages/size-7",
               "--checksame-case=pages/decode-edges")  # fmt: skip

@@ -25,6 +25,9 @@ def check_rope(rope: Rope, head_dim: int) -> None:
     require(0 < dim <= head_dim and dim % 2 == 0, f"rope dim {dim} must be even and fit the head")
     positive = 0 < rope.base < math.inf and 0 < rope.scale < math.inf
     require(positive, "rope base and scale must be positive and finite")
+    require(
+        min(rope.base, rope.scale) >= 1e-12, "rope base and scale must be at least 1e-12"
+    )  # for fp32 angles
 
 
 def draw_rope(between: Between, head_dim: int) -> Rope:

@@ -17,6 +17,8 @@ from checksame.problem.size import memory_free, memory_needed
 _NVCC = "install a CUDA toolkit that suits the GPU and the driver, and set CUDA_HOME"
 _HOST = "install g++ or clang++, or set CC and CXX"
 _NINJA = "run `pip install ninja`, and put it on the PATH"
+_DRIVER = "install an NVIDIA driver that is new enough for this CUDA version"
+_CHIP = "install or compile a build of this package for this GPU"
 _FAILED = "check that nvcc and the C++ compiler work, and suit the GPU and this package"
 # What flashinfer, torch, Triton, tvm-ffi and the CUDA driver say, and the cure.
 _CURES = {
@@ -27,6 +29,12 @@ _CURES = {
     "cannot find ptxas": _NVCC,
     "unsupported gpu architecture": _NVCC,
     "compiled with an unsupported toolchain": _NVCC,
+    "is not defined for option 'gpu-name'": _NVCC,
+    "unsupported gnu version": "set CC and CXX to a compiler that this nvcc supports",
+    "no kernel image is available": _CHIP,
+    "driver version is insufficient": _DRIVER,
+    "libcuda.so cannot found": _DRIVER,
+    "cannot open shared object file": "install that library, or add its folder to LD_LIBRARY_PATH",
     "failed to find c compiler": _HOST,
     "failed to find c++ compiler": _HOST,
     "no working c++ compiler": _HOST,
@@ -96,6 +104,12 @@ def fair_memory(case: Case) -> int:
     return _WORKSPACE + 4 * memory_needed(case) + 8 * expanded + 24 * scores
 
 
+def leaked_bytes(case: Case, device: torch.device) -> int:
+    """Return the GPU memory that this process holds, or 0 if the case and backends' buffers explain it."""
+    held = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    return held if held > fair_memory(case) + _RESIDENT else 0
+
+
 def is_too_large(case: Case, device: torch.device, error: BaseException) -> bool:
     """Return whether the size of the case explains an out-of-memory error. If not, the kernel is at fault."""
     fair, asked = fair_memory(case), _ASKED_FOR.search(str(error))
@@ -104,7 +118,7 @@ def is_too_large(case: Case, device: torch.device, error: BaseException) -> bool
     if has_vast_pool(case):
         return True
     if device.type == "cuda":
-        if torch.cuda.memory_allocated(device) > fair + _RESIDENT:  # a leak
+        if leaked_bytes(case, device):
             return False
         if asked:  # a modest request failed, so other processes hold the GPU's memory
             return True

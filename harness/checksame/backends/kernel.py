@@ -4,8 +4,8 @@ import inspect
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from checksame.backends.loading import summarise
 from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
 from checksame.backends.triton_interpreter import correct_triton_interpreter
 from checksame.errors import ChecksameError
-from checksame.problem import Batch
+from checksame.problem import Batch, Case
 from checksame.problem.cache import allocate
 from checksame.problem.memory import is_out_of_memory, no_copy_of_the_pool
 
@@ -59,6 +59,8 @@ class Backend:
         self.contract: Contract = getattr(kernel, "contract", None) or Contract()
         if not isinstance(self.contract, Contract):
             raise ChecksameError(f"the contract of {name} is no Contract; use @checksame.backend(...)")
+        if self.contract.declines:
+            self.contract = replace(self.contract, declines=partial(_reason, name, self.contract.declines))
         self.version = str(getattr(kernel, "version", ""))
         self._calls = {step: getattr(kernel, step) for step in _STEPS if hasattr(kernel, step)}
         if "run" not in self._calls and callable(kernel):
@@ -151,6 +153,17 @@ class Backend:
         return result
 
 
+def _reason(name: str, declines: Callable[[Case], str | None], case: Case) -> str | None:
+    """Call a contract's `declines`. It is the user's code, so an exception from it is no internal error."""
+    try:
+        reason = declines(case)
+    except Unsupported as error:
+        reason = str(error) or "declined"
+    except Exception as error:
+        raise ChecksameError(f"the `declines` of {name} raised {summarise(error)}") from error
+    return reason if isinstance(reason, str) or not reason else "its `declines` returned true"
+
+
 def _guarded_output(batch: Batch) -> tuple[Tensor, Tensor]:
     """NaN shows what the kernel leaves unwritten, and what it writes beside the buffer."""
     size = math.prod(batch.out_shape)
@@ -202,11 +215,13 @@ def readable(what: str, value: Any, shape: Sequence[int], device: torch.device) 
         raise KernelError(f"the {what} has dtype {value.dtype}, not a floating-point one of 8 to 64 bits")
     try:
         if type(value) is not Tensor:  # a subclass may hold no data, or redefine the judge's arithmetic
-            value = torch.full(tuple(shape), math.nan, device=device).to(value.dtype).copy_(value.detach())
-        storage = value.untyped_storage()
-        if value.is_meta or type(value) is not Tensor or (value.numel() and not storage.nbytes()):
+            plain = torch.full(tuple(shape), math.nan, device=device).to(value.dtype)
+            plain.copy_(value.detach())
+            value = plain
+        if value.is_meta or (value.numel() and not value.untyped_storage().nbytes()):
             raise KernelError(f"the {what} is a tensor without data, on the device {value.device}")
-        return value.detach().to(device)
+        # as_strided raises if the storage has been shrunk under the tensor.
+        return value.detach().as_strided(value.shape, value.stride()).to(device)
     except Exception as error:
         if isinstance(error, KernelError) or is_out_of_memory(error):
             raise

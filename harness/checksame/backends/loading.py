@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from checksame.backends.failures import build_failure
 from checksame.backends.protocol import Unavailable
 from checksame.errors import ChecksameError
 from checksame.spelling import suggestion
@@ -40,7 +41,7 @@ def load_target(target: str) -> Any:
     except Unavailable:
         raise
     except (Exception, SystemExit) as error:
-        cause = str(error) if isinstance(error, ChecksameError) else summarise(error)
+        cause = str(error) if isinstance(error, ChecksameError) else build_failure(error) or summarise(error)
         raise ChecksameError(f"cannot import {where}: {cause}") from error
     for part in name.split("."):
         if not hasattr(found, part):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from checksame.backends.adapters import BUILT_IN
+from checksame.backends.failures import build_failure
 from checksame.backends.kernel import Backend, accepted_keywords
 from checksame.backends.loading import load_target, summarise
 from checksame.backends.protocol import BuiltIn, Unavailable
@@ -118,5 +119,7 @@ def _start(name: str, kernel: Any, options: Mapping[str, Any], device: torch.dev
         except Unavailable:
             raise
         except Exception as error:  # such as a failed build, which a test run must not skip
-            raise ChecksameError(f"cannot start {name}: {summarise(error)}") from error
+            raise ChecksameError(
+                f"cannot start {name}: {build_failure(error) or summarise(error)}"
+            ) from error
     return Backend(name, kernel, device)

@@ -171,6 +171,7 @@ class Case:
         require(0 < self.strength <= 1, f"strength must be above 0 and at most 1, not {self.strength}")
         plain = not any(case.after or case.tensors for case in self.after)
         require(plain, "a case in `after` has no `after` or `tensors` of its own")
+        require(self.splits <= 2**16, f"splits must be at most 65536, not {self.splits}")
         require(self.pools in (1, 2), f"pools must be 1 or 2, not {self.pools}")
         require(0 <= self.seed < 2**63, f"seed must be 0 to 2^63 - 1, not {self.seed}")
 

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from checksame.backends.failures import leaked_bytes
 from checksame.backends.kernel import Backend, Output
 from checksame.backends.registry import Roster, choose_device, names_of, resolve
 from checksame.checks.results import BackendInfo, CaseResult, Result
@@ -143,6 +144,11 @@ class Runner:
         except Exception as error:  # others may be using the GPU too
             if witness or not is_out_of_memory(error):
                 raise
+            if held := leaked_bytes(case, self.device):
+                raise ChecksameError(
+                    f"the GPU's memory ran out while this process held {held / 2**30:.1f} GiB, far more "
+                    "than the case needs: a backend may be leaking memory; run them one at a time"
+                ) from error
             short = {b.name: Result(b.name, "unsupported", _NO_MEMORY, why="too_large") for b in chosen}
             ran = CaseResult(case, short | results, {})
         if self.device.type == "cuda" and not self.broken and _cached_bytes(self.device) > _MOST_CACHED_BYTES:

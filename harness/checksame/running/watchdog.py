@@ -71,11 +71,11 @@ class Watchdog:
         return f"{self._status.step.decode()} gave no result within {limit}{self._whereabouts()}"
 
     def _give_notice(self, timeout: float) -> None:
-        call = f"{self._status.name.decode(errors='replace')}: {self._status.step.decode()}".lstrip(": ")
-        doing, limit = ("running", timeout) if self._running else ("compiling or loading", _LONGEST_COMPILE)
-        notice = (
-            f"{call} is still {doing} after {self._total:.0f} s (limit {limit:.4g} s){self._whereabouts()}"
-        )
+        doing, limit = ("running", timeout) if self._running else ("compiling or importing", _LONGEST_COMPILE)
+        call = f"{self._status.name.decode(errors='replace')}: {self._status.step.decode()} is still {doing}"
+        if not self._status.backend:
+            call = "the backends are still loading"
+        notice = f"{call} after {self._total:.0f} s of at most {limit:.4g}{self._whereabouts()}"
         print(f"checksame: {ascii(notice)[1:-1]}", file=sys.stderr, flush=True)
 
     def _whereabouts(self) -> str:

@@ -62,7 +62,8 @@ def main(
         faulthandler.enable(crashes, all_threads=False)
         try:
             for message in job(Link(pipe, status)):
-                sys.stdout.flush()
+                with suppress(ValueError):  # a kernel has closed it
+                    sys.stdout.flush()
                 pipe.send(message)
             pipe.send(None)
         except Exception as error:

@@ -6,6 +6,7 @@ from checksame.backends import Unsupported
 from checksame.backends.kernel import KernelError
 from checksame.checks import guards, inputs
 from checksame.checks.trial import NotApplicable, Problem, Trial
+from checksame.errors import ChecksameError
 from checksame.judge.verdict import Measure
 from checksame.problem import Case
 
@@ -36,7 +37,7 @@ def check(trial: Trial) -> Measure:
             if refusal := trial.contract.refusal(idle):
                 raise Unsupported(refusal)
             fault = _fault(Trial(Problem(idle, trial.problem.device), trial.backend))
-        except Unsupported as error:
+        except (Unsupported, ChecksameError) as error:  # a `declines` may divide by the number of queries
             declined.append(str(error))
             continue
         except KernelError as error:
