@@ -154,14 +154,15 @@ def test_a_fault_of_extreme_scores_says_how_large_they_are():
     assert "run from -" in found.lines[0]
 
 
-def test_a_window_that_seems_ignored_may_be_one_key_too_wide():
+def test_a_longer_request_tells_a_window_one_key_too_wide_from_an_ignored_one():
     class OneTooWide(Model):
         def span(self, batch, work):
             first, last = super().span(batch, work)
             return first - 1, last
 
     found = explain(case((1, 4), window_left=2), Backend("wide", OneTooWide(), CPU))
-    assert "these values cannot tell that from one that used window_left 3, not 2" in found.lines
+    assert found.summary == "used window_left 3, not 2"
+    assert not any("cannot tell" in line for line in found.lines)
 
 
 def test_a_wrong_head_in_v_alone():

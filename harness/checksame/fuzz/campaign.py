@@ -91,6 +91,8 @@ class Campaign:
             summary.cut_short = str(error) if isinstance(error, ChecksameError) else "interrupted"
             summary.error = f"{summary.cut_short} after {count(summary.examples, 'example')}"
             self._triage.keep_unsorted()
+        finally:
+            self._triage.close()
         self._conclude()
         return summary
 
@@ -125,6 +127,7 @@ class Campaign:
         with closing(run_all(self._runner, self._supply, self._active, self._jobs, wanted)) as results:
             for runner, ran in results:
                 self._count(ran)
+                self._triage.remember(runner, ran.case)
                 while waiting:
                     if group := self._triage.sort_next(
                         runner, self._sources[waiting[0].backend].space.contract

@@ -13,6 +13,7 @@ from checksame.problem.case import Case
 from checksame.problem.recorded import load_tensors
 
 WITH_STRENGTH = ("sharp", "offset", "outliers", "shifted", "needle", "level")  # patterns that it scales
+OFFSET = 8.0  # the mean of V in the pattern "offset"
 CENSUS_MARK = 64.0  # divided by a million keys, it is still a normal fp16 number
 _MARKED = ("census", "tally", "level")  # these overwrite all of V
 _OUTLIERS = slice(3, None, 29)
@@ -189,7 +190,7 @@ def _shape_keys(case: Case, k: Tensor, from_focus: Tensor) -> Tensor:
 def _shape_values(case: Case, v: Tensor, from_focus: Tensor) -> Tensor:
     match case.values:
         case "offset":
-            v += 8 * case.strength
+            v += OFFSET * case.strength
         case "outliers":
             v[..., _OUTLIERS] *= _gain(case, 4 if case.kind == "mla" else 64)
         case "census":  # channel c marks key focus + c

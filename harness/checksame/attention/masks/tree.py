@@ -35,6 +35,7 @@ class Tree(Mask):
     keeps = MASK_KEEPS | {Keeps.LONG_SUMS}
     needs_causal = True
     family = PATTERN
+    data_keys = ("tree",)
 
     def _listed(self, shape: Shape) -> tuple[Parents, ...]:
         """Return each request's parents. One flat list is that of all tokens, or else of every request."""

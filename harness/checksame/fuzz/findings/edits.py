@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
-from checksame.attention import OPTIONAL
+from checksame.attention import OPTIONAL, REGISTERED
 from checksame.basics.choices import below
 from checksame.problem import Case, Request, Rope, Step
 
@@ -14,10 +14,42 @@ _PLAIN = {item.name: item.default for item in fields(Case)} | {"unused": "zeros"
 # Fields that go back to their plain values together.
 _RESETS = (
     "serving",
-    *("checks", "first_page", "splits", "sm_scale", "pointers pools"),
+    *("checks", "first_page", "sm_scale", "splits layout page_size dtype", "splits", "pointers pools"),
     *("layers layer", "layout", "pools", "page_order", "page_gap", "page_padding", "q_layout", "unused"),
-    *("freed_pages", "values focus", "values", "focus", "page_size", "causal", "dtype", "seed"),
+    *("q_padding", "unaligned"),
+    *(
+        "freed_pages",
+        "values focus strength",
+        "values strength",
+        "focus",
+        "page_size",
+        "causal",
+        "dtype",
+        "seed",
+    ),
 )
+_COMPILED = {
+    *(
+        "kind",
+        "q_heads",
+        "kv_heads",
+        "head_dim",
+        "v_head_dim",
+        "dtype",
+        "page_size",
+        "layout",
+        "pointers",
+        "splits",
+    ),
+    *(key for kind in REGISTERED for key in kind.off() if key not in kind.data_keys),
+}
+
+
+def compiles(case: Case, edit: Edit) -> bool:
+    """Return whether an edit changes the case's specialisation."""
+    changed = {key for key, value in edit.items() if getattr(case, key) != value}
+    features = (feature.off() for feature in case.attention.features)
+    return bool(changed & _COMPILED) or any(edit == off for off in features)
 
 
 def plainer(case: Case) -> Iterator[Edit]:
@@ -35,9 +67,16 @@ def plainer(case: Case) -> Iterator[Edit]:
 
 
 def smaller_numbers(case: Case) -> Iterator[Edit]:
+    settings = {key: x for feature in case.attention.features for key, x in feature.settings().items()}
     for feature in case.attention.features:
         yield feature.settings()  # generated values become listed ones, which can then be simplified
-        yield from (simpler.settings() for simpler in feature.simpler(case.shape))
+        for simpler in feature.simpler(case.shape):
+            yield (edit := simpler.settings())
+            for key, value in edit.items():  # a kernel may need two numbers to be equal
+                if type(old := getattr(case, key)) is int:
+                    yield {
+                        name: value for name, other in settings.items() if type(other) is int and other == old
+                    }
     for page in below(case.first_page, 0):
         yield {"first_page": page}
 

@@ -1,17 +1,21 @@
-"""Groups failures by cause, so that a common fault is shrunk once and does not hide the next."""
+"""Groups failures by fault, so that a common one is shrunk once and does not hide the next."""
 
 from dataclasses import dataclass, field
 
 from checksame.checks import Finding
-from checksame.fuzz.findings.shrinking import kind_of
 from checksame.problem import Case
 
 # Causes that one fault takes turns in, from case to case.
 _FAMILIES = {"missing-keys": "keys", "extra-keys": "keys", "wrong-keys": "keys", "wrong-page": "keys"}
 
 
+def kind_of(finding: Finding) -> str:
+    """Return the finding's kind. A wrong LSE counts as a wrong output, since one fault often causes both."""
+    return "output" if finding.kind in ("output", "lse") else finding.kind
+
+
 def traits(case: Case) -> frozenset[str]:
-    """What sets a case apart from the plainest. Those that survive shrinking are what the fault needs."""
+    """Name what sets a case apart from the plainest."""
     present = {
         case.dtype: case.dtype != "fp16",
         "sm_scale": case.sm_scale is not None,
@@ -41,15 +45,21 @@ class Group:
     count: int = 1
     witnesses: list[str] = field(default_factory=list)  # the backends that pass its case
     causes: set[str] = field(default_factory=set)  # of larger cases that shrank to this one
+    needs: frozenset[str] | None = None  # the traits that the fault needs; by default, all of the case's
 
     def holds(self, other: Finding) -> bool:
         own = self.finding
-        if (other.backend, kind_of(other)) != (own.backend, kind_of(own)):
+        if other.backend != own.backend:
+            return False
+        if own.case.after or other.subject.after:  # stale state spoils later calls in any way
+            return bool(own.case.after and other.subject.after)
+        if kind_of(other) != kind_of(own):
             return False
         if other.case == own.case or own.cause == "intermittent":
             return True
+        needs = traits(own.case) if self.needs is None else self.needs
         if not other.cause or _family(other) in {_family(own), *self.causes}:
-            return traits(own.case) <= traits(other.case) | traits(other.subject)
+            return needs <= traits(other.case) | traits(other.subject)
         return "unexplained" in (own.cause, other.cause) and traits(own.case) == traits(other.case)
 
     def absorb(self, other: Finding) -> None:

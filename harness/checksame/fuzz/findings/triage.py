@@ -6,8 +6,10 @@ from collections.abc import Callable
 from checksame.backends import Contract
 from checksame.checks import Finding
 from checksame.fuzz.budget import Budget
-from checksame.fuzz.findings.grouping import Group
+from checksame.fuzz.findings.grouping import Group, traits
 from checksame.fuzz.findings.shrinking import Shrinker
+from checksame.fuzz.findings.trials import Trials
+from checksame.problem import Case
 from checksame.running.runner import Runner
 
 _FIRST_REPEATS = 3  # of a group that are explained; later ones, only while that is a small part of the time
@@ -22,7 +24,18 @@ class Triage:
         self._groups, self._budget, self._examples, self._elapsed = groups, budget, examples, elapsed
         self.waiting: list[Finding] = []  # failures of the last example, not yet grouped
         self._shrinker: Shrinker | None = None
-        self._explaining = 0.0
+        self._trials: dict[Runner, Trials] = {}
+        self._sorting = 0.0  # seconds spent on failures that may belong to a group
+
+    def remember(self, runner: Runner, case: Case) -> None:
+        """Note a case that a worker has run, since a later failure may need it."""
+        if runner not in self._trials:
+            self._trials[runner] = Trials(runner)
+        self._trials[runner].history.append(case)
+
+    def close(self) -> None:
+        for trials in self._trials.values():
+            trials.close()
 
     @property
     def unsorted(self) -> list[Finding]:
@@ -37,19 +50,26 @@ class Triage:
 
     def sort_next(self, runner: Runner, contract: Contract) -> Group | None:
         """Count the first waiting failure in its group, or shrink it. Return its group if that is new."""
-        found = self.waiting[0]
-        if self._worth_explaining(found):
-            found = self._explained(runner, found) or found
-        if group := self._group_of(found):
+        trials, began = self._trials[runner], time.monotonic()
+        history = list(trials.history)
+        group = self._needing_earlier_calls(trials, self.waiting[0])
+        found = self.waiting[0] if group else self._explained(trials, self.waiting[0])
+        self._sorting += time.monotonic() - began
+        if group := group or self._group_of(found):
             group.count += 1
             del self.waiting[0]
             return None
         seconds = self._elapsed()
-        shrunk = self._shrunk(runner, found, contract)
+        shrinker = self._shrinker = Shrinker(trials, found, contract, self._time_to_shrink(), history[:-1])
+        del self.waiting[0]
+        if not runner.broken:
+            _shrink(shrinker, runner)
+        shrunk = shrinker.best
         if group := self._group_of(shrunk):
             group.count += 1
         else:
-            self._groups.append(group := Group(shrunk, self._examples(), seconds))
+            needs = traits(shrunk.case) if shrinker.finished else traits(shrunk.case) & shrinker.needs
+            self._groups.append(group := Group(shrunk, self._examples(), seconds, needs=needs))
         self._shrinker = None
         group.absorb(found)
         return group if group.count == 1 else None
@@ -57,32 +77,38 @@ class Triage:
     def _group_of(self, finding: Finding) -> Group | None:
         return next((group for group in self._groups if group.holds(finding)), None)
 
-    def _worth_explaining(self, finding: Finding) -> bool:
-        """Only an explanation can tell whether a failure that fits a group has another cause."""
+    def _may_spend_on(self, group: Group) -> bool:
+        return group.count <= _FIRST_REPEATS or self._sorting < self._elapsed() / 4
+
+    def _needing_earlier_calls(self, trials: Trials, finding: Finding) -> Group | None:
+        """Return the backend's group that needs earlier calls, unless the failure shows without any."""
+        groups = (g for g in self._groups if g.finding.backend == finding.backend and g.finding.case.after)
+        if (group := next(groups, None)) is None or finding.subject.after or not self._may_spend_on(group):
+            return None if self._group_of(finding) not in (None, group) else group
+        trials.prepare()
+        afresh = trials.run(finding.case, finding.backend, afresh=True)[0].finding
+        return group if afresh is None or afresh.subject.after else None
+
+    def _explained(self, trials: Trials, finding: Finding) -> Finding:
+        """Explain a failure that fits a group, since only that can tell whether it has another cause."""
         group = self._group_of(finding)
-        if not group or finding.cause:
-            return False
-        return group.count <= _FIRST_REPEATS or self._explaining < self._elapsed() / 4
+        if not group or finding.cause or not self._may_spend_on(group):
+            return finding
+        again = trials.run(finding.case, finding.backend, explain=True)[0].finding
+        return finding if again is None or again.known else again
 
-    def _explained(self, runner: Runner, finding: Finding) -> Finding | None:
-        began = time.monotonic()
-        again = runner.run(finding.case, only=[finding.backend]).results[finding.backend].finding
-        self._explaining += time.monotonic() - began
-        return None if again is None or again.known else again
-
-    def _shrunk(self, runner: Runner, finding: Finding, contract: Contract) -> Finding:
-        """Shrinking may outlast the campaign's time, by a quarter of that at most."""
+    def _time_to_shrink(self) -> float:
+        """Shrinking may outlast the campaign's time, by about a quarter of that at most."""
         budget = self._budget
         left = max(budget.seconds * 1.25 - self._elapsed(), budget.seconds / 4)
-        seconds = min(budget.shrink_seconds, budget.seconds / 2, left)
-        self._shrinker = Shrinker(runner, finding, contract, seconds)
-        del self.waiting[0]
-        if runner.broken:
-            return finding
-        timeout = runner.timeout
-        if finding.kind == "hang":  # every try that hangs costs its time-out
-            runner.timeout = min(timeout, max(1.0, 4 * runner.slowest_call))
-        try:
-            return self._shrinker.shrink()
-        finally:
-            runner.timeout = timeout
+        return min(budget.shrink_seconds, budget.seconds / 2, left)
+
+
+def _shrink(shrinker: Shrinker, runner: Runner) -> None:
+    timeout = runner.timeout
+    if shrinker.best.kind == "hang":  # every try that hangs costs its time-out
+        runner.timeout = min(timeout, max(1.0, 4 * runner.slowest_call))
+    try:
+        shrinker.shrink()
+    finally:
+        runner.timeout = timeout

@@ -12,6 +12,7 @@ import torch
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
 from checksame.judge.explain.census import accounts_for_output, read_census, take_census
+from checksame.judge.explain.confirm import confirmed
 from checksame.judge.explain.controls import Controls
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
 from checksame.judge.explain.lse import explain_lse
@@ -47,10 +48,10 @@ def explain(
     truth = truth_of(evidence)
     largest = output_shares(evidence, truth, evidence.out)
 
-    def rerun(other: Tokens) -> Evidence:
-        return _evidence(case, backend, _run(backend, Batch(case, tokens=other)), other)
+    def rerun(other: Case, values: Tokens) -> Evidence:
+        return _evidence(other, backend, _run(backend, Batch(other, tokens=values)), values)
 
-    by_score_sums = partial(explain_score_sums, evidence, rerun)
+    by_score_sums = partial(explain_score_sums, evidence, partial(rerun, case))
     if not (largest > 1).any():
         of_lse = explain_lse(evidence, truth)
         return (_tried(by_score_sums) if of_lse and of_lse.cause == UNEXPLAINED else None) or of_lse
@@ -68,6 +69,11 @@ def explain(
     controls = Controls(case, backend, suspect)
     if shown := _tried(controls.high_pages):  # a wrapped address can look like any other fault
         return shown
+    if found.cause not in _SYMPTOMS:
+        tested = _tried(partial(confirmed, case, backend.contract, suspect, rerun))
+        found = tested or found
+    if suspect.evidence is not evidence and found.cause != UNEXPLAINED:
+        found = _with_line(found, "the bound is here the one for 16-bit scores")
     if found.cause not in (*_SYMPTOMS, *KEY_CAUSES):
         saturated = found.cause == "scale" and case.values == "shifted"  # equal weights fit a scale near 0
         return (_tried(controls.ordinary_values) if saturated else None) or found
@@ -121,9 +127,7 @@ def _with_16_bit_scores(evidence: Evidence) -> tuple[Suspect, Explanation] | Non
         return None
     suspect = Suspect(evidence, truth, largest)
     found = search(suspect)
-    if found.cause == UNEXPLAINED:
-        return None
-    return suspect, _with_line(found, "the bound is here the one for 16-bit scores")
+    return None if found.cause == UNEXPLAINED else (suspect, found)
 
 
 def _tried(experiment: Callable[[], _Found]) -> _Found | None:

@@ -1,6 +1,6 @@
 """Explains a wrong output from tensors alone, by the first hypothesis that reproduces it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -51,11 +51,26 @@ def explain_tensors(evidence: Evidence) -> Explanation | None:
 def search(suspect: Suspect) -> Explanation:
     if plain := _not_finite(suspect) or _zeros(suspect):
         return plain
+    if guesses := fitting_guesses(suspect):
+        return explanation_of(suspect, guesses)
+    return _misplaced(suspect) or _in_empty_rows(suspect) or unexplained(suspect)
+
+
+def fitting_guesses(suspect: Suspect) -> list[Guess]:
+    """List the hypotheses that reproduce the wrong output, the likeliest first."""
     matches = list(_matches(suspect)) if suspect.keys else []
-    if not matches:
-        return _misplaced(suspect) or _in_empty_rows(suspect) or unexplained(suspect)
-    first = matches[0]
-    rivals = [*filter(suspect.reproduced_by, first.alike), *matches[1:]]
+    return matches and [matches[0], *filter(suspect.reproduced_by, matches[0].alike), *matches[1:]]
+
+
+def all_guesses(suspect: Suspect) -> Iterator[Guess]:
+    for family in families(suspect.evidence.attention):
+        for guess in family(suspect):
+            yield from (guess, *guess.alike)
+
+
+def explanation_of(suspect: Suspect, guesses: Sequence[Guess]) -> Explanation:
+    """Name the first of some hypotheses that all reproduce the output, and then its rivals."""
+    first, *rivals = guesses
     lines = [f"{suspect.where}: reproduced within the bound by a kernel that {first.summary}"]
     lines += [f"these values cannot tell that from one that {rival.summary}" for rival in rivals[:3]]
     if first.caveat:
@@ -155,5 +170,11 @@ def _in_empty_rows(suspect: Suspect) -> Explanation | None:
     )
 
 
-def unexplained(suspect: Suspect) -> Explanation:
-    return Explanation(UNEXPLAINED, UNEXPLAINED, (f"unexplained: no hypothesis reproduces {suspect.where}",))
+def unexplained(suspect: Suspect, tested: bool = False) -> Explanation:
+    """`tested` says that some hypotheses fitted this output, but none stood out on other inputs."""
+    line = (
+        f"no one hypothesis reproduces {suspect.where} on other inputs too"
+        if tested
+        else f"no hypothesis reproduces {suspect.where}"
+    )
+    return Explanation(UNEXPLAINED, UNEXPLAINED, (f"unexplained: {line}",))

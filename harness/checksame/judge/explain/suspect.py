@@ -129,6 +129,10 @@ class Suspect:
         """Return whether every wrong row and head of the request is within the edited call's bounds."""
         if not self.sample.misfit(guess.edit(self.sample.excerpt).out()) < _DECISIVE * self._error:
             return False
+        return self.agrees_with(guess)
+
+    def agrees_with(self, guess: Guess) -> bool:
+        """Like `reproduced_by`, but also true for a hypothesis that makes no difference to these rows."""
         return _within(self.sample, guess) and all(_within(f, guess) for f in self._everything())
 
 

@@ -1,0 +1,116 @@
+"""Tries the hypotheses that fit one wrong output on other inputs, before any is named as its cause.
+
+Many fit by chance: pages of twins hold equal values, two masks agree on a tiny request, and a drifting sum
+looks like a constant factor while all of V has one mean.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from checksame.backends import Contract
+from checksame.errors import CaseError
+from checksame.judge.explain.evidence import Evidence, Explanation
+from checksame.judge.explain.excerpt import Guess
+from checksame.judge.explain.masks import KEY_CAUSES
+from checksame.judge.explain.search import all_guesses, explanation_of, fitting_guesses, unexplained
+from checksame.judge.explain.suspect import Suspect, output_shares
+from checksame.problem import Case, Tokens
+from checksame.reference import rounding_of, truth_of
+
+Run = Callable[[Case, Tokens], Evidence]  # runs the kernel on a case with these values
+_LARGER = ((3, 7), (9, 40), (0, 5))  # queries and keys to add to a request
+
+
+def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Explanation | None:
+    """Explain by the hypotheses that hold on other inputs too, or give the symptom alone.
+
+    Return None if none fitted to begin with.
+    """
+    if not (guesses := fitting_guesses(suspect)):
+        return None
+    if any(guess.cause not in KEY_CAUSES for guess in guesses):  # the key census is the test of those
+        others = [_rerun(case, values, suspect, run) for values in _other_values(case)]
+        held = [guess for guess in guesses if guess.cause in KEY_CAUSES or _holds(guess, suspect, others)]
+        if not held:  # another input may show what this one hid
+            found = (guess for other in others if other.share > 1 for guess in fitting_guesses(other))
+            held = [guess for guess in found if _holds(guess, suspect, others)][:1]
+        guesses = [_own(guess, suspect) or guess for guess in held]
+    for larger in _larger_requests(case, contract, suspect) if len(guesses) > 1 else ():
+        other = _rerun(larger, larger, suspect, run)
+        if other.share > 1:
+            guesses = [guess for guess in guesses if _reproduces(guess, other)] or guesses
+        if len(guesses) == 1:
+            break
+    # Masks that no input tells apart describe the same lost keys. Other rivals leave the cause open.
+    causes = {"keys" if guess.cause in KEY_CAUSES else guess.cause for guess in guesses}
+    return explanation_of(suspect, guesses) if len(causes) == 1 else unexplained(suspect, tested=True)
+
+
+def _other_values(case: Case) -> Iterator[Case]:
+    """Yield cases whose values suit this one's pages, without twins: its own pattern and two plain ones."""
+    first_free = max(request.id for request in case.requests) + 1
+    ids = [request.id for request in case.requests]
+    requests = (
+        r if ids.index(r.id) == n else replace(r, id=first_free + n) for n, r in enumerate(case.requests)
+    )
+    fresh = case.edit(requests=tuple(requests), tensors="", seed=(case.seed + 1) % 2**63)
+    other_mean = replace(
+        fresh, values="offset", strength=0.7 * case.strength if case.values == "offset" else 0.7
+    )
+    yield from dict.fromkeys([fresh, other_mean, replace(fresh, values="normal", strength=1.0)])
+
+
+def _larger_requests(case: Case, contract: Contract, suspect: Suspect) -> Iterator[Case]:
+    for queries, keys in _LARGER:
+        requests = list(case.requests)
+        old = requests[suspect.request]
+        requests[suspect.request] = replace(old, queries=old.queries + queries, keys=old.keys + keys)
+        try:
+            larger = case.edit(requests=tuple(requests), tensors="")
+        except CaseError:
+            continue
+        if not contract.refusal(larger):
+            yield larger
+
+
+def _rerun(case: Case, values: Case, suspect: Suspect, run: Run) -> Suspect:
+    """Run the case with the tensors of `values`, and pick out the suspect's request.
+
+    If the shapes are the same, the rows that were wrong before are judged too, even where they are right now.
+    """
+    tokens = Tokens.generate(values, suspect.got.device)
+    rounding = rounding_of(values, tokens, suspect.evidence.rounding.precision)
+    evidence = replace(run(case, tokens), rounding=rounding)
+    truth, start = truth_of(evidence), suspect.query_span.start
+    span = slice(start, start + case.qo_lens[suspect.request])
+    shares = output_shares(evidence, truth, evidence.out)
+    largest = torch.full_like(shares, -1)
+    largest[span] = shares[span]
+    if same_shapes := case.qo_lens == tuple(suspect.evidence.qo_lens):
+        largest[span] = largest[span].masked_fill(~suspect.wrong & (shares[span] <= 1), -1)
+    other = Suspect(evidence, truth, largest)
+    if same_shapes and other.share <= 1:
+        other.wrong = suspect.wrong
+    return other
+
+
+def _own(guess: Guess, suspect: Suspect) -> Guess | None:
+    """Return the same hypothesis for another suspect. Some hold the tensors that they were made for."""
+    return next((own for own in all_guesses(suspect) if own.summary == guess.summary), None)
+
+
+def _reproduces(guess: Guess, suspect: Suspect) -> bool:
+    return (own := _own(guess, suspect)) is not None and suspect.reproduced_by(own)
+
+
+def _holds(guess: Guess, first: Suspect, others: list[Suspect]) -> bool:
+    """Return whether a hypothesis agrees with the kernel on all inputs, and explains two wrong outputs."""
+    telling = 0
+    for suspect in (first, *others):
+        own = guess if suspect.agrees_with(guess) else _own(guess, suspect)
+        if own is None or not suspect.agrees_with(own):
+            return False
+        telling += suspect.share > 1 and suspect.reproduced_by(own)
+    return telling > 1
