@@ -31,13 +31,15 @@ def layers(dump, randn, noisy):
 
 def test_drift_passes_and_a_jump_fails(layers):
     clean = layers([0] * 5)
-    report = checksame.assert_same(clean, layers([0, 0.01, 0.05, 0.1, 0.4]))
-    assert [item.status for item in report.comparisons] == ["identical", "rounding", *["drifted"] * 3]
-    assert [item.key.layer for item in report.suspects] == [4]
-    assert checksame.diff(clean, layers([0, 0.01, 0.01, 0.3, 0.3])).first_divergence.layer == 3
-    assert checksame.assert_same(clean, layers([0.028, 0.17, 0, 0, 0])).suspects[0].key.layer == 1
+    report = checksame.assert_same(clean, layers([0, 0.01, 0.025, 0.06, 0.15]))
+    assert [item.status for item in report.comparisons] == ["identical", *["rounding"] * 2, *["drifted"] * 2]
+    assert checksame.diff(clean, layers([0, 0.01, 0.01, 0.05, 0.05])).first_divergence.layer == 3
     assert checksame.diff(clean, layers([0.2] * 5)).first_divergence.layer == 0
-    assert checksame.diff(clean, layers([0.1, 0.3, 0.6, 5, 5])).first_divergence.layer == 3
+
+
+@pytest.mark.parametrize("ramp", [[0.07, 0.3, 0.6, 0.6], [0.07, 0.15, 0.3, 0.6]])
+def test_the_limit_does_not_climb_to_unrelated_rows(layers, ramp):
+    assert checksame.diff(layers([0] * 4), layers(ramp)).verdict == "fail"
 
 
 def test_drift_starts_afresh_but_a_tensor_remembers_its_own(layers):
@@ -149,7 +151,7 @@ def test_a_tolerance_by_name(dump):
 def test_a_baseline_sets_the_noise_floor(layers):
     clean = layers([0, 0])
     assert checksame.diff(clean, layers([0.3, 0.3]), baseline=layers([0.2, 0.2], seed=7)).ok
-    quiet, faulty = layers([0.003, 0.003], seed=7), layers([0.003, 0.06])
+    quiet, faulty = layers([0.003, 0.003], seed=7), layers([0.003, 0.022])
     assert checksame.diff(clean, faulty).ok
     for a, b in [(clean, faulty), (faulty, clean)]:
         assert checksame.diff(a, b, baseline=quiet).first_divergence.layer == 1

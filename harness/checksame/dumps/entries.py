@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from checksame.dumps.attention import Dumped
-from checksame.dumps.tensors import Lazy, Tensor
+from checksame.dumps.dtypes import FLOATS
+from checksame.dumps.tensors import Lazy, Shape, Tensor
 
 Side = Literal["a", "b", "baseline"]
 
@@ -63,6 +64,31 @@ class Entry:
     remark: str | None = None  # how it was put together
     sites: tuple[Site, ...] = ()  # the attention calls that it belongs to; several if it was put together
     part: str = "input"  # of those: "input", "out" or "lse"
+    # Pairing sets these on A's side. They broadcast against the tensor.
+    tokens: np.ndarray | None = None  # the number of each row's token; -1 for a row that is left out
+    left_out: np.ndarray | None = None  # True for padding, and for rows that B has no counterpart for
+
+    @property
+    def shape(self) -> Shape:
+        return () if isinstance(self.value, str) else self.value.shape
+
+    @property
+    def dtype(self) -> str:
+        return "text" if isinstance(self.value, str) else self.value.dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    def load(self) -> Tensor:
+        assert isinstance(self.value, Lazy)
+        return self.value.load()
+
+    def raw(self) -> np.ndarray:
+        return self.load().raw
+
+    def numbers(self) -> np.ndarray:
+        return self.load().numbers()
 
 
 @dataclass(eq=False)
@@ -100,6 +126,7 @@ class Dump:
     notes: list[str] = field(default_factory=list)
     first_step: int = 0  # where the producer starts counting
     world_size: int | None = None
+    followed: bool = False  # its modules were fed another run's values
 
     @property
     def label(self) -> str:

@@ -39,21 +39,28 @@ _ROLES = [
     re.compile(rf"(?<![a-z])(?:{words})(?![a-z])")
     for words in (
         r"input_layernorm|ln_?1|attn_norm|attention_norm|norm1",
-        r"qkv|c_attn|q|query|k|key|v|value|kv|ckv|kpe|cache",
+        r"w?qkv|c_attn|w?q|query|w?k|key|w?v|value|kv|ckv|kpe|cache",
         r"scores?|probs?",
         r"(?<!post_)(?<!post_self_)(?<!c_)(?:attn|attention)"
         r"(?![_.](?:norm|q|k|v|qkv|query|key|value|scores?|probs?)(?![a-z]))|lse",
-        r"o_proj|out_proj",
+        r"o_proj|out_proj|(?<=attn.)wo|(?<=attention.)wo",
         r"post_attention_layernorm|post_attn|ln_?2|ffn_norm|norm2",
-        r"gate|router|up_proj|fc1|c_fc",
+        r"gate|router|up_proj|fc1|c_fc|w13?|w3",
         r"act|act_fn",
-        r"mlp|ffn|moe|down_proj|fc2",
+        r"mlp|ffn|moe|down_proj|fc2|w2",
     )
 ]
+AFTER_ATTENTION = 3  # the first role that holds attention's output
 _BLOCK_STARTS = {3: 1, 8: 6}  # the input of attention, or of the MLP, precedes its parts
 _INPUT = re.compile(r"(?<![a-z])(?:in|inp|inputs?|x|args?|kwargs?|before|pre)(?![a-z]|_layernorm|_proj)")
 _OUTPUT = re.compile(r"(?<![a-z])(?:o|out|outputs?|y|results?|after)(?![a-z]|_proj)")
 _LAST = re.compile(r"logits|lm_head|next_token|sampled|output_ids")
+_LOGITS = re.compile(r"(?<!router_)logits|lm_head|embed_out|(?:^|[./])(?:head|proj_out)(?:\.0)?$|^output$")
+_OPERANDS = {
+    "qk": r"w?qkv(_proj)?|query_key_value|c_attn",
+    "q": r"w?q|query|q_(b_)?(proj|norm|nope|lin)",
+    "k": r"w?k|key|k_(proj|norm|lin)|kv_b_proj",
+}
 _TOKEN_IDS = re.compile(
     r"(?:^|[./_])(?:(?:input|output|token|sampled|generated)_?ids?|(?:next|sampled|new)_tokens?)$|(?:^|[./])tokens?$"
 )
@@ -167,8 +174,52 @@ def is_lse(name: str) -> bool:
     return bool(re.search(r"(?<![a-z])(?:lse|logsumexp)(?![a-z])", name.lower()))
 
 
-def is_second_result_of_attention(name: str) -> bool:
-    return bool(re.search(r"(?:attn|attention)(?:\.self)?\.1$", name.lower()))
+def is_attention_weights(name: str, shape: tuple[int, ...]) -> bool:
+    """Return whether this is a later result of an attention module, as [batch, heads, queries, keys]."""
+    return len(shape) == 4 and bool(re.search(r"(?:attn|attention)(?:\.self)?\.[1-9]$", name.lower()))
+
+
+@lru_cache(maxsize=4096)
+def is_logits(name: str) -> bool:
+    return bool(_LOGITS.search(name.lower()))
+
+
+@lru_cache(maxsize=4096)
+def attention_operand(name: str) -> str:
+    """Return "q", "k" or "qk" for a tensor that holds queries, keys or both, and otherwise ""."""
+    word = last_word(name.removesuffix(".0"))
+    return next((operand for operand, words in _OPERANDS.items() if re.fullmatch(words, word)), "")
+
+
+@lru_cache(maxsize=4096)
+def is_attention_result(name: str) -> bool:
+    """Return whether this is computed from the softmax: its weights, its output, or their projection."""
+    return 2 <= role(name)[0] <= 4 and not attention_operand(name)
+
+
+@lru_cache(maxsize=4096)
+def is_router_logits(name: str) -> bool:
+    return bool(
+        re.search(
+            r"(?:^|[./_])(?:gate|router|gating)(?:[._](?:logits|output|out|0|layer|classifier))?$", name
+        )
+    )
+
+
+@lru_cache(maxsize=4096)
+def is_of_router(name: str) -> bool:
+    return bool(re.search(r"gate|rout|top_?k|expert|moe", name.lower()))
+
+
+@lru_cache(maxsize=4096)
+def is_inside_experts(name: str) -> bool:
+    return bool(re.search(r"(?<!shared_)experts\.(?:(?:expert_)?\d+(?:\.|$)|act)", name)) and not re.search(
+        r"experts\.0$", name
+    )
+
+
+def is_after_experts(name: str) -> bool:
+    return not is_inside_experts(name) and ("experts" in name or role(name)[0] >= len(_ROLES) - 1)
 
 
 def last_word(name: str) -> str:

@@ -18,11 +18,16 @@ PathLike = str | os.PathLike[str]
 Named = str | float | Sequence[str] | Mapping[str, Any] | None
 
 
-def matches(pattern: str, name: str, file: str = "") -> bool:
-    """A glob fits a tensor's name, any run of the name's dotted parts, or its file."""
-    name = f".{name.replace('/', '.')}."
-    parts = f"*.{pattern.replace('/', '.')}.*"
-    return fnmatchcase(name, parts) or f".{pattern}." in name or fnmatchcase(f"/{file}", f"*/{pattern}")
+def matches(pattern: str, name: str, file: str = "", children: bool = True) -> bool:
+    """Return whether a glob fits a tensor's name, any run of the name's dotted parts, or its file.
+
+    Without `children`, a glob that ends in a wildcard for one character must reach the end of the name,
+    but for the index of a tuple's item: `layers.?` is then the layers' own outputs.
+    """
+    name, parts = f".{name.replace('/', '.')}.", f"*.{pattern.replace('/', '.')}."
+    ends = ("*",) if children or not pattern.endswith(("?", "]")) else ("", "[0-9].")
+    fits = any(fnmatchcase(name, parts + end) for end in ends)
+    return fits or f".{pattern}." in name or fnmatchcase(f"/{file}", f"*/{pattern}")
 
 
 @dataclass
@@ -76,6 +81,8 @@ class Options:
     strict: bool = False
     save: PathLike | None = None
     assume: str | Sequence[str] | Mapping[str, Any] = ()
+    mapping: PathLike | None = None
+    save_mapping: PathLike | None = None
 
     def __post_init__(self) -> None:
         self.patterns, self.caches = _listed(self.pattern), _listed(self.cache)
@@ -113,12 +120,15 @@ class Options:
             included and not self.rules_out(key, file) and self._layers(key.layer) and self._steps(key.step)
         )
 
+    def has_step(self, step: int | None) -> bool:
+        return self._steps(step)
+
     def rules_out(self, key: Key, file: str) -> bool:
         """Whether nothing inside a file with this key could be selected."""
         outside = (key.layer is not None and not self._layers(key.layer)) or (
             key.step is not None and not self._steps(key.step)
         )
-        return outside or any(matches(glob, key.name, file) for glob in self.excludes)
+        return outside or any(matches(glob, key.name, file, children=False) for glob in self.excludes)
 
     def tolerance(self, name: str, file: str) -> tuple[float, float] | None:
         """(rtol, atol), or None where the drift rule judges."""

@@ -1,6 +1,7 @@
 """checksame diff"""
 
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -38,6 +39,12 @@ def diff(
     ] = None,
     rename: Annotated[
         Texts, option("OLD=NEW", "Rename tensors; OLD is a regular expression.", _PAIRING)
+    ] = None,
+    mapping: Annotated[
+        Path | None, option("FILE", "Which tensors correspond, in place of the search for that.", _PAIRING)
+    ] = None,
+    save_mapping: Annotated[
+        Path | None, option("FILE", "Write the mapping that was found.", _PAIRING)
     ] = None,
     step_offset: Annotated[int | None, option("N", "Step s of A is step s + N of B.", _PAIRING)] = None,
     include: Annotated[Texts, option("GLOB", "Only these names or files.", _PAIRING)] = None,
@@ -90,7 +97,7 @@ def diff(
     Attention calls whose inputs were dumped are recomputed, to say which side is wrong and how.
     """
     with errors_reported():
-        keep_out_of_dumps([json_path, html, save], [a, b, baseline, *(kv_cache or [])])
+        keep_out_of_dumps([json_path, html, save, save_mapping], [a, b, baseline, *(kv_cache or [])])
     with errors_reported(json_path, {"first_divergence": None}), page_on_error(html):
         from checksame import dumps
         from checksame.dumps.compare.describe import lines
@@ -104,6 +111,8 @@ def diff(
                 progress=progress,
                 pattern=pattern,
                 rename=rename,
+                mapping=mapping,
+                save_mapping=save_mapping,
                 step_offset=step_offset,
                 include=include,
                 exclude=exclude,

@@ -31,6 +31,19 @@ class Blame:
         self._complaints: set[str] = set()
         self._explaining = max(self._options.details, 1) * 2
 
+    def clears(self, item: Comparison) -> bool:
+        """Return whether both sides' results are right for inputs that agree, so that noise parts them."""
+        a, b = item.pair.a.sites, item.pair.b.sites
+        if not (a and b and item.allowance) or _part(item) == "input":
+            return False
+        if not all(found and found.cleared for found in self._both(item)):
+            return False
+        if len(a) == len(b) == 1:
+            return self._why_apart(a, b)[1] <= item.allowance.limit
+        # Calls that were cut differently: their queries have been compared as tensors, but not their keys.
+        options = {repr(self._call_options[site]) for site in (*a, *b)}
+        return len(options) == 1 and (item.error or 0) <= item.allowance.ceiling / 2
+
     def check_results(self, progress: Progress | None) -> None:
         """Through the step of the first divergence: after it, the sides no longer do the same work."""
         items = [item for item in self._report.comparisons if item.pair.a.sites or item.pair.b.sites]
@@ -135,18 +148,18 @@ class Blame:
         elif len(judged) == 2 and all(found.cleared for found in judged.values()):
             first.culprit, first.cause = (
                 "neither",
-                f"both are right; {self._why_apart(entries['a'].sites, entries['b'].sites)}",
+                f"both are right; {self._why_apart(entries['a'].sites, entries['b'].sites)[0]}",
             )
 
-    def _why_apart(self, a: tuple[Site, ...], b: tuple[Site, ...]) -> str:
+    def _why_apart(self, a: tuple[Site, ...], b: tuple[Site, ...]) -> tuple[str, float]:
         from checksame.dumps.replay.inputs import difference
 
         if len(a) != len(b) or len(a) > 1:
-            return "each for its own inputs"
+            return "each for its own inputs", 0.0
         first, second = self._load(a[0], "a"), self._load(b[0], "b")
         assert not isinstance(first, Judgement)
         assert not isinstance(second, Judgement)
-        return difference(first, second)[0]
+        return difference(first, second)
 
     def _save(self, first: Divergence, sites: dict[Side, Site]) -> None:
         for side, site in sites.items():

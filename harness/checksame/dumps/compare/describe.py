@@ -1,13 +1,14 @@
 """A diff's report in words. It opens with the one line to act on."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from checksame.dumps.compare.describe_calls import blame_lines, doubt_lines, recomputed_counts, saved_line
-from checksame.dumps.compare.judge import percent
+from checksame.dumps.compare.describe_calls import blame_lines, doubt_lines, recomputed_counts
 from checksame.dumps.compare.layer_map import drift_line, map_lines
 from checksame.dumps.compare.results import Comparison, Details, DiffResult, Divergence
-from checksame.dumps.lines import Line, spelled_out
+from checksame.dumps.entries import Key
+from checksame.dumps.lines import Line, percent, saved_line, spelled_out
 
 _LISTED = 10
 _WORDS = {
@@ -23,6 +24,7 @@ def lines(report: DiffResult) -> list[Line]:
         [Line(headline(report), report.verdict), *_findings(report)],
         [*map(Line, map_lines(report)), *map(Line, filter(None, [drift_line(report)]))],
         list(_other_tensors(report)),
+        list(_mapping(report)),
         list(_gaps(report)),
         list(_totals(report)),
     ]
@@ -32,7 +34,7 @@ def lines(report: DiffResult) -> list[Line]:
 
 def opening_and_rest(report: DiffResult) -> tuple[list[Line], list[Line]]:
     """What stands under the headline, and what follows the map."""
-    rest = [*_other_tensors(report), *_gaps(report), *_totals(report)]
+    rest = [*_other_tensors(report), *_mapping(report), *_gaps(report), *_totals(report)]
     return spelled_out(list(_findings(report))), spelled_out(rest)
 
 
@@ -53,7 +55,10 @@ def headline(report: DiffResult) -> str:
     if any(item.tolerance for item in report.comparisons):
         state = "within tolerance"
     suspects = f"; suspects: {len(report.suspects)}" if report.suspects else ""
-    return f"PASS {count:,} {'pair is' if count == 1 else 'pairs are'} {state}{suspects}"
+    share = f" ({math.floor(100 * report.share_compared)}% of all tensors)" * (report.share_compared < 1)
+    verdict = "PASS in part:" if report.caveats else "PASS"
+    caveats = "".join(f"; {caveat}" for caveat in report.caveats)
+    return f"{verdict} {count:,} {'pair is' if count == 1 else 'pairs are'} {state}{share}{caveats}{suspects}"
 
 
 def error_of(report: DiffResult) -> str:
@@ -64,6 +69,8 @@ def error_of(report: DiffResult) -> str:
         )
     if empty := [dump.root for dump in (report.a, report.b) if not dump.entries]:
         return f"nothing was compared: {empty[0]} holds no tensor files"
+    if report.vacuous:
+        return report.vacuous
     if report.comparisons:
         return "nothing was compared: the pairs hold no numbers"
     if report.missing:
@@ -92,7 +99,35 @@ def _findings(report: DiffResult) -> Iterator[Line]:
     if fork := report.fork:
         ids = f": {fork.details.a} in A, {fork.details.b} in B" if fork.details else ""
         yield Line(f"token ids fork at {fork.key}{ids}; what follows is set aside", "warning")
+    yield from _near_ties(report)
     yield from _unused_slots(report)
+
+
+def _near_ties(report: DiffResult) -> Iterator[Line]:
+    """Describe token forks with their margins, and the expert flips that are no fault."""
+    for fork in [fork for fork in report.token_forks if fork.margins][:_LISTED]:
+        assert fork.margins
+        where = f"request {fork.request} forks at position {fork.position}"
+        chosen = "token {} in A, {} in B, by logit margins of {:.3g} and {:.3g}".format(
+            *fork.ids, *fork.margins
+        )
+        kind = "a near tie, so its later tokens are set aside" if fork.near_tie else "no near tie"
+        yield Line(f"{where}: {chosen}: {kind}", "warning")
+    if flips := report.expert_flips:
+        yield Line(
+            f"{len(flips):,} expert flips at near ties are no fault; the rows they reach get wider limits",
+            "warning",
+        )
+    for flip in flips[:3]:
+        unknown = "; the dump does not show the margin" if flip.margin is None else ""
+        yield Line(f"  {Key(flip.step, flip.layer, str(flip))}{unknown}", "aside")
+
+
+def _mapping(report: DiffResult) -> Iterator[Line]:
+    if report.mapping:
+        yield Line("mapping, A = B (--save-mapping FILE writes it, and --mapping FILE reads it):")
+    for text in map(str, report.mapping[: 5 * _LISTED]):
+        yield Line(f"  {text}" if len(text) < 200 else f"  {text[:200]}...", "aside")
 
 
 def _first_nans(report: DiffResult) -> Iterator[Line]:

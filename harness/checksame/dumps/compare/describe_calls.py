@@ -1,10 +1,8 @@
 """What recomputing attention calls adds to a report, in words."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
-from pathlib import Path
 
 from checksame.dumps.compare.results import DiffResult, Divergence
 from checksame.dumps.lines import Line
@@ -45,9 +43,3 @@ def recomputed_counts(report: DiffResult) -> Iterator[Line]:
     if any(found):
         a, b = (", ".join(f"{n:,} {standing}" for standing, n in side.items()) or "none" for side in found)
         yield Line(f"attention calls recomputed in A: {a}; in B: {b}")
-
-
-def saved_line(saved: Path | str) -> str:
-    if isinstance(saved, Path):
-        return f"saved as a case: {shlex.join(['checksame', 'check', str(saved)])}"
-    return f"not saved as a case: {saved}"

@@ -102,9 +102,7 @@ class _Totals:
         rows, item = self._rows, self._comparison
         if item.allowance is None:
             return outside(rows, raw_a, raw_b, item.tolerance or (0, 0))
-        limit = 0.9999 * item.error if item.reason == "spike" and item.error else item.allowance.limit
-        if item.reason == "factor":
-            limit = item.allowance.rounding
+        limit = item.limit_broken or item.allowance.limit
         over = np.repeat(rows.errors(raw_a, raw_b) > limit, rows.width)[: len(unequal)]
         return unequal & (over | ~finite)
 

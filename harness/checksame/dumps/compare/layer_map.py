@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from checksame.dumps.compare.judge import percent
 from checksame.dumps.compare.results import Comparison, DiffResult
+from checksame.dumps.lines import percent
 
 MARKS = {
     "=": "identical",

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from checksame.dumps.compare.rule import Allowance, Tolerance
+from checksame.dumps.compare.drift import Allowance
+from checksame.dumps.compare.rule import Tolerance
 from checksame.dumps.entries import Dump, DumpProblem, Key
 from checksame.dumps.judgement import Judgement
 from checksame.dumps.options import Options
 from checksame.dumps.pair.caches import UnusedSlots
+from checksame.dumps.pair.forks import TokenFork
+from checksame.dumps.pair.mapping import Link
 from checksame.dumps.pair.pairing import Missing, Pair
 
 Status = Literal["identical", "rounding", "drifted", "diverged"]
@@ -53,6 +56,8 @@ class Comparison:
     allowance: Allowance | None = None
     tolerance: Tolerance | None = None
     suspect: bool = False
+    limit_broken: float | None = None  # by the test that it failed
+    blind: str | None = None  # why its limits are so wide that even unrelated rows would pass
     nans: tuple[int, int] = (0, 0)
     first_nan: list[int] | None = None
     unused: UnusedSlots | None = None
@@ -63,6 +68,23 @@ class Comparison:
     @property
     def key(self) -> Key:
         return self.pair.key
+
+
+@dataclass(frozen=True)
+class ExpertFlip:
+    """A token for which the two runs' routers chose different experts."""
+
+    step: int | None
+    layer: int
+    request: int  # counted in A, in order of arrival
+    position: int
+    experts: tuple[tuple[int, ...], tuple[int, ...]] | None  # in A and in B, if they were dumped
+    margin: float | None  # between the rivals in A's router scores; None if the dump cannot show it
+
+    def __str__(self) -> str:
+        chosen = ": {} in A, {} in B".format(*map(list, self.experts)) if self.experts else ""
+        margin = "" if self.margin is None else f", margin {self.margin:.2g}"
+        return f"request {self.request}, position {self.position}{chosen}{margin}"
 
 
 @dataclass
@@ -98,11 +120,16 @@ class DiffResult:
     set_aside: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     first_divergence: Divergence | None = None
-    fork: Comparison | None = None  # the token ids that first differ
+    fork: Comparison | None = None  # the token ids that first differ, unless at a near tie
+    token_forks: list[TokenFork] = field(default_factory=list)  # each request's, near ties included
+    expert_flips: list[ExpertFlip] = field(default_factory=list)  # those that are no fault
+    mapping: list[Link] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # what a pass does not cover
+    vacuous: str | None = None  # why the comparison shows nothing
 
     @property
     def verdict(self) -> Literal["pass", "fail", "error"]:
-        if self.problems or not self.compared_something:
+        if self.problems or not self.compared_something or self.vacuous:
             return "error"
         return (
             "fail" if self.first_divergence or (self.missing and not self.options.allow_missing) else "pass"
@@ -115,6 +142,12 @@ class DiffResult:
     @property
     def compared_something(self) -> bool:
         return any(item.elements or item.status == "diverged" for item in self.comparisons)
+
+    @property
+    def share_compared(self) -> float:
+        """Of the tensors that the options select, a pair counting as one."""
+        total = len(self.comparisons) + len(self.missing) + self.set_aside.total()
+        return len(self.comparisons) / total if total else 0.0
 
     @property
     def counts(self) -> dict[Status, int]:

@@ -6,7 +6,7 @@ This is the hot loop. It works on chunks that fit a core's cache, and keeps noth
 import math
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -18,11 +18,12 @@ _CHUNK = 1 << 16
 _MAX_ROW = 1 << 18
 _MAX_VECTOR = 1024  # a longer vector may be many tokens, flattened
 _CUT_ROW = 128
-_SAMPLED_ROWS = 64
+_SAMPLED_ROWS, _PROFILE_ROWS = 64, 2048  # for the median norm, and for quantiles of the error
 _MASK = -65504.0  # scores are masked with a type's lowest value or -1e9, which would swamp their row's norm
 _SMALLEST_FAST_NORM = 1e-12  # squares of smaller values underflow in fp32
 # The bits of +infinity, below those of every NaN.
 _INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
+_NONE = np.zeros(0)
 
 
 @dataclass(slots=True)
@@ -32,9 +33,25 @@ class Measure:
     equal: bool = True
     error: float = 0.0  # of the worst row, over elements that are finite on both sides
     worst_row: int = 0  # place of its first element
+    worst_share: float = 0.0  # the same as a share of the tensor, which tells its token whatever the width
+    typical: float = 0.0  # the median error of the rows that differ
+    differing_rows: int = 0  # among those sampled for that
     first_unshared: int | None = None  # a NaN or infinity that the other side lacks
     nans: tuple[int, int] = (0, 0)
     first_nan: int | None = None
+    errors: np.ndarray = field(default_factory=lambda: _NONE)  # of every row, if they were asked for
+
+    def of_rows(self, chosen: np.ndarray, width: int) -> "Measure":
+        errors = np.where(chosen, self.errors, 0)
+        part = Measure(error=float(errors.max()), worst_row=int(errors.argmax()) * width, errors=errors)
+        part.summarise(errors)
+        return part
+
+    def summarise(self, errors: np.ndarray) -> None:
+        errors = np.sort(errors)
+        errors = errors[errors.searchsorted(0, side="right") :]
+        self.differing_rows = len(errors)
+        self.typical = float(errors[(len(errors) - 1) // 2]) if len(errors) else 0.0
 
 
 class Rows:
@@ -84,8 +101,21 @@ class Rows:
         subnormal = 2.0 ** FLOATS[stored].min_exponent * math.sqrt(self.width)
         return max(min(medians) / 4, subnormal)
 
-    def measure(self) -> Measure:
-        found = Measure()
+    @property
+    def rms(self) -> float:
+        """The root mean square of a typical row's elements."""
+        return 4 * self.floor / math.sqrt(self.width)
+
+    @property
+    def holds_integers(self) -> bool:
+        """Whether one side is integers, which the other side's type can hold exactly if it is a float."""
+        return any(t.raw.dtype.kind in "iub" and t.dtype not in FLOATS for t in (self.a, self.b))
+
+    def measure(self, keep_errors: bool = False) -> Measure:
+        found, sampled = Measure(), []
+        if keep_errors:
+            found.errors = np.zeros(-(-self.size // self.width), np.float32)
+        stride = self.size // self.width // _PROFILE_ROWS | 1  # odd, so that it does not keep to one head
         for start, raw_a, raw_b in self.chunks():
             if self.same_bits(raw_a, raw_b):
                 if _may_hold_nan(raw_a, self.a.dtype):
@@ -95,13 +125,16 @@ class Rows:
             if errors is None:
                 self._inspect(found, start, raw_a, raw_b)
                 errors = self.errors(raw_a, raw_b)
+            if keep_errors:
+                found.errors[start // self.width :][: len(errors)] = errors
+            sampled.append(errors[-(start // self.width) % stride :: stride].copy())
             worst = int(errors.argmax())
             if errors[worst] > found.error:
-                found.equal, found.error, found.worst_row = (
-                    False,
-                    float(errors[worst]),
-                    start + worst * self.width,
-                )
+                found.equal, found.error = False, float(errors[worst])
+                found.worst_row = start + worst * self.width
+                found.worst_share = found.worst_row / self.size
+        if found.error:
+            found.summarise(np.concatenate(sampled))
         return found
 
     def errors(self, raw_a: np.ndarray, raw_b: np.ndarray) -> np.ndarray:

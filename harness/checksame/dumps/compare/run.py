@@ -9,6 +9,7 @@ import numpy as np
 
 from checksame.dumps import names
 from checksame.dumps.compare.blame import Blame
+from checksame.dumps.compare.coverage import add_caveats
 from checksame.dumps.compare.details import details_of
 from checksame.dumps.compare.judge import Judge
 from checksame.dumps.compare.report import DiffReport
@@ -16,7 +17,9 @@ from checksame.dumps.compare.results import Comparison, Details, Divergence
 from checksame.dumps.entries import Dump, DumpProblem, Entry, Key, Side
 from checksame.dumps.options import Options, PathLike, matches
 from checksame.dumps.pair.aligned import align
+from checksame.dumps.pair.mapping import write_mapping
 from checksame.dumps.pair.pairing import Pair, pair_up
+from checksame.dumps.pair.tokens import AFTER_FORK
 from checksame.dumps.read.calls import find_sites
 from checksame.dumps.read.formats import DAMAGE, cause_of
 from checksame.dumps.read.producers import Progress, key_of_file, read_dump
@@ -34,13 +37,19 @@ def compare(a: PathLike, b: PathLike, options: Options, progress: Progress | Non
         report = DiffReport(
             dumps[0], dumps[1], options, [], pairing.missing, pairing.problems, pairing.set_aside
         )
-        report.notes = pairing.notes + _option_notes(report, pairing.pairs)
-        judge = Judge(options, pairing.pairs, _baseline(report, dumps[2]) if dumps[2:] else None)
+        report.notes = pairing.notes
+        _check_options(report, pairing.pairs)
+        report.mapping, report.token_forks = pairing.links, pairing.forks
+        if options.save_mapping is not None:
+            write_mapping(options.save_mapping, pairing.links)
+        blame = Blame(report) if options.replay else None
+        baseline = _baseline(report, dumps[2]) if dumps[2:] else None
+        judge = Judge(options, pairing, baseline, blame.clears if blame else lambda item: False)
         _judge_all(report, judge, pairing.pairs, progress)
-    blame = Blame(report) if options.replay else None
     if blame:
         blame.check_results(progress)
     _summarise(report, judge)
+    add_caveats(report, pairing)
     if blame and report.first_divergence:
         blame.name_culprit(report.first_divergence)
     diverged = [item for item in report.comparisons if item.status == "diverged"]
@@ -84,7 +93,7 @@ def _read(paths: list[PathLike], options: Options, progress: Progress | None) ->
 
 def _baseline(report: DiffReport, third: Dump) -> dict[Key, Entry]:
     """The baseline is numbered and laid out as A is."""
-    pairing = pair_up(report.a, third, replace(report.options, step_offset=None))
+    pairing = pair_up(report.a, third, replace(report.options, step_offset=None, mapping=None))
     report.problems += [problem for problem in pairing.problems if problem.side == "baseline"]
     if not pairing.pairs:
         raise ChecksameError(f"the baseline {third.root} has no tensor in common with {report.a.root}")
@@ -96,13 +105,17 @@ def _judge_all(report: DiffReport, judge: Judge, pairs: list[Pair], progress: Pr
         if progress:
             progress("comparing", done, len(pairs))
         if report.fork:
-            report.set_aside["after the tokens fork"] += 1
+            report.set_aside[AFTER_FORK] += pair.selected
             continue
         try:
             item = judge.compare(pair)
         except DAMAGE as error:
+            if not pair.selected:
+                continue
             files = " or ".join(dict.fromkeys([pair.a.file, pair.b.file]))
             report.problems.append(DumpProblem(None, files, cause_of(error), pair.key))
+            continue
+        if not pair.selected:
             continue
         report.comparisons.append(item)
         step = pair.key.step
@@ -117,12 +130,12 @@ def _judge_all(report: DiffReport, judge: Judge, pairs: list[Pair], progress: Pr
             report.missing = [
                 lost for lost in report.missing if lost.key.step is None or lost.key.step <= step
             ]
-            report.set_aside["after the tokens fork"] += later - len(report.missing)
+            report.set_aside[AFTER_FORK] += later - len(report.missing)
     report.set_aside = +report.set_aside
 
 
 def _summarise(report: DiffReport, judge: Judge) -> None:
-    items = report.comparisons
+    items, report.expert_flips = report.comparisons, judge.routing.flips if judge.routing else []
     if (at := next((at for at, item in enumerate(items) if item.status == "diverged"), None)) is not None:
         report.first_divergence = _divergence(items[at], items[:at])
     remarked: dict[str, list[Key]] = defaultdict(list)
@@ -151,7 +164,7 @@ def _divergence(item: Comparison, earlier: list[Comparison]) -> Divergence:
     return Divergence(item, inputs, False if is_input else True if inputs else None)
 
 
-def _option_notes(report: DiffReport, pairs: list[Pair]) -> list[str]:
+def _check_options(report: DiffReport, pairs: list[Pair]) -> None:
     """Refuses an option that names no tensor, since the comparison would not be the one asked for."""
     options = report.options
     held = {(entry.key.name, entry.file) for dump in (report.a, report.b) for entry in dump.entries}
@@ -170,7 +183,6 @@ def _option_notes(report: DiffReport, pairs: list[Pair]) -> list[str]:
         raise ChecksameError(
             "a page table was given, but no unsliced cache was found; name the caches with --cache"
         )
-    return ["A and B are the same path"] if os.path.samefile(report.a.root, report.b.root) else []
 
 
 def _argument_notes(a: Dump, b: Dump) -> list[str]:

@@ -10,7 +10,7 @@ from checksame.dumps.options import Options
 from checksame.dumps.pair import shapes
 from checksame.dumps.pair.pairing import Pair
 from checksame.dumps.read.formats import Unreadable
-from checksame.dumps.tensors import Lazy, Tensor
+from checksame.dumps.tensors import Lazy, Shape, Tensor, scratch
 
 
 class Mismatch(Exception):
@@ -45,6 +45,8 @@ def align(pair: Pair, options: Options) -> Aligned:
     if both.a.dtype != both.b.dtype:
         both.remarks.append(f"A is {both.a.dtype} and B is {both.b.dtype}")
     _line_up(both)
+    if pair.a.left_out is not None and both.a.shape == both.b.shape:
+        both.a, both.b = (_without_rows(side, pair.a.left_out, first.shape) for side in (both.a, both.b))
     if (index := options.slices.get(pair.key.name, pair.a.file)) is not None:
         _take(both, index)
         _line_up(both)
@@ -54,6 +56,13 @@ def align(pair: Pair, options: Options) -> Aligned:
             hint = "the caches hold different numbers of tokens"
         raise Mismatch(f"shapes {list(both.a.shape)} and {list(both.b.shape)}: {hint}")
     return both
+
+
+def _without_rows(tensor: Tensor, left_out: np.ndarray, shape: Shape) -> Tensor:
+    """Return a copy in which the rows that are left out hold zeros, so that they agree."""
+    copy = scratch(shape, tensor.raw.dtype)
+    np.copyto(copy, tensor.raw.reshape(shape), where=~left_out)
+    return Tensor(copy.reshape(tensor.shape), tensor.dtype)
 
 
 def _described(value: Lazy | str) -> str:

@@ -4,22 +4,32 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from checksame.dumps import names
 from checksame.dumps.entries import Dump, DumpProblem, Entry, Key, Side
 from checksame.dumps.options import Options
-from checksame.dumps.pair import caches
-from checksame.dumps.pair.shards import gather_ranks
-from checksame.dumps.pair.tokens import align_tokens
+from checksame.dumps.pair import caches, experts
+from checksame.dumps.pair.discovery import find_mapping, names_differ
+from checksame.dumps.pair.forks import TokenFork, measured_forks
+from checksame.dumps.pair.mapping import Link, apply_mapping, read_mapping
+from checksame.dumps.pair.repeats import order_repeated_calls
+from checksame.dumps.pair.requests import Matching, match_tokens
+from checksame.dumps.pair.shards import gather_ranks, join_unpaired_ranks
+from checksame.dumps.pair.steps import steps_of
+from checksame.dumps.pair.tokens import BY_CUT, align_tokens
+from checksame.dumps.read.formats import DAMAGE, cause_of
 from checksame.dumps.read.producers import number_occurrences
-from checksame.dumps.tensors import Lazy
+
+_LONE_WEIGHTS = "attention weights that only one backend returns"
 
 
 @dataclass(frozen=True, slots=True)
 class Pair:
     a: Entry
     b: Entry
+    selected: bool = True  # what the options leave out is still measured if it can show an expert flip
 
     @property
     def key(self) -> Key:
@@ -40,12 +50,18 @@ class Pairing:
     problems: list[DumpProblem] = field(default_factory=list)
     set_aside: Counter[str] = field(default_factory=Counter)  # by reason
     notes: list[str] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    matching: Matching | None = None
+    forks: list[TokenFork] = field(default_factory=list)
+    chosen_count: int | None = None  # how many experts a router chooses, if either side shows it
+    layer_by_layer: bool = False  # one run was fed the other's values, so no drift builds up
+    logits_aside: bool = False  # some logits of tokens that both sides ran could not be paired
 
 
 def pair_up(first: Dump, second: Dump, options: Options) -> Pairing:
     """Leaves both dumps as they were read."""
     a, b = _working_copy(first), _working_copy(second)
-    result = Pairing()
+    result = Pairing(layer_by_layer=a.followed or b.followed)
     _rename(a, b, options)
     _rename(b, a, options)
     if warm_up := _shift_steps(a, b, options.step_offset):
@@ -56,16 +72,74 @@ def pair_up(first: Dump, second: Dump, options: Options) -> Pairing:
         caches.drop_padded_rows(dump)
     _pair_lone_tensors(a, b)
     gather_ranks(a, b, options)
-    if cut := align_tokens(a, b):
-        result.set_aside["tied to how a step was cut"] = len(cut)
-    if weights := _drop_lone_weights(a, b, options) + _drop_lone_weights(b, a, options):
-        result.set_aside["attention weights that only one backend returns"] = weights
+    with suppress(*DAMAGE):  # a file that cannot be read is reported when it is compared
+        order_repeated_calls(a, b)
+    aside = [(entry, "grouped by expert") for entry in experts.drop_grouped_rows(a, b)]
+    aside += _pair_by_meaning(a, b, options, result)
+    for entry, reason in aside:
+        result.set_aside[reason] += options.selects(entry.key, entry.file)
     result.problems = [
         p for own, other in ((a, b), (b, a)) for p in own.problems if _matters(p, other, options)
     ]
     _match(a, b, options, result)
     result.notes = a.notes + b.notes
     return result
+
+
+def _pair_by_meaning(a: Dump, b: Dump, options: Options, result: Pairing) -> list[tuple[Entry, str]]:
+    """Match the tokens, map the names, and cut B as A is cut. Return what is set aside, with the reason."""
+    search = options.mapping is None and names_differ(a, b)
+    guess = search or experts.has_routers(a)
+    try:
+        matching = result.matching = match_tokens(steps_of(a, guess), steps_of(b, guess))
+        if matching and search:
+            join_unpaired_ranks(a, b)
+            result.links = find_mapping(a, b, matching)
+    except DAMAGE as error:
+        a.notes.append(
+            f"tensors are paired by name and step alone, since one is unreadable: {cause_of(error)}"
+        )
+        matching = result.matching = None
+    if options.mapping is not None:
+        join_unpaired_ranks(a, b)
+        result.links = read_mapping(options.mapping, a, b)
+    aside = (
+        [(entry, "sharing only a name") for entry in apply_mapping(a, b, result.links)]
+        if result.links
+        else []
+    )
+    aside += [
+        (entry, _LONE_WEIGHTS) for own, other in ((a, b), (b, a)) for entry in _drop_lone_weights(own, other)
+    ]
+    for dump in (a, b):
+        experts.sort_choices(dump)
+    result.chosen_count = next((e.shape[-1] for e in (*a.entries, *b.entries) if experts.is_choice(e)), None)
+    if matching:
+        _share_names_of_sources(matching, b)
+        result.forks = measured_forks(a, b, matching)
+        cut = align_tokens(a, b, matching, {fork.token for fork in result.forks if not fork.near_tie})
+        paired = {entry.key.name for entry in a.entries if entry.tokens is not None}
+        result.logits_aside = any(
+            names.is_logits(e.key.name)
+            and e.is_float
+            and e.key.name not in paired
+            and options.selects(e.key, e.file)
+            for e, reason in cut
+            if reason == BY_CUT
+        )
+        aside += cut
+    return aside
+
+
+def _share_names_of_sources(matching: Matching, b: Dump) -> None:
+    """Give B's token ids and positions the names that A's have, such as position_ids for positions."""
+    own, other = (next(iter(run.steps.values())).sources for run in (matching.a, matching.b))
+    held = {entry.key.name for entry in b.entries}
+    for field_name in own.keys() & other.keys():
+        old, new = other[field_name].key.name, own[field_name].key.name
+        for entry in b.entries if new not in held else ():
+            if entry.key.name == old:
+                entry.key = entry.key._replace(name=new)
 
 
 def _working_copy(dump: Dump) -> Dump:
@@ -128,26 +202,27 @@ def _pair_lone_tensors(a: Dump, b: Dump) -> None:
             named.key = named.key._replace(name=bare.key.name, layer=bare.key.layer)
 
 
-def _drop_lone_weights(dump: Dump, other: Dump, options: Options) -> int:
-    """Hooks see eager attention return `(out, weights)`, and fused attention `(out, None)`."""
-    weights = {
-        entry.key: entry
+def _drop_lone_weights(dump: Dump, other: Dump) -> list[Entry]:
+    """Remove and return the attention weights that eager attention returns, and a fused backend does not.
+
+    T5's blocks pass them on, so a later result of any module counts if it has the weights' shape.
+    """
+    shapes = {(*e.key[:2], e.shape) for e in dump.entries if names.is_attention_weights(e.key.name, e.shape)}
+    if not shapes:
+        return []
+    held = {entry.key[1:3] for entry in other.entries if entry.value != "None"}
+    lone = [
+        entry
         for entry in dump.entries
-        if entry.key.name.endswith(".1")
-        and names.is_second_result_of_attention(entry.key.name)
+        if (*entry.key[:2], entry.shape) in shapes
+        and re.search(r"\.[1-9]$", entry.key.name)
         and not entry.bare
-        and isinstance(entry.value, Lazy)
-        and len(entry.value.shape) == 4
-    }
-    held = {entry.key for entry in other.entries if entry.value != "None"} if weights else set()
-    lone = {
-        key
-        for key in weights.keys() - held
-        if any(key._replace(name=key.name.removesuffix(".1") + first) in held for first in ("", ".0"))
-    }
-    for side in (dump, other) if lone else ():
-        side.entries = [entry for entry in side.entries if entry.key not in lone]
-    return sum(options.selects(key, weights[key].file) for key in lone)
+        and entry.key[1:3] not in held
+    ]
+    keys = {entry.key for entry in lone}
+    for side in (dump, other):
+        side.entries = [entry for entry in side.entries if entry.key not in keys]
+    return lone
 
 
 def _matters(problem: DumpProblem, other: Dump, options: Options) -> bool:
@@ -183,11 +258,23 @@ def _match(a: Dump, b: Dump, options: Options, result: Pairing) -> None:
     """The counterpart of an unreadable file is not missing as well."""
     others = {entry.key: entry for entry in b.entries}
     alone: list[tuple[Dump, Dump, Entry]] = []
+    steps = result.matching.a.steps if result.matching else {}
+    # The rows after a fork are left out, so no filter may hide the ids that differ.
+    forked = {
+        steps[fork.step].sources["ids"].key
+        for fork in result.forks
+        if not fork.near_tie and "ids" in steps[fork.step].sources
+    }
+    has_routers = experts.has_routers(a)
     for entry in a.entries:
         if (other := others.pop(entry.key, None)) is None:
             alone.append((a, b, entry))
-        elif options.selects(entry.key, entry.file):
+        elif options.selects(entry.key, entry.file) or (
+            entry.key in forked and options.has_step(entry.key.step)
+        ):
             result.pairs.append(Pair(entry, other))
+        elif has_routers and entry.key.layer is not None:
+            result.pairs.append(Pair(entry, other, selected=False))
     alone += [(b, a, entry) for entry in others.values()]
     damaged = {
         dump.side: {p.key[:4] for p in result.problems if p.key and p.side == dump.side} for dump in (a, b)

@@ -50,6 +50,27 @@ def gather_ranks(a: Dump, b: Dump, options: Options) -> None:
         dump.entries = [entry for group in groups.values() for entry in group.values()]
 
 
+def join_unpaired_ranks(a: Dump, b: Dump) -> None:
+    """Join the ranks of tensors that only one side names, so that a mapping can find their channels.
+
+    Ranks that hold the same values are replicas, of which the first is kept.
+    """
+    worlds = [{entry.key.rank for entry in dump.entries} - {None} for dump in (a, b)]
+    for dump, other in ((a, b), (b, a)) if worlds[0] != worlds[1] else ():
+        shared = {entry.key.name for entry in other.entries}
+        entries: list[Entry] = []
+        sharded: dict[str, bool] = {}
+        for key, group in _groups(dump).items():
+            first, last = (list(group.values())[at] for at in (0, -1))
+            if key.name in shared or not _joined_shape(_shapes(group) or [()], -1):
+                entries += group.values()
+                continue
+            if key.name not in sharded:
+                sharded[key.name] = first.is_float and not np.array_equal(first.raw(), last.raw())
+            entries.append(_combined(key, group, -1) if sharded[key.name] else replace(first, key=key))
+        dump.entries = entries
+
+
 def _groups(dump: Dump) -> dict[Key, Group]:
     groups: dict[Key, Group] = defaultdict(dict)
     for entry in sorted(dump.entries, key=lambda entry: entry.key.rank or 0):

@@ -5,7 +5,7 @@ import math
 import torch
 
 from checksame.basics.tensors import widen
-from checksame.dumps.compare.judge import percent
+from checksame.dumps.lines import percent
 from checksame.dumps.replay.loading import Loaded
 
 _LISTED = 8

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from checksame.dumps.compare.describe_calls import saved_line
 from checksame.dumps.entries import Dump, DumpProblem, Site
 from checksame.dumps.judgement import STANDINGS, Judgement
-from checksame.dumps.lines import Line, spelled_out
+from checksame.dumps.lines import Line, saved_line, spelled_out
 
 DUMPED = "dumped"
 _LISTED = 10

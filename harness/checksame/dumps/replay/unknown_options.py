@@ -115,7 +115,7 @@ def _least_squares(
     def options(x: Tensor) -> CallOptions:
         squared = float(x[1])
         values = {
-            "sm_scale": float(x[0].exp()),
+            "sm_scale": float(x[0].clamp(-30, 30).exp()),
             "logits_soft_cap": 100 / squared**0.5 if squared > 0 else 0.0,
         }
         return start | {name: values[name] for name in free}

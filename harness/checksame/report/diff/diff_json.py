@@ -18,6 +18,11 @@ def diff_fields(report: DiffResult) -> dict[str, Any]:
         "first_divergence": _divergence(first) if first else None,
         "first_nan": {**nan.key._asdict(), "element": nan.first_nan, "nans": nan.nans} if nan else None,
         "fork": _tensor(fork) if fork else None,
+        "token_forks": [asdict(fork) for fork in report.token_forks],
+        "expert_flips": [asdict(flip) for flip in report.expert_flips],
+        "mapping": [str(link) for link in report.mapping],
+        "share_compared": report.share_compared,
+        "caveats": report.caveats,
         "counts": {**report.counts, "suspect": len(report.suspects), "missing": len(report.missing)},
         "missing": [
             {**lost.key._asdict(), "only_in": lost.only_in, "file": lost.file} for lost in report.missing

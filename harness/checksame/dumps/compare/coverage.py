@@ -1,0 +1,69 @@
+"""Says what a pass does not cover, so that a comparison of next to nothing is never a plain PASS."""
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+
+from checksame.dumps import names
+from checksame.dumps.compare.results import Comparison, DiffResult
+from checksame.dumps.entries import Dump
+from checksame.dumps.pair.pairing import Pairing
+
+
+def add_caveats(result: DiffResult, pairing: Pairing) -> None:
+    """Set `result.caveats`, and `result.vacuous` where the comparison shows nothing at all."""
+    compared = [item for item in result.comparisons if item.elements]
+    if result.first_divergence or not compared:
+        return
+    floats = [item for item in compared if item.pair.a.is_float]
+    layers = {item.key.layer for item in floats}
+    if lost := {item.key.layer for item in result.missing} - layers - {None}:
+        result.caveats.append(f"not compared: {_layers(lost)}")
+    if layers <= {None} and all(_has_layers(dump, result) for dump in (result.a, result.b)):
+        result.vacuous = "no layer was compared, though both sides have layers (see --mapping and --rename)"
+    have_logits = all(_has_logits(dump, result) for dump in (result.a, result.b))
+    if pairing.logits_aside or (have_logits and not any(names.is_logits(item.key.name) for item in floats)):
+        result.caveats.append("logits were not compared")
+    lone = pairing.matching.lone_requests if pairing.matching else (0, 0)
+    for side, count in zip("AB", lone, strict=True):
+        result.caveats += [f"{count:,} request{'s' * (count > 1)} ran only in {side}"] * bool(count)
+    if blind := next((item for item in compared if item.blind), None):
+        result.caveats.append(f"from {blind.key._replace(step=None)} on, {blind.blind}")
+    if floats and all(min(item.nans) == item.elements for item in floats):
+        result.vacuous = "every floating-point value is NaN, on both sides"
+    elif floats and all(map(_is_blank, floats)):
+        result.caveats.append("every floating-point value is zero, infinite or NaN")
+    if all(_is_one_file(result, item) for item in compared):
+        result.caveats.append("A and B are the same files")
+
+
+def _layers(numbers: Iterable[int | None]) -> str:
+    known = sorted(number for number in numbers if number is not None)
+    return f"layer {known[0]}" if len(known) == 1 else f"{len(known)} layers, from layer {known[0]} on"
+
+
+def _has_layers(dump: Dump, result: DiffResult) -> bool:
+    return any(
+        e.key.layer is not None and e.is_float and result.options.selects(e.key, e.file) for e in dump.entries
+    )
+
+
+def _has_logits(dump: Dump, result: DiffResult) -> bool:
+    logits = (e for e in dump.entries if e.key.layer is None and e.is_float and names.is_logits(e.key.name))
+    return any(result.options.selects(entry.key, entry.file) for entry in logits)
+
+
+def _is_blank(item: Comparison) -> bool:
+    pieces = item.pair.a.load().pieces()
+    return item.status == "identical" and not any(
+        (np.isfinite(piece) & (piece != 0)).any() for piece in pieces
+    )
+
+
+def _is_one_file(result: DiffResult, item: Comparison) -> bool:
+    a, b = (
+        os.path.join(dump.root, entry.file) if os.path.isdir(dump.root) else dump.root
+        for dump, entry in ((result.a, item.pair.a), (result.b, item.pair.b))
+    )
+    return os.path.exists(a) and os.path.exists(b) and os.path.samefile(a, b)

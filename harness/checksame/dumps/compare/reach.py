@@ -1,0 +1,67 @@
+"""Tracks, token by token, the error that expert flips leave behind.
+
+A flipped token carries its error through the remaining layers. From the next layer on, the later tokens of
+its request attend to it. Each such row gets limits of its own, and none raises the limits of other rows.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from checksame.dumps import names
+from checksame.dumps.entries import Key
+from checksame.dumps.pair.requests import Run
+
+
+@dataclass(frozen=True)
+class Carried:
+    """For each row of a tensor, the relative error that flips account for: 0 if none reaches the row."""
+
+    worst: np.ndarray  # infinite in the layer in which the row's own experts flipped
+    typical: np.ndarray
+
+
+class Reach:
+    def __init__(self, run: Run) -> None:
+        self._run, size = run, len(run.step) + 1  # padding has the token number -1, and so the last item
+        self._own = np.zeros(size)  # each reached token's worst error so far
+        self._entering: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(size))  # `_own`, by layer
+        self._place: tuple = ()  # the current step and layer
+        self._context: dict[int, tuple[float, float]] = {}  # largest and RMS error of the keys that it sees
+        self.flipped: set[int] = set()  # in the current layer
+
+    @property
+    def largest(self) -> float:
+        return float(self._own.max())
+
+    def enter(self, key: Key) -> None:
+        """Take the next tensor in execution order."""
+        if key[:2] == self._place:
+            return
+        self._place, self._context, self.flipped = key[:2], {}, set()
+        if key.layer is None or key.step not in self._run.grids or not self.largest:
+            return
+        grid, entering = self._run.grids[key.step], self._entering[key.layer]
+        entering[grid] = self._own[grid]
+        for request in {self._run.request[token] for token in grid[grid >= 0].tolist()}:
+            tokens = np.array(self._run.requests[request])
+            errors = entering[tokens]
+            most = np.maximum.accumulate(errors)
+            rms = np.sqrt(np.cumsum(errors**2) / np.arange(1, len(errors) + 1))
+            for at in np.flatnonzero(np.isin(tokens, grid) & (most > 0)):
+                self._context[int(tokens[at])] = most[at], rms[at]
+
+    def carried(self, tokens: np.ndarray) -> Carried:
+        unique, inverse = np.unique(tokens, return_inverse=True)
+        context = np.array([self._context.get(token, (0.0, 0.0)) for token in unique.tolist()])
+        own = np.where(np.isin(unique, list(self.flipped)), math.inf, self._own[unique])
+        # Halved, since attention averages the keys' errors where a layer's other parts amplify their input's.
+        return Carried(np.maximum(own, context[:, 0] / 2)[inverse], np.maximum(own, context[:, 1])[inverse])
+
+    def add(self, key: Key, tokens: np.ndarray, errors: np.ndarray) -> None:
+        """Count the errors of reached rows. After attention's result, the keys' errors no longer count."""
+        np.maximum.at(self._own, tokens, np.maximum(errors, np.finfo(np.float32).tiny))
+        if names.role(key.name)[0] >= names.AFTER_ATTENTION and names.is_attention_result(key.name):
+            self._context = {}

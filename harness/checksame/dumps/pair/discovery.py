@@ -1,0 +1,243 @@
+"""Finds the mapping between two runs that name or cut their tensors differently.
+
+A few tokens' rows are read from the first layers of both runs, and tensors whose values agree are linked.
+A link holds for every layer, so a broken layer is still paired. What no layer can teach, because the runs
+have already parted, is paired by name or by its role in the layer.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise, product
+
+import numpy as np
+
+from checksame.dumps import names
+from checksame.dumps.dtypes import FLOATS, coarser, decode
+from checksame.dumps.entries import Dump, Entry
+from checksame.dumps.pair import channels
+from checksame.dumps.pair.mapping import Link, Term, template
+from checksame.dumps.pair.requests import Matching
+from checksame.dumps.pair.token_rows import TokenIndex
+
+_TOKENS, _LAYERS = 16, 3  # that are read; a name is looked for in its first few layers
+_RELATED = 0.5  # a larger error leaves no sign that two tensors are the same thing
+_OVER_USUAL = 4  # tensors agree if their error is within this multiple of what is usual in their layer
+_MOST_NOISE = 0.2
+
+
+@dataclass
+class _Sample:
+    """Some tokens' rows of one tensor in one layer."""
+
+    entry: Entry
+    rows: np.ndarray  # [tokens, channels]; NaN for tokens that the tensor has no row for
+    is_flat: bool  # a row is the tensor's last axis, so that some of its channels can be taken
+
+
+@dataclass
+class _Layer:
+    a: dict[str, _Sample]  # by template, in execution order
+    b: dict[str, _Sample]
+    errors: dict[Link, float] = field(default_factory=dict)
+    noise: float = 0.0  # the largest error that counts as agreement
+
+    def error(self, link: Link) -> float:
+        """Return infinity if this layer lacks one of the tensors, or their widths differ."""
+        if link not in self.errors:
+            x, y = _values(link.a, self.a), _values(link.b, self.b)
+            fits = x is not None and y is not None and x.shape == y.shape
+            self.errors[link] = channels.error(x, y) if x is not None and y is not None and fits else math.inf
+        return self.errors[link]
+
+    def agreeing(self) -> list[Link]:
+        return [link for link, error in self.errors.items() if error <= self.noise]
+
+
+def names_differ(a: Dump, b: Dump) -> bool:
+    """Return whether each side has a floating-point tensor that the other lacks, or fuses one of its."""
+    widths: list[dict[str, int]] = []
+    for dump in (a, b):
+        tensors = (e for e in dump.entries if e.is_float and not e.call and len(e.shape) > 1)
+        widths.append(
+            {template(e): e.shape[-1] for e in tensors if not names.is_attention_weights(e.key.name, e.shape)}
+        )
+    return widths[0].keys() != widths[1].keys()
+
+
+def find_mapping(a: Dump, b: Dump, matching: Matching) -> list[Link]:
+    """Return the links that pairing by name would miss or get wrong."""
+    layers = _sampled_layers(TokenIndex(a, matching.a), TokenIndex(b, matching.b), matching)
+    for layer in layers:
+        _measure(layer)
+    links = _best_links(layers)
+    differ = any(link.a != link.b for link in links)
+    links += _guessed_links(layers, links, differ)
+    linked = [name for link in links for name in {*link.a.names, *link.b.names}]
+    return [link for link in links if link.a != link.b or not link.same or linked.count(link.a.names[0]) > 1]
+
+
+def _sampled_layers(a: TokenIndex, b: TokenIndex, matching: Matching) -> list[_Layer]:
+    """Return the layers that are worth reading, in order, and then the tensors outside all layers."""
+    matched = np.flatnonzero(matching.of_a >= 0)
+    steps = [matching.a.step[token] for token in matched.tolist()]
+    last = matched[
+        [at for at, step in enumerate(steps) if steps[at + 1 : at + 2] != [step]]
+    ]  # they get logits
+    tokens = np.union1d(last[: _TOKENS // 2], matched[:: len(matched) // _TOKENS + 1])
+    seen: dict[str, set[int | None]] = defaultdict(set)
+    for key, series in sorted([*a.series.items(), *b.series.items()], key=lambda item: item[0].layer or 0):
+        layers = seen[template(next(iter(series.values())))]
+        layers |= {key.layer} if len(layers) < _LAYERS else set()
+    wanted = sorted(set().union(*seen.values()), key=lambda layer: math.inf if layer is None else layer)
+    return [_Layer(_samples(a, layer, tokens), _samples(b, layer, matching.of_a[tokens])) for layer in wanted]
+
+
+def _samples(index: TokenIndex, layer: int | None, tokens: np.ndarray) -> dict[str, _Sample]:
+    found: dict[str, _Sample] = {}
+    for key, series in index.series.items():
+        first = next(iter(series.values()))
+        if key.layer != layer or key.occurrence or not first.is_float or not (rows := index.rows(series)):
+            continue
+        row_shapes = {rows[step].row_shape(entry.shape) for step, entry in series.items()}
+        width = math.prod(row_shape := row_shapes.pop())
+        if row_shapes or width < 2 or names.is_attention_weights(key.name, first.shape):
+            continue
+        values = np.full((len(tokens), width), np.nan, np.float32)
+        for step in {index.run.step[token] for token in tokens.tolist()} & series.keys():
+            targets, places = np.nonzero(tokens[:, None] == rows[step].tokens)
+            values[targets] = decode(rows[step].take(series[step].raw(), places), first.dtype).reshape(
+                -1, width
+            )
+        found.setdefault(template(first), _Sample(first, values, width == row_shape[-1]))
+    return dict(
+        sorted(found.items(), key=lambda item: (item[1].entry.sequence or 0, names.role(item[0]), item[0]))
+    )
+
+
+def _values(term: Term, samples: dict[str, _Sample]) -> np.ndarray | None:
+    parts = [samples[name].rows for name in term.names if name in samples]
+    if len(parts) < len(term.names) or len({part.shape for part in parts}) > 1:
+        return None
+    return term.of(parts) if all(span[-1] < parts[0].shape[1] for span in term.channels) else None
+
+
+def _measure(layer: _Layer) -> None:
+    """Measure every link that could hold in this layer, and from those that do, the layer's noise."""
+    whole_a, whole_b = ([Term((name,)) for name in side] for side in (layer.a, layer.b))
+    for terms in (*product(whole_a, [*whole_b, *_combined(layer.b)]), *product(_combined(layer.a), whole_b)):
+        layer.error(Link(*terms))
+    close = [link for link, error in layer.errors.items() if error <= _MOST_NOISE]
+    open_a = [name for name in layer.a if all(link.a.names != (name,) for link in close)]
+    open_b = [name for name in layer.b if all(link.b.names != (name,) for link in close)]
+    for name_a, name_b in product(open_a, open_b):
+        x, y = layer.a[name_a], layer.b[name_b]
+        if x.rows.shape[1] <= y.rows.shape[1] and y.is_flat:
+            if spans := channels.find(x.rows, y.rows, _MOST_NOISE):
+                layer.error(Link(Term((name_a,)), Term((name_b,), channels=spans)))
+        elif (
+            x.rows.shape[1] > y.rows.shape[1]
+            and x.is_flat
+            and (spans := channels.find(y.rows, x.rows, _MOST_NOISE))
+        ):
+            layer.error(Link(Term((name_a,), channels=spans), Term((name_b,))))
+    best: dict[Term, float] = {}
+    for link, error in layer.errors.items():
+        best[link.a] = min(error, best.get(link.a, math.inf))
+    errors = sorted(error for term, error in best.items() if error <= _MOST_NOISE and not term.operator)
+    types = {sample.entry.dtype for sample in (*layer.a.values(), *layer.b.values())}
+    roundoff = max((FLOATS[coarser(dtype, "float32") or "float32"].roundoff for dtype in types), default=0.0)
+    usual = errors[len(errors) * 3 // 4] if errors else 0.0
+    layer.noise = min(_OVER_USUAL * max(usual, roundoff), _MOST_NOISE)
+
+
+def _combined(samples: dict[str, _Sample]) -> Iterator[Term]:
+    """Yield the sum of a module's two results, as in `(hidden, residual)`, and products of neighbours."""
+    for first, second in pairwise(samples):
+        if samples[first].entry.shape == samples[second].entry.shape:
+            yield Term((first, second), "*")
+    for first, second in product(samples, samples):
+        one_module = second == f"{first.removesuffix('.0')}.1" or (
+            names.last_word(second) == "residual" and first != second and names.role(first)[0] > 8
+        )
+        if one_module and samples[first].entry.shape == samples[second].entry.shape:
+            yield Term((first, second), "+")
+
+
+def _best_links(layers: list[_Layer]) -> list[Link]:
+    """Link each tensor to the term of the other side that agrees with it best."""
+    candidates = list(dict.fromkeys(link for layer in layers for link in layer.agreeing()))
+    costs = {link: _cost(link, layers) for link in candidates}
+    links: list[Link] = []
+    for side in ("a", "b"):
+        covered = {name for link in links for name in getattr(link, side).names if side == "b"}
+        choices: dict[Term, list[Link]] = defaultdict(list)
+        for link in candidates:
+            if (term := getattr(link, side)).plain and term.names[0] not in covered:
+                choices[term].append(link)
+        for own in choices.values():
+            least = min(costs[link] for link in own)
+            used = {term for link in links for term in (link.b if side == "a" else link.a,)}
+            ties = [link for link in own if costs[link] <= least * 1.01]
+            links.append(min(ties, key=lambda link: (link.a != link.b, link.a in used or link.b in used)))
+    return links
+
+
+def _cost(link: Link, layers: list[_Layer]) -> float:
+    """Return the geometric mean of the link's errors, in the layers in which the runs still agree."""
+    errors = [layer.error(link) for layer in layers if layer.agreeing()]
+    return float(np.exp(np.mean([math.log(error + 1e-12) for error in errors if error < math.inf])))
+
+
+def _guessed_links(layers: list[_Layer], found: list[Link], differ: bool) -> list[Link]:
+    """Link tensors whose values agree in no layer: a fault in every layer must still be compared.
+
+    If their values are unrelated and what follows them agrees again, they are different things.
+    """
+    links: list[Link] = []
+    for at, layer in enumerate(layers):
+        for name in layer.a:
+            taken_a, taken_b = (
+                {own for link in (*found, *links) for own in getattr(link, side).names} for side in "ab"
+            )
+            if name in taken_a:
+                continue
+            free = [Term((other,)) for other in layer.b if other not in taken_b]
+            sums = [
+                term for term in _combined(layer.b) if term.operator == "+" and not taken_b & {*term.names}
+            ]
+            options = [Link(Term((name,)), term) for term in (*sums, *free)]
+            options = [link for link in options if _alike(link, layer) and (differ or link.a == link.b)]
+            if not options:
+                continue
+            link = min(options, key=lambda link: (min(layer.error(link), _RELATED), link.a != link.b))
+            recovers = _agrees_after(name, layer, layers[at + 1 :])
+            if (
+                not differ
+                or (layer.error(link) < _RELATED and (link.a == link.b or not recovers))
+                or not recovers
+            ):
+                links.append(link)
+            elif link.a == link.b:
+                links.append(Link(link.a, link.b, same=False))
+    return links
+
+
+def _alike(link: Link, layer: _Layer) -> bool:
+    """Return whether the two have one name, or one width and either related values or the same role."""
+    error, name, other = layer.error(link), link.a.names[0], link.b.names[0]
+    same_role = names.role(name) == names.role(other) or (names.is_logits(name) and names.is_logits(other))
+    return link.a == link.b or error < _RELATED or (error < math.inf and same_role)
+
+
+def _agrees_after(name: str, layer: _Layer, later: list[_Layer]) -> bool:
+    """Return whether the end of this layer, or the next layer, agrees."""
+    order = list(layer.a)
+    agreed = {own for link in layer.agreeing() for own in link.a.names}
+    if layer.a[name].entry.key.layer is None:
+        return any(own in agreed for own in order[order.index(name) + 1 :])
+    later = [
+        other for other in later if any(sample.entry.key.layer is not None for sample in other.a.values())
+    ]
+    return (order[-1] != name and order[-1] in agreed) or any(other.agreeing() for other in later[:1])

@@ -1,0 +1,61 @@
+"""Measures how close the choice was where two runs of a request go on with different tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from checksame.dumps import names
+from checksame.dumps.dtypes import FLOATS, decode
+from checksame.dumps.entries import Dump
+from checksame.dumps.pair.requests import Fork, Matching
+from checksame.dumps.pair.token_rows import TokenIndex
+
+_NEAR = 0.5  # standard deviations of the logits
+
+
+@dataclass(frozen=True)
+class TokenFork:
+    token: int  # its number in A's run
+    step: int | None
+    request: int  # counted in A, in order of arrival
+    position: int
+    ids: tuple[int, int]
+    margins: tuple[float, float] | None  # each side's logit for its own choice, less that for the other's
+    near_tie: bool  # both choices are close to the largest logit on both sides, so rounding decides
+
+
+def measured_forks(a: Dump, b: Dump, matching: Matching) -> list[TokenFork]:
+    sides = (TokenIndex(a, matching.a), TokenIndex(b, matching.b)) if matching.forks else ()
+    return [_measured(fork, *sides) for fork in sorted(matching.forks, key=lambda fork: fork.tokens)]
+
+
+def _measured(fork: Fork, a: TokenIndex, b: TokenIndex) -> TokenFork:
+    token, ids = fork.tokens[0], (a.run.ids[fork.tokens[0]], b.run.ids[fork.tokens[1]])
+    margins, near_tie = None, False
+    if fork.before and (a.run.decoded[token] or b.run.decoded[fork.tokens[1]]):
+        own, other = _logits(a, fork.before[0], ids), _logits(b, fork.before[1], ids)
+        if own and other:
+            (x, _), (y, _) = own, other
+            margins = float(x[ids[0]] - x[ids[1]]), float(y[ids[1]] - y[ids[0]])
+            near = max(own[1], other[1])
+            near_tie = all(row.max() - row[list(ids)].min() <= near for row in (x, y)) and min(margins) >= 0
+    return TokenFork(
+        token, a.run.step[token], a.run.request[token], a.run.position[token], ids, margins, near_tie
+    )
+
+
+def _logits(index: TokenIndex, token: int, ids: tuple[int, int]) -> tuple[np.ndarray, float] | None:
+    """Return a token's logits, and the gap between two of them that counts as a near tie."""
+    step = index.run.step[token]
+    for key, series in index.series.items():
+        entry = series.get(step)
+        if not (entry and entry.is_float and key.layer is None and names.is_logits(key.name)):
+            continue
+        rows = index.rows(series).get(step)
+        if rows and token in rows.tokens and 0 <= min(ids) <= max(ids) < entry.shape[-1]:
+            raw = rows.take(entry.raw(), np.flatnonzero(rows.tokens == token)[:1])
+            row = decode(raw, entry.dtype).ravel().astype(float)
+            if (finite := row[np.isfinite(row)]).size:
+                rounding = 4 * FLOATS[entry.dtype].roundoff * abs(finite.max())
+                return row, max(_NEAR * float(finite.std()), rounding)
+    return None
