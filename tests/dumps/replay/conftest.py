@@ -27,10 +27,10 @@ def attend():
 
 
 @pytest.fixture(scope="session")
-def ktransformers(dump, randn):
+def ktransformers(dump, randn, noisy):
     """Two layers, forwards 5 to 7 over 70 to 72 keys. The arguments edit the call at forward 6, layer 1."""
 
-    def write(side="triton", scale=SCALE, hide=None, q_pe=1, cache=True):
+    def write(side="triton", scale=SCALE, hide=None, q_pe=1, cache=True, drift=0):
         files = {}
         for layer in range(2):
             keys = randn(128, 1, 576, seed=layer)
@@ -38,7 +38,7 @@ def ktransformers(dump, randn):
             files |= {f"kv_cache_{side}/layer_{layer}.pt": keys.view(2, 64, 1, 576)} if cache else {}
             for step in range(5, 8):
                 faulty, k = (step, layer) == (6, 1), keys[: 65 + step]
-                q = randn(1, 8, 576, seed=10 * step + layer)
+                q = noisy(randn(1, 8, 576, seed=10 * step + layer), drift)
                 q[..., 512:] *= q_pe if faulty else 1
                 out, _ = _attend(
                     q, k, k[..., :512], scale if faulty else SCALE, hide=hide if faulty else None

@@ -81,7 +81,7 @@ def test_diff_names_the_side_and_the_cause(ktransformers, clean, fault, cause):
 
 
 def test_a_fault_inside_the_drift_is_found(ktransformers, clean):
-    wrong = ktransformers(scale=0.0733)
+    wrong = ktransformers(scale=0.0745, drift=0.03)
     assert checksame.diff(clean, wrong).ok
     assert checksame.diff(clean, wrong, replay=False, **GIVEN).ok
     assert checksame.diff(clean, wrong, atol=1, **GIVEN).ok

@@ -99,13 +99,15 @@ class Drift:
         seen = max(step.typical, own.worst if found.differing_rows < FEW_ROWS else own.typical)
         noise = max(seen, rounding / 4 if no_gap or self._layer_by_layer else rounding, 2 * roundoff)
         luck = max(found.differing_rows, 1) ** -0.5  # how far the median of so many rows may stray
+        # A softmax scale that is rounded to 16 bits sharpens every row alike, which gives a small factor.
+        least_factor = rounding if names.is_attention_result(key.name) else 2 * roundoff
         return Allowance(
             rounding,
             limit=min(limit, ceiling),
             drift=step.worst,
             typical_limit=min(max((TYPICAL_GROWTH + luck) * noise, slack), max(UNRELATED / 2, excused)),
             typical_drift=seen,
-            factor_limit=max((0.5 + 1.5 * luck) * noise, 2 * roundoff),
+            factor_limit=max((0.5 + 1.5 * luck) * noise, least_factor),
             roundoff=roundoff,
             ceiling=ceiling,
             slack=slack,
