@@ -18,7 +18,7 @@ from checksame.cli.main import app
 from checksame.settings import find_settings
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 # For a GPU, other machines, an engine's dumps or minutes of work; their own tests run the last two.
 ONLY_PARSED = re.compile(
     r"^checksame (bench|replay|golden record$|mutants(?! --list))"
