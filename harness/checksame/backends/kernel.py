@@ -45,7 +45,7 @@ class Output:
 
 
 def accepted_keywords(call: Callable[..., Any]) -> frozenset[str]:
-    """Named parameters only: **kwargs does not promise to use a buffer."""
+    """Return the names of a function's parameters. **kwargs does not promise to use a buffer."""
     try:
         return frozenset(inspect.signature(call).parameters)
     except (TypeError, ValueError):  # some extension functions have no signature
@@ -92,7 +92,7 @@ class Backend:
         self._call("append", batch)
 
     def call(self, step: str, batch: Batch) -> Any:
-        """One of the optional steps."""
+        """Call one of the backend's optional methods, such as `append`."""
         if not self.has(step):
             raise Unsupported(f"has no {step}")
         return self._call(step, batch)
@@ -118,7 +118,7 @@ class Backend:
         return lambda later: _OutputForm(later).read(self._watched("replay", later, lambda: replay(later)))
 
     def launch(self, batch: Batch, out: Tensor) -> Any:
-        """The bare run, for timing and graph capture: it fills nothing, checks nothing and does not wait."""
+        """Run the kernel and nothing else, for timing and graph capture: no filling, checking or waiting."""
         return self._invoke("run", batch, **({"out": out} if "out" in self._keywords["run"] else {}))
 
     def _invoke(self, step: str, *arguments: Any, **buffers: Tensor) -> Any:
@@ -165,7 +165,7 @@ def _reason(name: str, declines: Callable[[Case], str | None], case: Case) -> st
 
 
 def _guarded_output(batch: Batch) -> tuple[Tensor, Tensor]:
-    """NaN shows what the kernel leaves unwritten, and what it writes beside the buffer."""
+    """Allocate `out=` between guard bands, all NaN, to show unwritten output and stray writes."""
     size = math.prod(batch.out_shape)
     guard = -(-_GUARD_ROWS * batch.q_heads * batch.v_dim // 256) * 256  # keeps an allocation's alignment
     whole = allocate(batch.case, (size + 2 * guard,), batch.out_dtype, batch.device).fill_(math.nan)

@@ -18,7 +18,7 @@ _HARNESS = str(Path(__file__).parents[1])
 
 
 def summarise(error: BaseException) -> str:
-    """An exception in one line, with the innermost place in the kernel's own Python code."""
+    """Describe an exception in one line, with the innermost place in the kernel's own Python code."""
     text = " ".join(str(error).split())
     text = f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
     frames = [

@@ -212,7 +212,7 @@ class Contract:
         return replace(case, **self.own_features) if self.own_features else case
 
     def refusal(self, case: Case) -> str | None:
-        """Why the case lies outside the contract, or None."""
+        """Return why the case lies outside the contract, or None."""
         if case.steps:
             return next(filter(None, map(self.refusal, case.calls)), None)
         if missing := sorted(name for name in case.features if not self.declares(name, case.kind)):

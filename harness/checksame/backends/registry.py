@@ -25,7 +25,7 @@ class Roster:
 
 
 def registered() -> dict[str, BuiltIn]:
-    """Every backend that has a name. An entry point cannot replace a built-in one."""
+    """Return every backend that has a name. An entry point cannot replace a built-in one."""
     table = dict(BUILT_IN)
     for point in entry_points(group=ENTRY_POINTS):
         table.setdefault(point.name, BuiltIn(f"{point.module}:{point.attr}", summary=point.value))
@@ -33,7 +33,7 @@ def registered() -> dict[str, BuiltIn]:
 
 
 def choose_device(name: str | None = None) -> torch.device:
-    """The GPU where there is one. A chosen GPU becomes the current one, which kernels launch on."""
+    """Return the named device, by default the GPU if there is one, and make a GPU the current one."""
     try:
         device = torch.device(name.lower() if name else "cuda" if torch.cuda.is_available() else "cpu")
     except RuntimeError:
@@ -60,7 +60,7 @@ def load_all(table: Mapping[str, BuiltIn], device: torch.device) -> Roster:
 
 
 def resolve(specs: Sequence[Any], device: torch.device, also: Sequence[str] = ()) -> Roster:
-    """Each spec is a name, `module:name`, `file.py:name`, or the function, class or object itself.
+    """Load backends. A spec is a name, `module:name`, `file.py:name`, or a function, class or object.
 
     Without specs: every default backend, and those named in `also`.
     One that is asked for and cannot run is an error.
@@ -85,7 +85,7 @@ def resolve(specs: Sequence[Any], device: torch.device, also: Sequence[str] = ()
 
 
 def names_of(spec: str) -> list[str]:
-    """The backends that a spec stands for, without loading them."""
+    """Return the backends that a spec stands for, without loading them."""
     return [spec] if ":" in spec else list(_family(spec, registered()))
 
 

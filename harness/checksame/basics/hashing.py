@@ -20,7 +20,7 @@ def _mix(words: np.ndarray) -> np.ndarray:
 
 
 def hash_places(seed: int, label: str, *coordinates: np.ndarray) -> np.ndarray:
-    """An int32 for each place; the coordinates broadcast."""
+    """Hash each place to an int32. The coordinates broadcast against each other."""
     words = _mix(np.array([seed], np.uint64)) + np.uint64(zlib.crc32(label.encode()))
     for coordinate in coordinates:
         words = _mix(_mix(words) + coordinate.astype(np.uint64))
@@ -29,7 +29,10 @@ def hash_places(seed: int, label: str, *coordinates: np.ndarray) -> np.ndarray:
 
 @lru_cache
 def _quantiles(device: torch.device) -> Tensor:
-    """Of the standard normal, on a grid coarse enough that no maths library can round them differently."""
+    """Tabulate the standard normal's quantiles.
+
+    The grid is coarse enough that no maths library can round them differently.
+    """
     size = 2**_TABLE_BITS
     exact = torch.special.ndtri((torch.arange(size, dtype=torch.float64, device="cpu") + 0.5) / size)
     return ((exact * 2**16).round() / 2**16).float().to(device)
@@ -41,7 +44,10 @@ def _columns(heads: int, dim: int, device: torch.device) -> Tensor:
 
 
 def normals(rows: Tensor, heads: int, dim: int) -> Tensor:
-    """float32 [rows, heads, dim], from one int32 hash a row. Adding heads or channels changes no value."""
+    """Generate standard normals [rows, heads, dim] in float32, from one int32 hash for each row.
+
+    Adding heads or channels changes no value.
+    """
     words = rows[:, None, None] ^ _columns(heads, dim, rows.device)
     words *= _FIRST
     words ^= words >> 15

@@ -39,13 +39,13 @@ class Finding:
 
     @property
     def kind(self) -> str:
-        """The same for all ways to one wrong result."""
+        """The basic check that failed, whichever check's run showed it."""
         return self.symptom or self.check
 
 
 @dataclass
 class Result:
-    """One backend on one case."""
+    """The outcome of one backend on one case."""
 
     backend: str
     outcome: Outcome
@@ -59,7 +59,7 @@ class Result:
 
     @property
     def share(self) -> float | None:
-        """Of the attention output, over every run."""
+        """The output's largest error as a share of its bound, over every run."""
         shares = [m.share for name, m in self.measures.items() if m.share is not None and name != "lse"]
         return max(shares, default=None)
 

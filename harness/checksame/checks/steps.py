@@ -21,7 +21,7 @@ class WrongCache(KernelError):
 
 
 def trials(case: Case, backend: Backend, skipped: dict[str, str] | None = None) -> Iterator[Trial]:
-    """One for each step. What the backend cannot do is done for it, and noted in `skipped`."""
+    """Yield a trial for each step. The harness does what the backend cannot, and notes it in `skipped`."""
     calls = list(serve(case))
     server = _Server(backend, calls, {} if skipped is None else skipped)
     return (server.step(call) for call in calls)

@@ -35,5 +35,5 @@ def check(trial: Trial) -> Measure:
 
 @cache
 def _side_stream(device: torch.device) -> "torch.cuda.Stream":
-    """Only one, since the allocator keeps memory apart for each."""
+    """Return the one side stream. More would cost memory, which the allocator keeps apart for each."""
     return torch.cuda.Stream(device)

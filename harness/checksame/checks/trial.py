@@ -27,7 +27,7 @@ class CheckFailed(Exception):
 
 
 class Problem:
-    """Shared by all backends. Each part is computed when the first of them needs it."""
+    """A case with its values and its reference, which all backends share. Each part is computed on demand."""
 
     def __init__(self, case: Case, device: torch.device, tokens: Tokens | None = None) -> None:
         self.case, self.device = case, device
@@ -60,11 +60,11 @@ class Problem:
         return Batch(self.case, tokens=self.tokens, appended=appended)
 
     def edited(self, **changes: Any) -> "Problem":
-        """Another call, with values and a truth of its own."""
+        """Return the problem of a changed case, with values and a reference of its own."""
         return Problem(self.case.edit(checks=(), tensors="", **changes), self.device)
 
     def rearranged(self, **changes: Any) -> "Problem":
-        """The same call in other memory. `changes` must leave every value as it is."""
+        """Return the same call laid out otherwise in memory. `changes` must leave every value as it is."""
         other = Problem(replace(self.case, checks=(), **changes), self.device, self.tokens)
         other._truths = self._truths
         return other
@@ -79,7 +79,7 @@ class Problem:
 
 
 class Trial:
-    """The backend has planned and run `batch`, or `call` has, and gave `output`."""
+    """A backend's first run of a problem: the batch that it was given, and its output."""
 
     def __init__(
         self,

@@ -32,7 +32,10 @@ class Edit(NamedTuple):
 
 
 def _edited_sources(edits: tuple[Edit, ...]) -> Path:
-    """In the build cache: a worker that is killed would leave a temporary folder behind."""
+    """Copy the CUDA sources and apply the edits.
+
+    The copy lies in the build cache, since a killed worker would leave a temporary folder behind.
+    """
     files = sorted(path for path in SOURCES.rglob("*") if path.is_file())
     originals = {str(path.relative_to(SOURCES)): path.read_bytes() for path in files}
     folder = cache_folder() / f"{sha256(repr((edits, originals)).encode()).hexdigest()[:20]}-csrc"
@@ -58,7 +61,10 @@ def _publish(folder: Path, originals: dict[str, bytes], edits: tuple[Edit, ...])
 
 
 class Edited(OwnKernels):
-    """Without edits it is right. All declare the same few specialisations, as each needs compiling."""
+    """Our kernels, built with some edits of their source; right if there are none.
+
+    All declare the same few specialisations, since each needs compiling.
+    """
 
     edits: tuple[Edit, ...] = ()
 
@@ -72,7 +78,7 @@ class Edited(OwnKernels):
         self._sources = _edited_sources(self.edits)
 
     def compile(self, device: torch.device) -> None:
-        """Both tiles and the small kernels, so that no later call is mistaken for slow."""
+        """Compile both tile sizes and the small kernels ahead, so that compiling is not timed as a hunt."""
         for queries in (1, 64):
             batch = Batch(Case((Request(queries, 64),), q_heads=1, head_dim=64), device)
             self.plan(batch)

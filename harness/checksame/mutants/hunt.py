@@ -36,7 +36,7 @@ def require_runnable(mutants: Sequence[Mutant], device: torch.device) -> None:
 
 
 def hunt(mutant: Mutant, device: torch.device, seconds: float, seed: int) -> Hunt:
-    """On a CPU, with the workers that `checksame fuzz` would use."""
+    """Fuzz one mutant on a CPU, with the workers that `checksame fuzz` would use."""
     if issubclass(mutant.kernel, Edited):
         mutant.kernel(device).compile(device)
     budget = Budget(seconds=seconds, shrink_seconds=0, findings=1)

@@ -49,7 +49,7 @@ class Mutant:
 
     @property
     def target(self) -> str:
-        """For --backend."""
+        """The mutant as `--backend` takes it."""
         return f"{self.kernel.__module__}:{self.kernel.__name__}"
 
 

@@ -41,7 +41,10 @@ class Work:
 
 
 class Model:
-    """Every mutant declares this same wide contract, so that it gives no hint of the fault."""
+    """The right kernel that torch mutants subclass.
+
+    Every mutant declares this same wide contract, so that it gives no hint of the fault.
+    """
 
     contract = Contract(
         head_dims=(64, 72, 128, (192, 128)),
@@ -104,7 +107,7 @@ class Model:
         return parts[0] if len(parts) == 1 else self.merge(parts)
 
     def caches(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """[pages, page_size, kv_heads, dim]; in MLA, k_pe and ckv."""
+        """Return K and V as [pages, page_size, kv_heads, dim]; in MLA, k_pe and ckv."""
         if batch.case.kind == "mla":
             return batch.k_pe[:, :, None], batch.ckv[:, :, None]
         return caches_by_slot(batch)
@@ -113,7 +116,7 @@ class Model:
         return work.pages
 
     def read(self, batch: Batch, work: Work, caches: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        """K and V in whole pages: [kv_heads, slots, dim]."""
+        """Gather a request's K and V in whole pages: [kv_heads, slots, dim]."""
         pages = (bits(cache)[self.page_ids(batch, work, cache)].view(cache.dtype) for cache in caches)
         k, v = ((x.half() if x.dtype == FP8 else x).flatten(0, 1).transpose(0, 1) for x in pages)
         return (torch.cat([v, k], dim=-1) if batch.case.kind == "mla" else k), v
@@ -123,7 +126,7 @@ class Model:
         return k[:, : work.keys].contiguous().float(), v[:, : work.keys].contiguous().float()
 
     def queries(self, batch: Batch, work: Work) -> Tensor:
-        """[heads, queries, dim]"""
+        """Return a request's q as [heads, queries, dim]."""
         return batch.q[work.rows].transpose(0, 1).contiguous().float()
 
     def rope_positions(self, work: Work) -> Tensor:
@@ -136,7 +139,7 @@ class Model:
         return batch.v_scale
 
     def scores(self, batch: Batch, work: Work, k: Tensor) -> Tensor:
-        """[heads, queries, keys]"""
+        """Return the scores [heads, queries, keys]."""
         q = self.queries(batch, work)
         if batch.rope:
             q = rotate(q, self.rope_positions(work), batch.rope).float()
@@ -151,7 +154,7 @@ class Model:
         return cap * torch.tanh(scores / cap) if cap else scores
 
     def span(self, batch: Batch, work: Work) -> tuple[Tensor, Tensor]:
-        """The first and the last key of each row."""
+        """Return the first and the last key that each row sees."""
         position = work.q_position
         first = position - batch.window_left if batch.window_left >= 0 else torch.zeros_like(position)
         return first, position if batch.causal else torch.full_like(position, work.keys - 1)
@@ -171,7 +174,7 @@ class Model:
         return scores.amax(-1, keepdim=True).nan_to_num(nan=math.nan, neginf=0)
 
     def weigh(self, batch: Batch, weights: Tensor, v: Tensor) -> Tensor:
-        """A key that no row weighs is not loaded: it may lie on a freed page."""
+        """Multiply the weights by V. A key that no row weighs is not loaded: it may lie on a freed page."""
         return by_group(weights, v.where(weights.flatten(0, 1).any(0)[:, None], 0))
 
     def partial(self, batch: Batch, scores: Tensor, v: Tensor) -> Part:
@@ -198,6 +201,6 @@ class Model:
 
 
 def by_group(rows: Tensor, shared: Tensor) -> Tensor:
-    """[heads, m, a] times [kv_heads, a, b], each head with its group's matrix."""
+    """Multiply [heads, m, a] by [kv_heads, a, b], each head by its group's matrix."""
     (heads, m, a), (kv_heads, _, b) = rows.shape, shared.shape
     return (rows.reshape(kv_heads, heads // kv_heads * m, a) @ shared).view(heads, m, b)

@@ -25,7 +25,7 @@ class Example:
 
     @cached_property
     def want(self) -> Tensor:
-        """As in the suites, the reference is rounded to the output's dtype."""
+        """The reference output, rounded to the output's dtype as the suites do."""
         return expected(self.batch.case, self.tokens).out.to(self.batch.dtype).double()
 
     @cached_property
@@ -34,21 +34,21 @@ class Example:
 
     @cached_property
     def single_requests(self) -> list[Batch]:
-        """Each request alone, with its keys in one piece."""
+        """A batch for each request alone, with its keys on one page."""
         case = replace(self.batch.case, layout="NHD", splits=0)
         alone = (replace(case, requests=(r,), page_size=max(1, r.keys)) for r in case.requests)
         return [Batch(single, self.batch.device) for single in alone]
 
 
 def run(backend: Backend, batch: Batch) -> Tensor:
-    """One plan and one run, into fresh memory."""
+    """Plan and run once, into fresh memory."""
     out = torch.zeros(batch.out_shape, dtype=batch.dtype, device=batch.device)
     backend.plan(batch)
     return backend.launch(batch, out)[0].double()
 
 
 class _Eager(Model):
-    """Every intermediate result is rounded to 16 bits."""
+    """Attention as eager torch computes it, with every intermediate result rounded to 16 bits."""
 
     def scores(self, batch: Batch, work: Work, k: Tensor) -> Tensor:
         return super().scores(batch, work, k).to(batch.dtype).float()
@@ -62,7 +62,10 @@ class _Eager(Model):
 
 
 def plain(case: Case) -> Case:
-    """Keeps lengths, heads and options. Drops what no recipe has: views, sharing, high pages, patterns."""
+    """Reduce a case to what other suites can express: lengths, heads and options.
+
+    Views, shared pages, high page ids and value patterns are dropped.
+    """
     return replace(
         case,
         requests=tuple(Request(r.queries, r.keys) for r in case.requests),
@@ -90,7 +93,7 @@ def _normal(case: Case, device: torch.device) -> Example:
 
 
 def _equal_lengths(case: Case, device: torch.device) -> Example:
-    """In fp16. All take the lengths of the first request, in about the same total."""
+    """Build flashinfer's inputs: fp16, and all requests as long as the first, in about the same total."""
     first = next(r for r in case.requests if r.queries)
     fitting = min(case.total_queries // first.queries, case.total_keys // max(1, first.keys))
     requests = (Request(first.queries, first.keys),) * min(len(case.requests), max(2, fitting))
@@ -110,7 +113,7 @@ def _tenth_with_nan(case: Case, device: torch.device) -> Example:
 
 
 def _random_pages(case: Case, device: torch.device) -> Example:
-    """Page ids are drawn with repeats, from a pool of normal values."""
+    """Build vLLM's inputs: page ids drawn with repeats, from a pool of normal values."""
     host, tokens, dice = place(case), Tokens.generate(case, device), random.Random(case.seed)
     table = np.array(dice.choices(range(host.pool_pages), k=host.block_table.size)).reshape(
         len(case.requests), -1

@@ -44,7 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    """The suite lies in no file, so it joins whatever the session collected."""
+    """Add the suite to what the session collected, since it lies in no test file."""
     report = yield
     if isinstance(collector, pytest.Session) and collector.config.stash[CHOICES].collects_suite:
         from checksame.plugin.suite import Suite
@@ -69,7 +69,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """A report's attributes travel with it from an xdist worker."""
+    """Attach the test's record to its report, which carries it back from an xdist worker."""
     report = yield
     if call.when == "call" and RECORD in item.stash:
         report.checksame = item.stash[RECORD]  # type: ignore[attr-defined]

@@ -92,13 +92,13 @@ class Choices:
 
     @property
     def backends(self) -> dict[str, str]:
-        """Each as it was written, which names its tests on every machine, and as it is found from here."""
+        """Each backend as written, which names its tests on every machine, and as found from here."""
         if flags := self._flag("backends"):
             return {spec: spec for spec in flags}
         return {spec: self.settings.backend(spec) for spec in self.settings.values.get("backends", [])}
 
     def _budget(self) -> dict[str, Any]:
-        """Either of time and examples replaces both of the layer beneath."""
+        """Choose time and examples. A source that sets either overrides both of the weaker source."""
         flags = {key: self._flag(key) for key in ("time", "examples", "seed") if self._flag(key) is not None}
         budget: dict[str, Any] = {}
         for layer in (_BUDGETS[self.profile], self.settings.get(self.profile, {}), flags):
@@ -108,7 +108,7 @@ class Choices:
         return budget
 
     def seed_for(self, name: str) -> int:
-        """Under `--dist each` every worker runs every test, so there the worker counts too."""
+        """Return a fuzz test's seed. Under `--dist each` all workers run all tests, so each gets its own."""
         return zlib.crc32(f"{self.seed} {name} {self._from_controller.get('stream', '')}".encode())
 
     @cached_property
@@ -122,7 +122,7 @@ class Choices:
 
     @property
     def lacks_gpu(self) -> bool:
-        """The run is on a CPU, though none was asked for."""
+        """Whether the run fell back to the CPU, without being asked to."""
         return self.device == "cpu" and self.get("device") is None
 
     def missing(self, reason: str) -> NoReturn:
@@ -132,7 +132,7 @@ class Choices:
         raise pytest.skip.Exception(reason, _use_item_location=True)
 
     def load_hypothesis_profile(self) -> None:
-        """For the user's own property tests, and only where a profile was named."""
+        """Apply a named profile to the user's own Hypothesis tests. By default, leave them alone."""
         if self.get("profile") is None or self._config.getoption("hypothesis_profile", None):
             return
         from hypothesis import HealthCheck, settings

@@ -51,7 +51,10 @@ def checksame_batch(checksame_device: "torch.device") -> Callable[..., "Batch"]:
 
 @pytest.fixture(scope="session")
 def checksame_check(pytestconfig: pytest.Config, checksame_device: "torch.device") -> Callable[..., "Result"]:
-    """`assert_backend(kernel, case)` there. A declined case is skipped, or under `@given` rejected."""
+    """Gives `assert_backend(kernel, case)` on that device.
+
+    A declined case is skipped, or under `@given` rejected.
+    """
     import hypothesis
 
     from checksame.assertions import assert_backend

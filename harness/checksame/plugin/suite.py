@@ -39,7 +39,7 @@ class Suite(pytest.Collector):
 
 
 class BackendTests(pytest.Collector):
-    """Its runner, and so one worker process, serves all its tests."""
+    """Collects one backend's tests. They share one runner, and so one worker process."""
 
     def __init__(self, *, spec: str, cases: Sequence[Selected], **node: Any) -> None:
         super().__init__(**node)

@@ -67,7 +67,7 @@ class Summary:
                 self._errors.append(str(error))
 
     def _merge(self, found: dict[str, Any], test: str) -> None:
-        """One entry for each backend and cause. A shrunk case stands for it, where there is one."""
+        """Merge the findings into one for each backend and cause, preferring a shrunk case."""
         key = (found["backend"], found.get("title") or found["cause"])
         merged = self._findings.setdefault(key, {**found, "tests": []})
         if found["file"] and not merged["file"]:

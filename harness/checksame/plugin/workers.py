@@ -11,7 +11,7 @@ _THIS_MACHINE = ("", "localhost", "127.0.0.1")
 
 
 def machine_of(spec: Any) -> str:
-    """Of an execnet specification. `ssh` may hold options before the host, and `socket` ends in a port."""
+    """Return the host of an execnet specification. `ssh` may hold options, and `socket` ends in a port."""
     host = spec.ssh.split()[-1].rpartition("@")[2] if spec.ssh else (spec.socket or "").rpartition(":")[0]
     host = host or spec.via or ""
     return "" if host in _THIS_MACHINE else str(host)
@@ -32,7 +32,7 @@ class Workers:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        """A crashed worker's replacement takes its GPU."""
+        """Free a crashed worker's rank, so that its replacement takes its GPU."""
         self._places.pop(node.gateway.id, None)
 
 

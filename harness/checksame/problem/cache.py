@@ -18,7 +18,7 @@ FILLED_BELOW = 2**21  # elements
 
 
 def fill_unused(flat: Tensor, unused: Unused) -> Tensor:
-    """Fills a contiguous 1-D tensor."""
+    """Fill a contiguous 1-D tensor with the case's pattern for unused memory."""
     pattern = _pattern(unused, flat.dtype, flat.device)
     whole = len(flat) - len(flat) % _PERIOD
     if whole:

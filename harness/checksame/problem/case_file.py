@@ -16,7 +16,7 @@ MAX_CASES, MAX_ITEMS = 10_000, 2**21  # in a file
 
 
 def read_cases(path: Path) -> list[Case]:
-    """One case, or one for each [[case]] table, which take the file's other keys as defaults."""
+    """Read a file's one case, or one for each [[case]] table, with the other keys as defaults."""
     shared = read_toml(path)
     parts = shared.pop("case", None)
     stem = str(shared.pop("name", path.stem))
@@ -57,7 +57,7 @@ def _located(path: Path, where: str, table: Mapping[str, Any]) -> Case:
 
 
 def from_table(table: Mapping[str, Any]) -> Case:
-    """The inverse of `to_table`, forgiving in letter case and spelling."""
+    """Build a case from a TOML table, whatever its letter case. The inverse of `to_table`."""
     settings = settings_from_table(table)
     if not settings.keys() & {"requests", "steps"}:
         raise CaseError("a case needs the key 'requests'")
@@ -116,7 +116,7 @@ _SCHEMA = Schema(
 
 
 def to_table(case: Case) -> dict[str, Any]:
-    """The shape of the case, and whichever other fields differ from their defaults. Also valid as JSON."""
+    """Return a case's shape, and the other fields that differ from their defaults, for TOML or JSON."""
     always = ("q_heads", "dtype", "causal", "page_size")
     table = {name: getattr(case, name) for name in always} | _changed(case)
     if case.pools == (1 if case.kind == "mla" or case.pointers else 2):
@@ -167,5 +167,5 @@ def _toml(value: Any) -> str:
 
 
 def digest(case: Case) -> str:
-    """A short name for a case's content."""
+    """Return a short hash of a case's content."""
     return f"{zlib.crc32(to_toml(case).encode(errors='replace')):08x}"

@@ -28,9 +28,9 @@ def has_vast_pool(case: Case) -> bool:
 
 @contextmanager
 def no_copy_of_the_pool(case: Case, device: torch.device) -> Iterator[None]:
-    """On a CPU, the pages below a high first page cost only addresses, until a kernel copies the whole pool.
+    """Make a kernel's copy of a vast pool fail at once, by limiting the address space.
 
-    That would take seconds and gigabytes, so such an allocation is made to fail at once.
+    On a CPU the pages below a high `first_page` cost no memory, but copying them takes seconds and gigabytes.
     """
     if device.type != "cpu" or not has_vast_pool(case) or not _STATM.exists():
         yield

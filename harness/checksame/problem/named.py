@@ -33,7 +33,7 @@ def named_cases() -> list[Case]:
 
 
 def select(words: Sequence[str], device: torch.device, full: bool = False) -> list[Selected]:
-    """Each word is a case, a group of cases, a file or a folder of files; no word means every named case.
+    """Find the cases that some words name: cases, groups, files or folders. No word means all named cases.
 
     On a CPU, named cases are reduced unless `full`. Cases from files never are.
     """

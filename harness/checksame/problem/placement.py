@@ -80,7 +80,7 @@ def shares_pages(case: Case) -> bool:
 
 
 def _first_holders(case: Case, kv_indptr: np.ndarray) -> np.ndarray:
-    """For each entry of the page table, the first entry that names the same page.
+    """Return for each entry of the page table the first entry that names the same page.
 
     Only whole pages of cached context are shared, as in a server: a request writes to the rest.
     """

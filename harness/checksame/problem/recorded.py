@@ -46,7 +46,7 @@ def load_tensors(case: Case, device: torch.device) -> dict[str, Tensor]:
 
 
 def save_case(case: Case, values: Mapping[str, Tensor], folder: Path, stem: str) -> Path:
-    """Writes STEM.toml and STEM.safetensors. Another case of that name is kept, and this one numbered."""
+    """Write STEM.toml and STEM.safetensors. If another case has that name, add a number to this one's."""
     tensors = {name: values[name].cpu().contiguous().clone() for name in _layout(case)}
     data = save(tensors, {"checksame": FORMAT})
     try:

@@ -22,7 +22,7 @@ class ServedStep:
 
 @dataclass
 class _Holding:
-    """What the cache has of one request."""
+    """The pages and keys that the cache holds for one request."""
 
     prefix: tuple[int, int]  # its length and owner, which decide the values
     keys: int = 0
@@ -65,7 +65,7 @@ class _Pages:
         return self._held[name]
 
     def _fork(self, request: Request) -> _Holding:
-        """Shares the whole pages of the prefix that its owner has in the cache."""
+        """Let a new request share the whole pages of its prefix that the cache already holds."""
         holding, owner = _Holding((request.prefix, request.prefix_id)), self._held.get((request.prefix_id, 0))
         if owner and not owner.prefix[0]:
             whole = max(0, min(request.prefix, request.keys - request.queries, owner.keys)) // self._size

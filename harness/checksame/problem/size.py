@@ -30,7 +30,7 @@ def _pool_pages(case: Case) -> int:
 
 
 def memory_needed(case: Case) -> int:
-    """Bytes to build and judge the case; an estimate, made without allocating."""
+    """Estimate the bytes needed to build and judge the case, without allocating."""
     if case.steps:  # as if no page were used again; the model of the cache is a second pool
         return 2 * sum(map(memory_needed, case.calls))
     item = cache_dtype(case).itemsize

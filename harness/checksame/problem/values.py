@@ -62,7 +62,7 @@ class Tokens:
         k_rows, v_rows, marks = upload([*hashes, from_focus], np.int32, device)
 
         def drawn(rows: Tensor, dim: int) -> Tensor:
-            """Standard normals. Groups with scales of their own get gains, so that those scales differ."""
+            """Generate standard normals. Channel groups with their own scale get different magnitudes."""
             values = normals(rows, case.kv_heads, dim)
             if group := cache.scale_group(dim):
                 gains = (normals(~rows, case.kv_heads, -(-dim // group)) * 0.5 + 1).clamp_(0.25, 2)

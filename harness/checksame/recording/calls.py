@@ -18,7 +18,10 @@ _TABLES = "kv_indptr, kv_indices and kv_last_page_len (or kv_lens), or block_tab
 def live_inputs(
     q: Part, k: Part, v: Tensor | None, layout: str, whole_cache: bool, table: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    """By the names that the dump uses. The table is kept as it is, faults included, for `replay` to judge."""
+    """Return a call's live tensors by their names in a dump.
+
+    The page table is kept as it is, faults included, for `replay` to judge.
+    """
     given = {name: _integers(name, value) for name, value in table.items() if value is not None}
     paged = bool(given.keys() & {"kv_indices", "block_table"})
     queries, caches = _named_parts(q, k, v, paged)

@@ -15,7 +15,7 @@ _MOST_NESTING = 4
 
 
 def layer_of(path: str) -> int | None:
-    """The number after "layers" or the like, or else the first part that is a number."""
+    """Read the layer from a module's path: the number after "layers" or the like, or the first number."""
     number = next((int(part) for part in path.split(".") if part.isdecimal()), None)
     layer = names.key_of(path).layer
     return number if layer is None else layer
@@ -24,7 +24,7 @@ def layer_of(path: str) -> int | None:
 def attach(
     model: nn.Module, keep: Keep, begin_step: Callable[[], None], inputs: bool, stack: ExitStack
 ) -> None:
-    """The model's own inputs are always kept. `stack` removes the hooks."""
+    """Hook the model and its submodules until `stack` closes. The model's own inputs are always kept."""
 
     def before(path: str, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         for name, tensor in (*_tensors("input", args), *_tensors("", kwargs)):
@@ -42,7 +42,10 @@ def attach(
 
 
 def _tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """A tuple's first item takes the bare name, so that `(out, None)` pairs with `out`."""
+    """Name the tensors in a value.
+
+    A tuple's first item takes the bare name, so that `(out, None)` pairs with `out`.
+    """
     if isinstance(value, Tensor):
         yield name, value
     if depth == _MOST_NESTING:

@@ -26,12 +26,12 @@ _open: list["Recorder"] = []
 
 
 def current_recorder() -> "Recorder | None":
-    """The innermost one that is open, for code deep inside an engine."""
+    """Return the innermost open recorder, or None. For code deep inside an engine."""
     return _open[-1] if _open else None
 
 
 class Recorder:
-    """A context manager; docs/recording.md lists the arguments. Each value is copied as it is given."""
+    """Writes a dump in a `with` block, copying each value at once. docs/recording.md has the arguments."""
 
     def __init__(
         self,
@@ -90,7 +90,10 @@ class Recorder:
             self.step, self._forwards = self._forwards, self._forwards + 1
 
     def tensor(self, name: str, value: Any, layer: int | None = None, *, dims: str | None = None) -> None:
-        """`dims` says how ranks share it, as SGLang does: "t h[tp] d", or "t h[tp:partial]" for a sum."""
+        """Record one tensor.
+
+        `dims` says how ranks share it, as in SGLang: "t h[tp] d", or "t h[tp:partial]" for a sum.
+        """
         if (writer := self._writer_for(name, layer)) is not None:
             record = {**self._place(name, layer), **({"dims": dims} if dims else {})}
             writer.write({".": torch.as_tensor(value)}, record)
@@ -186,7 +189,7 @@ class Recorder:
         return {"step": self.step, "layer": None if layer is None else int(layer), "name": str(name)}
 
     def _writer_for(self, name: str, layer: int | None) -> Writer | None:
-        """None for what is not to be kept."""
+        """Return the writer, or None if the filters leave this tensor out."""
         if self._writer is None:
             raise ChecksameError("a recorder records only inside its `with` block")
         if self._writer.stopped:
@@ -202,7 +205,7 @@ record = Recorder
 
 @contextmanager
 def _graph_replays_noted(writer: Writer) -> Iterator[None]:
-    """A graph that was captured earlier runs no Python but this method."""
+    """Warn whenever a CUDA graph is replayed, since no hook fires inside one."""
     graphs: Any = torch.cuda.CUDAGraph
     replay = graphs.replay
 
@@ -226,7 +229,7 @@ def _capturing() -> bool:
 
 
 def _rank_and_world(rank: int | None) -> tuple[int | None, int | None]:
-    """A process that runs alone has no rank."""
+    """Return this process's rank and the world size. A process that runs alone has no rank."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         own, world = torch.distributed.get_rank(), torch.distributed.get_world_size()
     else:

@@ -25,8 +25,9 @@ _DTYPE_NAMES: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.it
 def register_attention(
     backend: Any, name: str | None = None, *, layers: Mapping[int, Any] | None = None, page_size: int = 16
 ) -> str:
-    """Gives the name to pass as `attn_implementation`. `layers` puts other backends into some layers.
+    """Register a backend with transformers, and return the name for `attn_implementation`.
 
+    `layers` puts other backends into some layers.
     A backend is anything that `--backend` takes, or the function or class itself.
     """
     try:
@@ -58,7 +59,7 @@ class _Attention:
         attention_mask: Tensor | None,
         **given: Any,
     ) -> tuple[Tensor, None]:
-        """The inputs are [batch, heads, tokens, dim], and the output is [batch, tokens, heads, dim]."""
+        """Run attention on [batch, heads, tokens, dim], and return [batch, tokens, heads, dim]."""
         _check(query, given)
         (size, heads, rows, _), layer = query.shape, getattr(module, "layer_idx", None)
         causal = given.get("is_causal")
@@ -119,7 +120,7 @@ def _check(query: Tensor, given: Mapping[str, Any]) -> None:
 
 
 def _record(batch: Batch, layer: int | None) -> Result:
-    """Before the run, which may write to its inputs."""
+    """Record the call's inputs. This comes before the run, which may write to them."""
     if (recorder := current_recorder()) is None:
         return lambda out: None
     return recorder.attention(

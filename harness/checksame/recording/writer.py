@@ -31,7 +31,10 @@ def byte_count(size: int | float | str) -> int:
 
 
 class Writer:
-    """A file's line is added once the file is whole, and readers take only the files that have a line."""
+    """Writes a recording's files and its manifest.
+
+    A file is listed only once it is whole, and readers take only listed files.
+    """
 
     def __init__(
         self, folder: Path, header: Mapping[str, Any], max_bytes: int | None, overwrite: bool
@@ -49,7 +52,7 @@ class Writer:
             raise ChecksameError(f"cannot record into {folder}: {error.strerror}") from error
 
     def write(self, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
-        """The values are on disk when this returns. A full disk ends the recording, and not the run."""
+        """Write one file before returning. A full disk ends the recording, but not the user's run."""
         with self._lock:
             size = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
             if not self.stopped and self._max_bytes is not None and self._bytes + size > self._max_bytes:
@@ -70,7 +73,7 @@ class Writer:
             self.files, self._bytes = self.files + 1, self._bytes + size
 
     def note(self, text: str) -> None:
-        """Warns now, and again in the report of whatever reads the dump. Each text counts once."""
+        """Warn now, and again in the report of whatever reads the dump. A repeated text is dropped."""
         with self._lock:
             if text not in self._noted:
                 self._noted.add(text)
@@ -85,7 +88,7 @@ class Writer:
             self._manifest.close()
 
     def _stop(self, why: str, record: Mapping[str, Any]) -> None:
-        """For good, so that the dump is the start of the run and has no holes."""
+        """Stop recording for good, so that the dump is the start of the run and has no holes."""
         self.stopped = True
         self.note(f"the recording stopped at {why}, before step {record['step']}, {record['name']}")
 
@@ -98,7 +101,7 @@ class Writer:
 
 
 def _clear(folder: Path, overwrite: bool) -> None:
-    """Removes only what a recorder wrote."""
+    """Remove an earlier recording from the folder, and no other file."""
     own = [path for path in folder.iterdir() if path.name == MANIFEST or DATA_FILE.fullmatch(path.name)]
     if own and not (overwrite and (folder / MANIFEST).exists()):
         way_out = "pass overwrite=True, or " * (folder / MANIFEST).exists()
@@ -108,7 +111,7 @@ def _clear(folder: Path, overwrite: bool) -> None:
 
 
 def _plain_copy(tensor: Tensor) -> Tensor:
-    """Dense, on the host, and sharing no memory: a small view leaves its storage behind."""
+    """Return a dense copy on the host, so that a small view does not bring its whole storage."""
     tensor = tensor.detach()
     tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # a DTensor's own shard
     tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()

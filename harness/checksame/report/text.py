@@ -2,5 +2,5 @@
 
 
 def printable(text: str) -> str:
-    """Spells out control characters and lone surrogates, which could drive a terminal or break XML."""
+    """Escape control characters and lone surrogates, which could drive a terminal or break XML."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -104,5 +104,5 @@ def why_inconclusive(coverage: Mapping[str, Coverage], required: Iterable[Collec
 
 
 def verdict_of(failed: bool, inconclusive: str) -> Literal["pass", "fail", "error"]:
-    """A finding stands even where the run is incomplete."""
+    """Return the run's verdict. A finding makes it "fail" even if the run is incomplete."""
     return "fail" if failed else "error" if inconclusive else "pass"

@@ -24,7 +24,10 @@ _LEAST_LOAD_SECONDS = 120.0  # for starting the GPU and the backends, imports an
 
 
 class IsolatedRunner(Runner):
-    """`backends` must be names, or objects that pickle. `timeout` is for one call, compiling aside."""
+    """A Runner whose backends live in a worker process.
+
+    `backends` must be names, or objects that pickle. `timeout` is for one call, compiling aside.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,10 @@ class IsolatedRunner(Runner):
         return setup
 
     def _living(self) -> Worker:
-        """One loss makes another likely, so from then on a spare loads its backends meanwhile."""
+        """Return the worker, replacing a lost one.
+
+        One crash makes another likely, so from then on a spare worker loads its backends in the background.
+        """
         if self._worker is None:
             self._worker, self._spare = self._spare or self._new_worker(), None
             self._loaded(self._worker)
@@ -83,7 +89,7 @@ class IsolatedRunner(Runner):
         self._spare = None
 
     def another(self) -> "IsolatedRunner":
-        """With the same backends, in a worker of its own."""
+        """Return a runner with the same backends, in a worker of its own."""
         return IsolatedRunner(**self._options, timeout=self.timeout)
 
     def standby(self) -> "IsolatedRunner":
@@ -97,7 +103,10 @@ class IsolatedRunner(Runner):
         self._drop_worker()
 
     def others(self, count: int) -> list["IsolatedRunner"]:
-        """Like `another`, but they load at once. Fewer if a backend holds something of which there is one."""
+        """Start several such runners at once.
+
+        Fewer are returned if a backend cannot be loaded twice, as when it holds a port or a lock.
+        """
         runners, loaded = [copy(self) for _ in range(count)], []
         workers = [self._new_worker() for _ in runners]
         for runner, worker in zip(runners, workers, strict=True):
@@ -114,7 +123,10 @@ class IsolatedRunner(Runner):
         self._living().send((function, arguments))
 
     def _answer(self) -> tuple[Any, int]:
-        """The value; and if the GPU was lost on the way, the place from 1 of the backend that did it."""
+        """Wait for the worker's answer.
+
+        Return it with the number, from 1, of the backend that left the GPU unusable, or 0.
+        """
         worker = self._living()
         try:
             value, lost_the_gpu = worker.receive(self.timeout)
@@ -155,7 +167,7 @@ class IsolatedRunner(Runner):
         return self.submit(case, only, differences=differences, explain=explain, witness=witness)()
 
     def submit(self, case: Case, only: Collection[str] | None, **options: Any) -> Callable[[], CaseResult]:
-        """Starts a `run`. Call what it gives, which waits for the result, before any other use."""
+        """Start a `run`, and return a function that waits for its result. Call that before any other use."""
         names = self._names(only)
         ask = partial(self._ask, partial(Runner._run_on, **options), case)
         ask(names)
@@ -168,7 +180,7 @@ class IsolatedRunner(Runner):
     def _collect(
         self, case: Case, names: list[str], ask: Callable[[list[str]], None], witnessed: bool
     ) -> CaseResult:
-        """After a loss, the case runs again without the backend that caused it."""
+        """Wait for a case's result. If a backend kills the worker, rerun the case without that backend."""
         losses: dict[str, Result] = {}
         ran, left = CaseResult(case, {}, {}), names
         while True:

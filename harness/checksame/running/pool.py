@@ -68,12 +68,12 @@ class _Job:
 
     @property
     def holds_its_runner(self) -> bool:
-        """After a failure the worker rests, so that it is examined in the state that gave it."""
+        """Return whether the worker must wait, so that a failure is examined in the state that gave it."""
         return self.ran is None or bool(self.ran.with_outcome("fail"))
 
 
 def default_jobs(runner: Runner) -> int:
-    """On a GPU the host sets the pace, so several workers share it, as far as its memory allows."""
+    """Choose the number of workers. On a GPU the host is the bottleneck, so several share the GPU."""
     if not isinstance(runner, IsolatedRunner):
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

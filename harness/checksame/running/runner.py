@@ -102,7 +102,7 @@ class Runner:
         return self._backends[name]
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """`function(runner, *arguments)` in the process where the backends live."""
+        """Call `function(runner, *arguments)` in the process where the backends live."""
         return function(self, *arguments)
 
     def admit(self, case: Case) -> None:
@@ -265,7 +265,7 @@ def _as_computed_by(backend: Backend, problem: Problem) -> Problem:
 
 
 def _cached_bytes(device: torch.device) -> int:
-    """What backends hold does not count: emptying the cache waits for the GPU, and would not free it."""
+    """Return the GPU memory that torch has cached but no tensor holds."""
     if not (stats := torch.cuda.memory_stats_as_nested_dict(device)):
         return 0
     return int(stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"])
@@ -278,7 +278,7 @@ def _info(backend: Backend) -> BackendInfo:
 
 
 def _differences(problem: Problem, outputs: dict[str, Output]) -> dict[tuple[str, str], float]:
-    """Over the rows that see a key; backends may differ on the others."""
+    """Measure how far each pair of backends differs, over the rows that see a key."""
     if len(outputs) < 2:
         return {}
     empty = torch.from_numpy(problem.truth("fp32").empty_rows).to(problem.device)

@@ -13,7 +13,7 @@ from checksame_kernels.planning.page_table import as_tensor
 
 @dataclass(frozen=True, eq=False)
 class Metadata:
-    """int32. The lengths count the step's new tokens, which `batch_indices` and `positions` place."""
+    """A step's page table in int32. The lengths count the new tokens, which the last two arrays place."""
 
     qo_indptr: Tensor
     kv_indptr: Tensor
@@ -43,7 +43,7 @@ class MetadataBuffers:
         page_size: int,
         window_left: int | None = None,
     ) -> Metadata:
-        """New tokens follow the cached ones: a prompt after its prefix, or one token in decode.
+        """Build a step's arrays. New tokens follow the cached ones: a prompt's rest, or one in decode.
 
         The arrays reach the device in one copy. A step that is refused leaves the last one in place.
         `window_left` is that of `validate`.

@@ -10,7 +10,7 @@ _Wrapper = TypeVar("_Wrapper")
 
 
 class PerDevice(Generic[_Wrapper]):
-    """`make(device)` builds a device's wrapper when it is first asked for."""
+    """Holds one attention wrapper for each device. `make(device)` builds it at first use."""
 
     def __init__(self, make: Callable[[torch.device], _Wrapper]) -> None:
         self._make = make
@@ -28,7 +28,7 @@ class PerDevice(Generic[_Wrapper]):
         return iter(self._wrappers.values())
 
     def plan_all(self, *args: Any, **settings: Any) -> None:
-        """All are asked before an error is raised, so that none is left with the last step's plan."""
+        """Plan every wrapper. An error is raised only after all were tried, so none keeps a stale plan."""
         errors = []
         for wrapper in self._wrappers.values():
             try:

@@ -6,7 +6,7 @@ from torch import Tensor
 def split_qkv(
     fused: Tensor, q_heads: int, kv_heads: int, dim: int, v_dim: int | None = None, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Views [tokens, heads, dim] of `fused`, to which `bias` is added in place."""
+    """Split a fused QKV projection into views [tokens, heads, dim], after adding `bias` in place."""
     shapes = ((q_heads, dim), (kv_heads, dim), (kv_heads, v_dim or dim))
     widths = [heads * size for heads, size in shapes]
     if fused.ndim != 2 or fused.shape[1] != sum(widths):

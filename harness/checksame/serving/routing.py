@@ -10,7 +10,7 @@ MOST_FLASHMLA_QUERIES = 32
 def route(
     qo_lens: Iterable[SupportsInt], group: int, mla: bool = False, off: Collection[str] = ()
 ) -> list[str]:
-    """Backends by name, the preferred first; one that cannot serve the step leaves it to the next.
+    """List the backends for a step by name, the preferred first. If one cannot serve it, the next does.
 
     A name in `off` stands for a backend, or for all of its variants.
     """

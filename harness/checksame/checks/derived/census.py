@@ -16,7 +16,10 @@ def check(trial: Trial) -> Measure:
 
 
 def sweep(problem: Problem) -> Iterator[tuple[str, Problem]]:
-    """All keys; or, of very many, the first, the last and some stretches that the seed picks."""
+    """Yield the census cases that cover all keys.
+
+    Of very many keys they cover the first, the last, and some stretches that the seed picks.
+    """
     case = problem.case
     step, longest = marked_keys(replace(case, values="tally")), max(case.kv_lens)
     starts = list(range(0, max(1, longest), step))

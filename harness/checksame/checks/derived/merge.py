@@ -50,7 +50,10 @@ def check(trial: Trial) -> Measure:
 
 
 def _own_merge(part: Trial, outs: Tensor, lses: Tensor, nats: float) -> Measure:
-    """Judged on the parts as they are: a rounding of the result, and the weights' precision."""
+    """Judge the backend's `merge_parts` against an exact merge of the parts that it was given.
+
+    That leaves only the rounding of the result and of the weights.
+    """
     got = part.backend.merge_parts(part.batch, outs.clone(), lses.float())
     (out, lse), (spread, _) = (merge(x, lses * nats) for x in (outs.double(), outs.double().abs()))
     case, judge = part.problem.case, part.problem.judge(part.contract)
@@ -73,7 +76,7 @@ def _own_merge(part: Trial, outs: Tensor, lses: Tensor, nats: float) -> Measure:
 
 
 def _part(whole: Problem, first: int, end: int) -> Problem:
-    """Every query sees all of the first part."""
+    """Build the call over one part of the keys. Every query sees all of the first part."""
     case, tokens = whole.case, whole.tokens
     queries = case.total_queries
     causal = case.causal and (first > 0 or queries == 1)
@@ -82,7 +85,10 @@ def _part(whole: Problem, first: int, end: int) -> Problem:
 
 
 def _held(merged: Tensor, parts: list[Problem], precision: Precision) -> Comparison:
-    """Each part may be off by its bound, and its weight by both LSEs' bounds."""
+    """Compare the merged result with an exact merge of the parts' references.
+
+    Each part may be off by its bound, and its weight by both LSEs' bounds.
+    """
     truths = [part.truth(precision) for part in parts]
     want, lse = merge(torch.stack([t.out for t in truths]), torch.stack([t.lse for t in truths]))
     slip = (truths[0].lse_bound + truths[1].lse_bound).double()

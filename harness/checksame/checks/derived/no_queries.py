@@ -17,7 +17,7 @@ class _IdleCase(Case):
     """A case without a query. It has no result to judge, so only this check builds one."""
 
     def _validate_together(self) -> None:
-        """It comes from a valid case."""
+        """Skip validation, which asks for a query. All else comes from a valid case."""
 
 
 def check(trial: Trial) -> Measure:

@@ -13,7 +13,7 @@ _ROWS = 4
 
 
 def check(trial: Trial) -> Measure:
-    """The longest request alone, unsplit and without a window; as a decode step, and with a few rows."""
+    """Run the longest request alone, unsplit and without a window: as a decode step, and with a few rows."""
     problem = trial.problem
     longest = max((r for r in problem.case.requests if r.queries), key=lambda r: r.keys)
     if not longest.keys:

@@ -38,7 +38,7 @@ def check(trial: Trial) -> Measure:
 
 
 def _early(problem: Problem, grown: Batch) -> tuple[Problem, Batch]:
-    """Each request with as few pages as its queries need."""
+    """Return the case with each request cut to as few pages as its queries need."""
     case, tokens = problem.case, problem.tokens
     lengths = [min(r.keys, max(r.queries, case.page_size)) for r in case.requests]
     requests = (

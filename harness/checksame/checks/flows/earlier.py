@@ -8,7 +8,10 @@ from checksame.problem.placement import Placement
 
 
 def placed_within(whole: Placement, case: Case) -> Placement:
-    """The block table keeps the pages that the requests have yet to reach, as a server's does."""
+    """Place an earlier step's requests on the pages of a later one.
+
+    The block table keeps the pages that the requests have yet to reach, as a server's does.
+    """
     kv_lens, qo_lens, size = np.array(case.kv_lens), np.array(case.qo_lens), case.page_size
     pages = -(-kv_lens // size)
     request, position = ragged(kv_lens)
@@ -29,6 +32,6 @@ def placed_within(whole: Placement, case: Case) -> Placement:
 
 
 def keys_within(whole: Case, case: Case) -> np.ndarray:
-    """The keys of `case` among those of `whole`."""
+    """Return the indices of the keys of `case` among those of `whole`."""
     request, position = ragged(case.kv_lens)
     return offsets(whole.kv_lens)[request] + position

@@ -46,7 +46,7 @@ class Sequences:
         return self._case.edit(requests=tuple(replace(r, queries=m, keys=r.keys + steps) for r, m in pairs))
 
     def step(self, number: int) -> tuple[StepBatch, Projection]:
-        """Step 0 is the case itself. In each later one every request has one more token."""
+        """Return one step's case. Step 0 is the case itself; each later one adds a token to every request."""
         case = self._grown(number, [1] * len(self._case.requests)) if number else self._case
         host = placed_within(self._live.host, case)
         cached = np.array([r.keys - r.queries for r in self.whole.requests])
@@ -63,14 +63,14 @@ class Sequences:
         return batch, projection
 
     def remember(self, batch: Batch, k: Tensor, v: Tensor) -> None:
-        """The step's new keys, as the cache stores them."""
+        """Keep the step's new keys as the cache stores them, for the reference of later steps."""
         host, new = batch.host, batch.host.new_keys()
         index = self._index(keys_within(self.whole, batch.case)[new])
         bits(self._stored.k)[index], bits(self._stored.v)[index] = bits(k), bits(v)
         self.model.write(self._index(host.key_page[new]), self._index(host.key_slot[new]), k, v)
 
     def tokens(self, case: Case, q: Tensor) -> Tokens:
-        """What the reference reads: no page table takes part in it."""
+        """Return the step's logical tensors for the reference, gathered without any page table."""
         index = self._index(keys_within(self.whole, case))
         k, v = (bits(x)[index].view(x.dtype) for x in (self._stored.k, self._stored.v))
         biased = bool(case.serving and case.serving.bias)  # V is then no longer random about zero

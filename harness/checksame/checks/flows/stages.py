@@ -24,7 +24,7 @@ _ANGLE = 2.0**-18  # the relative error of an fp32 angle, and the absolute one o
 
 
 def metadata(batch: StepBatch, backend: Backend, buffers: MetadataBuffers) -> str | None:
-    """The batch takes the arrays over once they are found right."""
+    """Check the backend's page-table arrays. If they are right, the batch uses them from here on."""
     if backend.has("step_metadata"):
         built = backend.call("step_metadata", batch)
     else:
@@ -78,7 +78,7 @@ def rope(batch: StepBatch, ask: Ask, setting: Rope, low: bool) -> Measure:
 
 
 def _rope_bound(x: Tensor, want: Tensor, at: Tensor, setting: Rope, dtype: torch.dtype, low: bool) -> Tensor:
-    """One rounding of the result. With `low`, the cosines and products may be in 16 bits too."""
+    """Bound RoPE's error: one rounding. With `low`, the cosines and products may be in 16 bits too."""
     u, tiny = torch.finfo(dtype).eps / 2, torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
     drift = _ANGLE * (1 + channel_angles(at, setting, x.shape[-1])) + 3 * u * low
     bound = u * want.abs() + drift * pair_norms(x, setting) + tiny
@@ -120,7 +120,7 @@ def _append_plainly(batch: StepBatch, k: Tensor, v: Tensor) -> None:
 
 
 def _miscast(got: Tensor, want: Tensor, dtype: torch.dtype) -> Tensor:
-    """The quotient may have been rounded to 16 bits on its way to fp8."""
+    """Find values that are not the nearest in fp8. The quotient may first be rounded to 16 bits."""
     slack = want.abs() * torch.finfo(dtype).eps
     low, high = (narrow_to(x, got.dtype).float() for x in (want - slack, want + slack))
     return ~((low <= got.float()) & (got.float() <= high))

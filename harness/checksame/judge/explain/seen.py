@@ -22,7 +22,7 @@ def rows_to_draw(wrong: list[int], queries: int) -> list[int]:
 def seen_keys(
     suspect: Suspect, rows: list[int], counts: Tensor, source: Literal["census", "hypothesis"]
 ) -> SeenKeys:
-    """`counts` is [rows, keys]."""
+    """Summarise for a report which keys some rows read. `counts` is [rows, keys]."""
     return SeenKeys(suspect.request, suspect.head, tuple(zip(rows, map(_runs, counts), strict=True)), source)
 
 

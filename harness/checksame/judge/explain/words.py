@@ -6,7 +6,7 @@ _LISTED = 4
 
 
 def spans(numbers: Iterable[int], through: str = "-") -> str:
-    """Of ascending numbers: "0-3, 7"."""
+    """Write ascending numbers as ranges: "0-3, 7"."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and runs[-1][1] == number - 1:

@@ -6,7 +6,7 @@ from checksame.mutants.kinds import Kind, mutant
 
 @mutant(Kind.EMPTY)
 class CudaMinusInfinityPeak(Edited):
-    """Subtracts a peak of -inf from scores of -inf."""
+    """Subtracts a row maximum of -inf from scores of -inf."""
 
     edits = (Edit("common/softmax.cuh", "peak == minus_infinity() ? 0.f : peak", "peak"),)
 
@@ -56,7 +56,7 @@ class CudaCounterNotReset(Edited):
 
 @mutant(Kind.STALE)
 class CudaReplayHasCapturedGrid(Edited):
-    """A block runs only its first ticket, so a replay drops work that the captured grid has no block for."""
+    """A block runs only its first work item, so a replay drops work beyond the captured grid."""
 
     edits = (Edit("sm80/attention.cu", "ticket += gridDim.x", "ticket = tickets"),)
 

@@ -1,4 +1,4 @@
-"""Faults that need a history or company: stale plans, races, splits and batch mates."""
+"""Faults that need an earlier call or other requests: stale plans, races, splits and batch mates."""
 
 import math
 import os

@@ -105,7 +105,10 @@ def _data(case: Case, contract: Contract) -> bytes | None:
 
 
 def _expected(comparison: Comparison) -> SimpleNamespace:
-    """Take values and bounds from the judge's comparison of an all-NaN result. Where NaN passes, all does."""
+    """Return the expected values and their bounds, by having the judge compare an all-NaN result.
+
+    Where NaN passes, any value does.
+    """
     value = comparison.want.float()
     bound = comparison.bound + (value - comparison.want).abs().nan_to_num(0)  # for storing `value` in fp32
     return SimpleNamespace(value=value, bound=bound.float().masked_fill(~comparison.got.isnan(), math.nan))
