@@ -15,9 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from checksame_kernels.errors import BuildError
+from checksame_kernels.families import topk
 from checksame_kernels.families.registry import FAMILIES, KERNEL_CHOICES
 from checksame_kernels.families.settings import HEAD_DIMS, MLA_DIMS, Operands, Settings
 from checksame_kernels.ops.append import append_kernel
+from checksame_kernels.ops.append_packed import pack_kernel
 from checksame_kernels.ops.merging import BATCHES, merge_kernel
 from checksame_kernels.ops.rope import rope_kernel
 from checksame_kernels.planning.planner import planner_build
@@ -32,6 +34,7 @@ DIMS = {str(qk) if qk == v else f"{qk}/{v}": (qk, v, False) for qk, v in HEAD_DI
     f"mla-{qk}/{v}" if i else "mla": (qk, v, True) for i, (qk, v) in enumerate(MLA_DIMS)
 }
 OPTIONS = ("fp8-cache", "rope", "masks", "fp8-query", "soft-cap", "fp8-out")  # all that selects another build
+TOPK_CACHES = (*map(str, topk.TOPK_DIMS), *topk.CACHE_FORMATS)
 
 # Each head dim, each dtype and each option of `Operands` at least once.
 SAMPLE = (
@@ -76,6 +79,21 @@ def attention_kernels(
                 yield from variant.specialisations()
 
 
+def topk_kernels(
+    chip: Chip, dtypes: Collection[str], caches: Collection[str], families: Collection[str]
+) -> Iterator[Specialisation]:
+    """Yields, with repeats, what top-k plans for any number of heads could load, and the packed appends."""
+    for dtype, cache, family, heads in itertools.product(dtypes, caches, families, topk.HOPPER_ROWS):
+        if cache in topk.CACHE_FORMATS:
+            yield pack_kernel(cache)
+            operands = topk.TopkOperands.packed(cache)
+        else:
+            operands = topk.TopkOperands(DTYPES[dtype], int(cache), None)
+        if family != "sm90" or not topk.hopper_obstacle(chip):
+            for variant in topk.variants_for(operands, heads, topk.family_for(family, chip), chip):
+                yield from (variant.kernel, variant.merge)
+
+
 def small_kernels(dtypes: Collection[torch.dtype]) -> list[Specialisation]:
     """Returns append, RoPE and merge. The last two also take fp32."""
     with_fp32 = (*dtypes, torch.float32)
@@ -110,8 +128,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--arch", action="append", type=_chip, required=True, help="sm_80, sm_90a, ..., or host to emulate")
     add("--dtype", action="append", choices=DTYPES, help="of the queries; both by default")
-    add("--head-dim", action="append", choices=DIMS, help="all by default")
+    add("--head-dim", action="append", choices=DIMS, help="all, with top-k MLA, if neither is given")
     add("--option", action="append", choices=OPTIONS, help="built with and without it, in every combination")
+    add("--top-k", action="append", choices=TOPK_CACHES, help="top-k MLA on this cache: a dim, or a format")
     add("--kernel", action="append", choices=KERNEL_CHOICES, help="as given to plan; auto by default")
     add(
         "--extent",
@@ -124,19 +143,26 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     chosen = parser.parse_args(arguments)
-    narrowed = chosen.dtype or chosen.head_dim or chosen.option
+    narrowed = chosen.dtype or chosen.head_dim or chosen.option or chosen.top_k
     if narrowed and chosen.extent == "sample":
-        parser.error("--extent sample is a fixed list; it takes no --dtype, --head-dim or --option")
+        parser.error("--extent sample is a fixed list; it takes no --dtype, --head-dim, --top-k or --option")
     options = chosen.option or (OPTIONS if chosen.extent == "all" else ())
+    dtypes, families = chosen.dtype or DTYPES, chosen.kernel or ["auto"]
     if narrowed or chosen.extent in ("plain", "all"):
-        operands = operands_for(chosen.dtype or DTYPES, chosen.head_dim or DIMS, options)
+        every_dim = not (chosen.head_dim or chosen.top_k)
+        dims, caches = (DIMS, TOPK_CACHES) if every_dim else (chosen.head_dim or (), chosen.top_k or ())
+        operands = operands_for(dtypes, dims, options)
     else:
-        operands = list(SAMPLE)
-    small = small_kernels(dict.fromkeys(each.dtype for each in operands))
+        operands, caches = list(SAMPLE), ("fp8_v4",)
+    small = small_kernels([DTYPES[name] for name in dtypes])
     jobs = dict.fromkeys(
         (chip, kernel)
         for chip in chosen.arch
-        for kernel in (*attention_kernels(chip, operands, options, chosen.kernel or ["auto"]), *small)
+        for kernel in (
+            *attention_kernels(chip, operands, options, families),
+            *topk_kernels(chip, dtypes, caches, families),
+            *small,
+        )
     )
     pool = ThreadPoolExecutor(os.cpu_count())
     try:

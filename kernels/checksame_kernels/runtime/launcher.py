@@ -20,7 +20,8 @@ class Launcher(NamedTuple):
 
 
 def launcher_build() -> Build:
-    return Build.of_library("launcher", ['#include "launcher/launcher.cpp"', *layout_checks(STRUCTS, {})], [])
+    includes = ['#include "launcher/launcher.cpp"', '#include "topk/params.h"']
+    return Build.of_library("launcher", [*includes, *layout_checks(STRUCTS, {})], [])
 
 
 @cache

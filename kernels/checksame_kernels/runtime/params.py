@@ -1,4 +1,4 @@
-"""The structs of csrc/common/params.h, sm90/params.h and launcher/recipe.h.
+"""The structs of csrc/common/params.h, sm90/params.h, topk/params.h and launcher/recipe.h.
 
 The launcher's build checks each against its header, field by field; see `layout_checks`.
 """
@@ -122,6 +122,36 @@ class MergeParams(Structure):
     _fields_ = fields(c_uint64, "outs lses out lse") + fields(c_int32, "parts rows dim")
 
 
+class KeyLists(Structure):
+    _fields_ = (
+        *fields(Pool, "rows scales"),
+        *fields(c_uint64, "indices lens"),
+        *fields(c_int64, "indices_stride lens_stride"),
+        ("top_k", c_int32),
+        ("slots", c_uint32),
+        ("page_size", Divisor),
+    )
+
+
+class TopkParams(Structure):
+    _fields_ = (
+        ("attention", AttentionParams),
+        ("lists", KeyLists * 2),
+        *fields(Divisor, "head_tiles splits"),
+        *fields(c_int32, "tile_rows tickets"),
+    )
+
+
+class PackParams(Structure):
+    _fields_ = (
+        ("slot_mapping", c_uint64),
+        *fields(Rows, "ckv k_pe"),
+        *fields(Pool, "rows scales"),
+        *fields(c_int32, "slot_bytes page_size"),
+        *fields(c_int64, "slot_stride pool_slots"),
+    )
+
+
 class Binding(Structure):
     _fields_ = fields(c_int32, "offset bytes argument")
 
@@ -140,5 +170,5 @@ class Recipe(Structure):
 
 STRUCTS = (
     *(Rows, Pool, Divisor, Paging, Rotation, AttentionParams, AppendParams, RopeParams, MergeParams),
-    *(MapAxis, TensorMap, MapUnits, HopperParams, Binding, Recipe),
+    *(MapAxis, TensorMap, MapUnits, HopperParams, KeyLists, TopkParams, PackParams, Binding, Recipe),
 )

@@ -17,7 +17,6 @@ import checksame_kernels as ck
 from checksame.backends.protocol import Capacity, Unsupported
 from checksame.basics.tensors import bits, offsets
 from checksame.problem import Batch
-from checksame.problem.case import MLA_LATENT_DIM
 
 Replay = Callable[[Batch], tuple[Tensor, Tensor | None]]
 _NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"  # as under compute-sanitizer
@@ -78,7 +77,7 @@ def _no_collection() -> Iterator[None]:
 def with_static_queries(batch: Batch, rows: int) -> Batch:
     static = copy.copy(batch)
     static.q = batch.q.new_zeros((rows, *batch.q.shape[1:]))
-    static.q_nope, static.q_pe = static.q[..., :MLA_LATENT_DIM], static.q[..., MLA_LATENT_DIM:]
+    static.q_nope, static.q_pe = static.q[..., : batch.v_dim], static.q[..., batch.v_dim :]
     return static
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 import checksame_kernels as ck
 from checksame.backends.adapters.common import ANY_LENGTHS, on_host, require_gpu, step_rope_of, version_of
 from checksame.backends.adapters.graphs import Graph, Replay, with_static_queries
+from checksame.backends.adapters.own_topk import PACKED_FORMATS, OwnTopk, append_packed, topk_refusal
 from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
-from checksame.problem import Batch
+from checksame.problem import Batch, Case
 from checksame.serving import PerDevice
 
-_SM80_ONLY = ("window_right", "chunked", "spans", "tree", "custom_mask", "alibi")
+_SM80_ONLY = ("window_right", "chunked", "spans", "tree", "custom_mask", "alibi", "fp8_query")
 _MASK_ARGUMENTS = (
     *("window_right", "chunk_size", "spans", "clamp_spans"),
     *("tree_parents", "custom_mask", "alibi_slopes"),
@@ -31,6 +32,7 @@ class OwnKernels:
         self.version = version_of("checksame")
         self._choices: dict[str, Any] = {"kernel": kernel, "batch_invariant": batch_invariant}
         self._paged, self._mla = ck.PagedAttention(device), ck.MlaAttention(device)
+        self._topk = OwnTopk(device)
 
     @staticmethod
     def declare(kernel: str = "auto", batch_invariant: bool = False, emulated: bool = False) -> Contract:
@@ -38,6 +40,12 @@ class OwnKernels:
             head_dims=tuple(dims for dims in ck.HEAD_DIMS if kernel != "sm90" or dims[1] <= 256),
             **ANY_LENGTHS,
             mla=True,
+            mla_dims=ck.MLA_DIMS[: 2 if kernel == "sm90" else None],
+            mla_options=("sinks",) if kernel == "sm90" else ("sinks", "fp8_cache", "window", "soft_cap"),
+            top_k=True,
+            extra_pool=True,
+            cache_formats=PACKED_FORMATS,
+            declines=_hopper_refusal if kernel == "sm90" else _refusal,
             window=True,
             soft_cap=True,
             sinks=True,
@@ -55,10 +63,15 @@ class OwnKernels:
         )
 
     def plan(self, batch: Batch) -> None:
-        shared = {"dtype": batch.dtype, "causal": batch.causal, "sm_scale": batch.sm_scale, **self._choices}
-        shared["splits"] = None if self._choices["batch_invariant"] else batch.case.splits or None
+        splits = None if self._choices["batch_invariant"] else batch.case.splits or None
+        if batch.case.top_k:
+            self._topk.plan(batch, splits=splits, **self._choices)
+            return
+        names = ("dtype", "q_dtype", "kv_dtype", "causal", "sm_scale", "window_left", "logits_soft_cap")
+        shared = {name: getattr(batch, name) for name in names} | self._choices | {"splits": splits}
         if batch.case.kind == "mla":
-            self._mla.plan(page_table(batch), heads=batch.q_heads, **shared)
+            dims = {"latent_dim": batch.v_dim, "rope_dim": batch.qk_dim - batch.v_dim}
+            self._mla.plan(page_table(batch), heads=batch.q_heads, **dims, **shared)
             return
         self._paged.plan(
             page_table(batch),
@@ -66,24 +79,28 @@ class OwnKernels:
             kv_heads=batch.kv_heads,
             qk_dim=batch.qk_dim,
             v_dim=batch.v_dim,
-            kv_dtype=batch.kv_dtype,
             out_dtype=batch.out_dtype,
-            window_left=batch.window_left,
-            logits_soft_cap=batch.logits_soft_cap,
             **{name: getattr(batch, name) for name in _MASK_ARGUMENTS},
             rope=ck.Rope(**asdict(batch.rope)) if batch.rope else None,
             **shared,
         )
 
     def run(self, batch: Batch, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if batch.case.top_k:
+            return self._topk.run(batch, out)
+        shared = {"sinks": batch.sinks, "q_scale": batch.q_scale, "out": out}
         if batch.case.kind == "mla":
-            return self._mla.run(batch.q_nope, batch.q_pe, batch.ckv, batch.k_pe, out=out)
-        return self._paged.run(
-            batch.q, sinks=batch.sinks, out_scale=batch.out_scale, out=out, **_cache(batch)
-        )
+            operands = (batch.q_nope, batch.q_pe, batch.ckv, batch.k_pe)
+            return self._mla.run(*operands, k_scale=batch.k_scale, **shared)
+        return self._paged.run(batch.q, out_scale=batch.out_scale, **shared, **_cache(batch))
 
     def capture(self, batch: Batch, capacity: Capacity) -> Replay:
         """The page capacity grows with the batches, as far as the captured buffers allow."""
+        if batch.case.top_k:
+            captured = copy.copy(self)
+            captured._topk = OwnTopk(batch.device)
+            captured.plan(batch)
+            return captured._topk.capture(batch, capacity)
         wrapper_class = ck.MlaAttention if batch.case.kind == "mla" else ck.PagedAttention
         wrappers: PerDevice[Any] = PerDevice(
             lambda device: wrapper_class(device, ck.Capacity(**asdict(capacity)))
@@ -110,10 +127,26 @@ class OwnKernels:
         return ck.merge(outs, lses)
 
     def append(self, batch: Batch) -> None:
-        if batch.case.kind == "mla":
-            ck.append_mla(batch.ckv_new, batch.k_pe_new, page_table(batch), batch.ckv, batch.k_pe)
+        if batch.case.cache_format:
+            append_packed(batch, page_table(batch))
+        elif batch.case.kind == "mla":
+            ck.append_mla(
+                batch.ckv_new, batch.k_pe_new, page_table(batch), batch.ckv, batch.k_pe, batch.k_scale
+            )
         else:
             ck.append_kv(batch.k_new, batch.v_new, page_table(batch), **_cache(batch))
+
+
+def _refusal(case: Case) -> str | None:
+    if case.fp8_query and not case.fp8_cache:
+        return "takes fp8 queries only on an fp8 cache"
+    return topk_refusal(case)
+
+
+def _hopper_refusal(case: Case) -> str | None:
+    if case.kind == "mla" and not case.top_k and case.qk_dim == case.v_dim:
+        return "has dense MLA only with a RoPE part"
+    return _refusal(case)
 
 
 def page_table(batch: Batch) -> ck.PageTable:

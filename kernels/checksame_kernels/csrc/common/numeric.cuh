@@ -47,6 +47,18 @@ DEVICE uint4 widen_e4m3(uint2 bytes) {
   return {low.x, low.y, high.x, high.y};
 }
 
+// Eight values times `scale`, each rounded once.
+DEVICE uint4 widen_e4m3(uint2 bytes, float scale) {
+#if __CUDA_ARCH__ >= 890
+  const uint2 low = e4m3_to_halves(bytes.x), high = e4m3_to_halves(bytes.y);
+  const auto pair = [&](uint32_t two) { return pack<Element>(to_float<Half>(two) * scale, to_float<Half>(two >> 16) * scale); };
+  return {pair(low.x), pair(low.y), pair(high.x), pair(high.y)};
+#else
+  const auto pair = [&](uint32_t two) { return pack<Element>(e4m3_to_float(two) * scale, e4m3_to_float(two >> 8) * scale); };
+  return {pair(bytes.x), pair(bytes.x >> 16), pair(bytes.y), pair(bytes.y >> 16)};
+#endif
+}
+
 // Rounds to nearest even, and saturates at 448.
 DEVICE uint32_t float_to_e4m3(float x) {
   if (x != x) return 0x7f;

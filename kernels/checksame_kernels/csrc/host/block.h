@@ -20,9 +20,9 @@ enum class Meeting { kShuffle, kMatrices, kProduct, kWait, kExit };
 struct PendingCopy {
   void* target;
   const void* source;  // null for zeros
-  int group;
+  int group, bytes = 16;
 
-  void land() const { source ? memcpy(target, source, 16) : memset(target, 0, 16); }
+  void land() const { source ? memcpy(target, source, bytes) : memset(target, 0, bytes); }
 };
 
 struct Thread {

@@ -7,15 +7,18 @@ T& dynamic_shared() { return *reinterpret_cast<T*>(host::shared_memory()); }
 
 inline unsigned thread_index() { return threadIdx.x; }
 
-inline uint32_t load_if(bool condition, const int32_t* constant) { return condition ? *constant : 0; }
+inline uint32_t load_if(bool condition, const int32_t* constant, uint32_t word = 0) { return condition ? *constant : word; }
 
 // The target turns to NaN at once and the data lands only at the wait, so a missing wait or barrier shows.
-inline void copy_async(void* shared, const void* source, bool live) {
-  host::check_shared(shared);
-  if (live && reinterpret_cast<uintptr_t>(source) % 16 != 0) host::fail("an asynchronous copy is misaligned");
-  memset(shared, 0xff, 16);
-  host::self().copies.push_back({shared, live ? source : nullptr, host::self().open_group});
+template <int Bytes>
+void copy_exactly(void* shared, const void* source, bool live) {
+  host::check_shared(shared, Bytes);
+  if (live && reinterpret_cast<uintptr_t>(source) % Bytes != 0) host::fail("an asynchronous copy is misaligned");
+  memset(shared, 0xff, Bytes);
+  host::self().copies.push_back({shared, live ? source : nullptr, host::self().open_group, Bytes});
 }
+
+inline void copy_async(void* shared, const void* source, bool live) { copy_exactly<16>(shared, source, live); }
 
 inline void commit_copies() { ++host::self().open_group; }
 

@@ -11,7 +11,7 @@ struct Product {
   float a[16][16];
   uint64_t a_descriptor, b_descriptor;  // no a_descriptor: `a` came from registers
   int columns, group;
-  bool add, along_rows;
+  bool add, along_rows, a_along_rows;
 };
 
 struct ProductQueue {
@@ -36,7 +36,7 @@ inline float operand_element(uint64_t descriptor, bool along_rows, int i, int k)
 inline void compute(Product& product) {
   typedef float Four __attribute__((vector_size(16)));
   for (int i = 0; product.a_descriptor && i < 256; ++i) {
-    product.a[i / 16][i % 16] = operand_element(product.a_descriptor, false, threadIdx.x / 32 % 4 * 16 + i / 16, i % 16);
+    product.a[i / 16][i % 16] = operand_element(product.a_descriptor, product.a_along_rows, threadIdx.x / 32 % 4 * 16 + i / 16, i % 16);
   }
   for (int column = 0; column < product.columns; column += 4) {
     Four b[16];
@@ -54,7 +54,7 @@ inline void compute(Product& product) {
 }
 
 inline void start_product(float* d, const uint32_t* a, uint64_t a_descriptor, uint64_t b, int columns, bool add,
-                          bool along_rows) {
+                          bool along_rows, bool a_along_rows = false) {
   static Product next;
   const int lane = running % 32;
   next.accumulators[lane] = d;
@@ -63,7 +63,8 @@ inline void start_product(float* d, const uint32_t* a, uint64_t a_descriptor, ui
   }
   meet(Meeting::kProduct, [&] {
     next.a_descriptor = a_descriptor, next.b_descriptor = b, next.columns = columns;
-    next.add = add, next.along_rows = along_rows, next.group = product_queue().open_group;
+    next.add = add, next.along_rows = along_rows, next.a_along_rows = a_along_rows;
+    next.group = product_queue().open_group;
     product_queue().products.push_back(next);
   });
 }

@@ -31,9 +31,8 @@ DEVICE unsigned thread_index() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Gives 0 without reading, unless `condition`. With no branch, the thread waits only where it uses the word.
-DEVICE uint32_t load_if(bool condition, const int32_t* constant) {
-  uint32_t word = 0;
+// Gives `word` without reading, unless `condition`. With no branch, the thread waits only where it uses the result.
+DEVICE uint32_t load_if(bool condition, const int32_t* constant, uint32_t word = 0) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.b32 %0, [%2]; }"
                : "+r"(word) : "r"(int{condition}), "l"(constant));
   return word;
@@ -44,6 +43,17 @@ DEVICE uint32_t load_if(bool condition, const int32_t* constant) {
 DEVICE void copy_async(void* shared, const void* source, bool live) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :: "r"(shared_address(shared)), "l"(source), "r"(live ? 16 : 0) : "memory");
+}
+
+// The same for 16 or 8 bytes of a row that is not aligned to cache lines: L2 does not fetch the rest of the line.
+template <int Bytes>
+DEVICE void copy_exactly(void* shared, const void* source, bool live) {
+#define COPY(cache) \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" \
+               :: "r"(shared_address(shared)), "l"(source), "n"(Bytes), "r"(live ? Bytes : 0) : "memory")
+  if constexpr (Bytes == 16) COPY("cg");
+  else COPY("ca");
+#undef COPY
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

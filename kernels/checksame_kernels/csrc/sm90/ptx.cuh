@@ -105,6 +105,10 @@ class Barrier {
 };
 
 DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
+DEVICE void prefetch_bytes(const void* global, int bytes) {  // into L2
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
+}
+
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
 DEVICE void copy_box(void* shared, const TensorMap& map, int channel, const Box& box, Barrier& landed) {
@@ -119,6 +123,13 @@ DEVICE void copy_query_box(void* shared, const TensorMap& map, int channel, int 
                " [%0], [%1, {%2, %3, %4}], [%5];"
                :: "r"(shared_address(shared)), "l"(&map), "r"(channel), "r"(head), "r"(token), "r"(landed.address())
                : "memory");
+}
+
+// A bulk copy without a tensor map. Addresses and size are multiples of 16 bytes.
+DEVICE void copy_bytes_if(bool condition, void* shared, const void* source, int bytes, Barrier& landed) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0;"
+               " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%4]; }"
+               :: "r"(int{condition}), "r"(shared_address(shared)), "l"(source), "r"(bytes), "r"(landed.address()) : "memory");
 }
 
 DEVICE void store_if(bool condition, void* global, uint4 x) {

@@ -1,0 +1,183 @@
+"""The top-k MLA kernels: their tiles, and the cost model that picks a tile and a number of splits.
+
+Every token has the same work, as far as the host can know, so there is no planner: a schedule is two numbers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from checksame_kernels.families.settings import MLA_LATENT_DIM
+from checksame_kernels.families.variants import MEMORY_RATE
+from checksame_kernels.runtime.arguments import ELEMENT_NAMES
+from checksame_kernels.runtime.build import HOST, Specialisation
+from checksame_kernels.runtime.chips import HOPPER, Chip
+
+TOPK_DIMS = (576, 512)
+HOPPER_ROWS = (8, 16, 32, 64)  # heads in a tile
+PARTIAL_ROW_BYTES = 4 * (MLA_LATENT_DIM + 8)  # of PartialRows in csrc/common/partials.cuh
+
+_HOPPER_SHARED_BYTES = 227 * 1024
+MAX_SPLITS = 32
+_MERGE_NS, _PARTIAL_RATE = 2000.0, 1500.0  # bytes a nanosecond, written and read again
+
+
+class CacheFormat(NamedTuple):
+    """A packed layout of a cached token; see csrc/topk/formats.cuh."""
+
+    dim: int
+    token_bytes: int
+    apart_bytes: int  # of them, the scales that lie at the end of the page
+
+
+CACHE_FORMATS = {"fp8_ds_mla": CacheFormat(576, 656, 0), "fp8_v4": CacheFormat(512, 584, 8)}
+
+
+@dataclass(frozen=True)
+class TopkOperands:
+    """What a top-k kernel is compiled for."""
+
+    dtype: torch.dtype
+    dim: int
+    cache_format: str | None  # None: the cache holds `dtype`
+
+    @classmethod
+    def packed(cls, cache_format: str) -> "TopkOperands":
+        return cls(torch.bfloat16, CACHE_FORMATS[cache_format].dim, cache_format)
+
+    @property
+    def key_bytes(self) -> int:
+        return CACHE_FORMATS[self.cache_format].token_bytes if self.cache_format else 2 * self.dim
+
+    def specialise(self, source: str, threads: int, shared_bytes: int = 0, **defines: int) -> Specialisation:
+        shared: dict[str, int | str] = {
+            "ELEMENT": ELEMENT_NAMES[self.dtype],
+            "QK_DIM": self.dim,
+            "FORMAT": self.cache_format or "plain",
+            "BULK": 1,
+            "PACKED": int(bool(self.cache_format)),
+        }
+        return Specialisation(source, threads, shared_bytes, tuple((shared | defines).items()))
+
+
+@dataclass(frozen=True)
+class TopkVariant:
+    """One tile shape of a top-k kernel."""
+
+    kernel: Specialisation
+    merge: Specialisation
+    rows: int  # heads in a tile
+    keys: int  # in a step
+    workers: int  # blocks that run at once
+    step_ns: float  # of a block that has its keys in time
+    ticket_ns: float  # to start and end a tile
+
+    @property
+    def family(self) -> str:
+        return self.kernel.source.partition("/")[0]
+
+    def blocks(self, tickets: int) -> int:
+        """Hopper's blocks are persistent."""
+        return min(tickets, self.workers) if self.family == "sm90" else tickets
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}-{self.rows}x{self.keys}"
+
+
+class TopkSchedule(NamedTuple):
+    variant: int  # its place in the plan's list
+    splits: int
+
+
+def hopper_obstacle(chip: Chip, sm_scale: float = 1.0) -> str | None:
+    """Returns why the Hopper kernels cannot serve a plan, or None."""
+    if chip.arch not in (HOPPER, HOST):
+        return "the sm90 kernels need a GPU of compute capability 9.0"
+    return None if sm_scale > 1e-30 else "the sm90 kernels need a positive sm_scale"
+
+
+def family_for(kernel: str, chip: Chip, sm_scale: float = 1.0) -> str:
+    """Returns the family that `plan(kernel=...)` stands for."""
+    obstacle = hopper_obstacle(chip, sm_scale)
+    if kernel == "sm90" and obstacle:
+        raise ValueError(f'kernel is "sm90", but {obstacle}')
+    return kernel if kernel != "auto" else "sm80"
+
+
+def variants_for(operands: TopkOperands, heads: int, family: str, chip: Chip) -> list[TopkVariant]:
+    """Returns the family's tiles that are worth an estimate for so many heads, from narrow to wide."""
+    if family == "sm80":
+        return [_sm80(operands, chip)]
+    tiles = [rows for rows in HOPPER_ROWS if min(heads, 16) <= rows < 2 * max(heads, 8)]
+    return [_wide(operands, chip) if rows == 64 else _narrow(operands, rows, chip) for rows in tiles]
+
+
+def best_schedule(
+    variants: Sequence[TopkVariant], operands: TopkOperands, tokens: int, heads: int, keys: int, room: int
+) -> TopkSchedule:
+    """Returns the fastest schedule by the cost model whose partial results fit `room` bytes."""
+    most_splits = max(1, min(MAX_SPLITS, room // max(tokens * heads * PARTIAL_ROW_BYTES, 1)))
+    return min(
+        (TopkSchedule(i, splits) for i in range(len(variants)) for splits in range(1, most_splits + 1)),
+        key=lambda each: estimate(variants[each.variant], each.splits, operands, tokens, heads, keys),
+    )
+
+
+def estimate(
+    variant: TopkVariant, splits: int, operands: TopkOperands, tokens: int, heads: int, keys: int
+) -> float:
+    """Returns the nanoseconds of a run, less its launch, if all lists are full."""
+    tickets = tokens * -(-heads // variant.rows) * splits
+    waves, steps = -(-tickets // variant.workers), -(-keys // (variant.keys * splits))
+    memory = tokens * keys * operands.key_bytes / (MEMORY_RATE * variant.workers)
+    attention = max(waves * steps * variant.step_ns, memory) + waves * variant.ticket_ns
+    merge = _MERGE_NS + tokens * heads * splits * PARTIAL_ROW_BYTES / _PARTIAL_RATE
+    return attention + (merge if splits > 1 else 0.0)
+
+
+def _merge_kernel(operands: TopkOperands, overlaps: bool) -> Specialisation:
+    defines = (("ELEMENT", ELEMENT_NAMES[operands.dtype]), ("OVERLAPS", int(overlaps)))
+    return Specialisation("topk/merge_topk.cu", MLA_LATENT_DIM // 4, defines=defines)
+
+
+def _sm80(operands: TopkOperands, chip: Chip) -> TopkVariant:
+    shared_bytes = 2 * operands.dim * (16 + 2 * 32) + 256
+    shape = {"ROWS": 16, "KEYS": 32, "KEY_WARPS": 2, "CHANNEL_WARPS": 2, "STAGES": 2, "V_DIM": MLA_LATENT_DIM}
+    features = {"MLA": 1, "FP8_CACHE": 0, "FP8_QUERY": 0, "FUSED_ROPE": 0, "GENERAL_MASKS": 0}
+    kernel = operands.specialise("sm80/topk.cu", 128, shared_bytes, **shape, **features)
+    workers = chip.multiprocessors * (chip.shared_bytes // (shared_bytes + 1024))
+    return TopkVariant(kernel, _merge_kernel(operands, False), 16, 32, workers, 3000.0, 3000.0)
+
+
+def _narrow(operands: TopkOperands, rows: int, chip: Chip) -> TopkVariant:
+    stages = 3 if rows == 8 and not operands.cache_format else 2
+    warps = 8 if operands.cache_format else 4
+    loading = {"LOADING_WARPS": warps, "PART_PANELS": 9, "WIDEN_AHEAD": 4}
+    kernel = operands.specialise(
+        "sm90/topk_narrow.cu", 128 + 32 * warps, _HOPPER_SHARED_BYTES, ROWS=rows, STAGES=stages, **loading
+    )
+    step_ns = 1200.0 + 10.0 * rows
+    return TopkVariant(kernel, _merge_kernel(operands, True), rows, 64, chip.multiprocessors, step_ns, 1500.0)
+
+
+def _wide(operands: TopkOperands, chip: Chip) -> TopkVariant:
+    packed = bool(operands.cache_format)
+    kernel = operands.specialise(
+        "sm90/topk_wide.cu",
+        512 if packed else 384,
+        _HOPPER_SHARED_BYTES,
+        ROWS=64,
+        STAGES=2 if packed else 3,
+        HELD_STEPS=20 if packed else 31 if operands.dim == 576 else 28,
+        GATHERING_REGISTERS=48,
+        LOADING_WARPS=4 if packed else 8,
+        PART_PANELS=9 if packed else 3,
+        WIDEN_AHEAD=3,
+        DEFERS=int(not packed),
+        LAST_STEPS=12,
+        PREFETCH=1,
+    )
+    return TopkVariant(kernel, _merge_kernel(operands, True), 64, 64, chip.multiprocessors, 1800.0, 3000.0)
