@@ -166,12 +166,19 @@ def test_some_findings_have_none():
 
 GQA = Case((Request(1, 37), Request(1, 300)), q_heads=8, kv_heads=2, page_order="shuffled")
 LATENT = Case(GQA.requests, kind="mla", q_heads=16, page_size=64, dtype="bf16")
+FP8 = {"fp8_query": True, "q_scale": 0.7, "fp8_cache": True, "k_scale": 0.3}
 PEERS = [
     *((f"flashinfer-{name}", GQA) for name in ("fa2", "fa3", "decode", "decode-tc")),
     *((name, LATENT) for name in ("flashinfer-fa2", "flashinfer-fa3", "flash-attn", "flashmla")),
     ("flash-attn", replace(GQA, sinks=True, layout="HND", window_left=20)),
     ("flash-attn-unpaged", GQA),
     ("flash-attn-vllm-fa2", GQA),
+    ("flash-attn", replace(GQA, dtype="bf16", **FP8)),
+    ("flashinfer-fa2", replace(GQA, custom_mask="random")),
+    ("flashinfer-xqa", GQA),
+    ("flashmla-fp8", replace(LATENT, **FP8)),
+    ("flashmla-sparse-decode", replace(LATENT, top_k=100, cache_format="fp8_ds_mla")),
+    ("flashmla-sparse-prefill", replace(LATENT, top_k=100, topk_lens=True)),
 ]
 
 
@@ -182,6 +189,10 @@ PEERS = [
         ("flash-attn", "flash_attn 2.8.3, FA2", "build='upstream'"),
         ("flash-attn-unpaged", "vllm 0.35.0, FA2", "build='vllm-fa2', paged=False"),
         ("flashmla", "flash_mla 1.0", "package='flash_mla'"),
+        ("flashmla-sparse-prefill", "vllm 0.26.0", "head_counts=(64, 128)"),
+        ("flashmla-sparse-decode", "flash_mla 1.0", "module='flash_mla'"),
+        ("flashmla-fp8", "vllm 0.35.0", "DenseFp8Call, device=device"),
+        ("flashinfer-xqa", "0.7.8", "XqaCall, device=device"),
     ],
 )
 def test_a_peers_script_calls_the_same_build_and_never_imports_checksame(backend, version, option):

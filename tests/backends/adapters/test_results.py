@@ -17,6 +17,7 @@ from checksame.running.runner import Runner
 
 DECODE, PREFILL = [(1, 300), (1, 1)], [(17, 17), (3, 70)]
 MLA = {"kind": "mla", "q_heads": 16, "page_size": 64, "dtype": "bf16"}
+FP8 = {"fp8_query": True, "q_scale": 0.7, "fp8_cache": True, "k_scale": 0.3}
 OPTIONS = {
     "plain": {"unused": "nan"},
     "views": {
@@ -55,6 +56,11 @@ CASES = [
     case_of("prefill-empty-rows", [(9, 4), (0, 5), (2, 0)]),
     case_of("mla-decode", DECODE, **MLA),
     case_of("mla-two-queries", [(2, 70), (2, 3)], q_layout="padded", sm_scale=0.05, **MLA),
+    case_of("decode-fp8-query", DECODE, dtype="bf16", **FP8),
+    case_of("prefill-nvfp4", PREFILL, dtype="bf16", cache_format="nvfp4", k_scale=0.3),
+    case_of("mla-fp8-query", DECODE, **MLA, **FP8),
+    case_of("mla-top-k", PREFILL, top_k=20, topk_lists="holes", **MLA),
+    case_of("mla-top-k-packed", DECODE, top_k=100, cache_format="fp8_ds_mla", **MLA),
     case_of("mla-two-pools", [(1, 0), (1, 65)], pools=2, **MLA),
 ]
 ON_A_CPU = ("torch", "triton", "checksame")
@@ -105,7 +111,10 @@ def attempt(backend, case):
     if reason := backend.contract.refusal(case):
         return reason
     tokens = Tokens.generate(case, backend.device)
-    appends = backend.has("append") and all(r.queries <= r.keys for r in case.requests)
+    # A writer of a packed format may choose other scales, so its bytes cannot be compared.
+    appends = (
+        backend.has("append") and not case.cache_format and "more_queries_than_keys" not in case.features
+    )
     batch = Batch(case, tokens=tokens, appended=not appends)
     try:
         if appends:
@@ -138,7 +147,7 @@ def test_an_adapter_gives_the_reference_in_the_form_that_it_declares(device, nam
 
     for stored, whole in zip(batch.cache_memory(), Batch(case, tokens=tokens).cache_memory(), strict=True):
         assert torch.equal(bits(stored), bits(whole))
-    truth = expected(case, tokens)
+    truth = expected(case, tokens, precision=contract.precision_for(case))
     assert ((result.out.float() - truth.out).abs() / truth.out_bound).max() <= 1
     if result.lse is not None:
         lse, seen = result.lse * (math.log(2) if contract.lse_base == "2" else 1), truth.lse.isfinite()

@@ -36,6 +36,11 @@ class FlashAttn:
             alibi=not fa3,
             soft_cap=True,
             sinks=fa3,
+            fp8_cache=fa3,
+            fp8_query=fa3,
+            precision="fp8",
+            mla_dims=((576, 512), (320, 256)),
+            mla_options=("window", "soft_cap") if fa3 else (),
             hnd=True,
             pointers=not paged,
             empty_lse=None,  # an infinity, whose sign depends on whether the request was split
@@ -76,6 +81,10 @@ class FlashAttn:
 def _unserved_by_fa3(case: Case) -> str | None:
     if case.sinks and (case.q_heads > 64 or case.qk_dim != case.v_dim):
         return "takes sinks only for at most 64 heads, with equal K and V head dims"
+    if case.fp8_query != case.fp8_cache:
+        return "takes q and the cache in fp8 only together"
+    if case.fp8_query and (case.dtype != "bf16" or case.qk_dim % 16):
+        return "in fp8, needs a bf16 output, and a head dim that is a multiple of 16"
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class FlashAttnCall:
                 headdim=batch.qk_dim - batch.v_dim if batch.case.kind == "mla" else batch.qk_dim,
                 headdim_v=batch.v_dim,
                 cache_seqlens=batch.kv_lens,
-                qkv_dtype=batch.dtype,
+                qkv_dtype=batch.q_dtype,
                 page_size=batch.page_size,
                 has_softcap=batch.logits_soft_cap > 0,
                 **self.planned,
@@ -71,6 +72,10 @@ class FlashAttnCall:
         tensors = {"q": batch.q_pe, "q_v": batch.q_nope} if mla else {"q": batch.q}
         if batch.sinks is not None:
             tensors["s_aux"] = batch.sinks.bfloat16()
+        if batch.case.fp8_query:  # one scale for each request and KV head, expanded as in vLLM
+            for name, scale in (("q", batch.q_scale), ("k", batch.k_scale), ("v", batch.v_scale)):
+                one = torch.full((), scale, dtype=torch.float32, device=batch.device)
+                tensors[f"{name}_descale"] = one.expand(len(batch.kv_lens), batch.kv_heads)
         if batch.alibi_slopes is not None:
             tensors["alibi_slopes"] = batch.alibi_slopes
         if not self.paged:

@@ -122,14 +122,40 @@ class Flashinfer:
     def append(self, batch: Batch) -> None:
         places = (batch.batch_indices, batch.positions)
         table = (batch.kv_indices, batch.kv_indptr, batch.kv_last_page_len)
+        page = self._call.flashinfer.page
         if batch.case.kind == "mla":
-            new = (batch.ckv_new, batch.k_pe_new)
-            self._call.flashinfer.append_paged_mla_kv_cache(*new, *places, batch.ckv, batch.k_pe, *table)
-            return
-        if batch.qk_dim != batch.v_dim or batch.qk_dim not in _APPEND_DIMS:
+            if (batch.qk_dim, batch.v_dim) != (576, 512):
+                raise Unsupported("appends only MLA rows of 576")
+            new = (
+                _as_stored(batch, rows, batch.k_scale) for rows in batch.k_new[:, 0].split(batch.v_dim, -1)
+            )
+            page.append_paged_mla_kv_cache(
+                *(x.contiguous() for x in new), *places, batch.ckv, batch.k_pe, *table
+            )
+        elif batch.qk_dim != batch.v_dim or batch.qk_dim not in _APPEND_DIMS:
             raise Unsupported(f"appends only equal K and V head dims among {_APPEND_DIMS}")
-        k, v = batch.k_new, batch.v_new
-        if batch.case.fp8_cache:  # its append copies bytes and leaves the cast to the caller
-            k = narrow_to(k.float() / batch.k_scale, batch.kv_dtype)
-            v = narrow_to(v.float() / batch.v_scale, batch.kv_dtype)
-        self._call.flashinfer.append_paged_kv_cache(k, v, *places, batch.kv_cache, *table, batch.layout)
+        elif batch.case.cache_format == "fp8_per_token_head":
+            raise Unsupported("appends per-token scales only to a cache that holds them beside the codes")
+        elif batch.case.cache_format == "nvfp4":
+            page.nvfp4_quantize_append_paged_kv_cache(
+                *(
+                    batch.k_new,
+                    batch.v_new,
+                    *places,
+                    batch.kv_cache,
+                    (batch.k_scales, batch.v_scales),
+                    *table,
+                ),
+                *(float(batch.k_scale), float(batch.v_scale), batch.layout),
+            )
+        else:
+            k, v = (
+                _as_stored(batch, batch.k_new, batch.k_scale),
+                _as_stored(batch, batch.v_new, batch.v_scale),
+            )
+            page.append_paged_kv_cache(k, v, *places, batch.kv_cache, *table, batch.layout)
+
+
+def _as_stored(batch: Batch, new: Tensor, scale: float) -> Tensor:
+    """Cast new rows to the cache's dtype. flashinfer's plain appends only copy bytes."""
+    return narrow_to(new.float() / scale, batch.kv_dtype) if batch.case.fp8_cache else new

@@ -42,6 +42,8 @@ class FlashinferCall:
             options.update(pos_encoding_mode="ROPE_LLAMA", rope_theta=rope.base, rope_scale=rope.scale)
         if batch.alibi_slopes is not None:
             options.update(pos_encoding_mode="ALIBI")  # it computes the standard slopes itself
+        if batch.case.cache_format == "fp8_per_token_head":
+            options.update(use_token_head_sf=True)
         qo_indptr, kv_indptr, last_page_len = _on_host(batch, "qo_indptr", "kv_indptr", "kv_last_page_len")
         table = (kv_indptr, batch.kv_indices, last_page_len)
         shape = (batch.q_heads, batch.kv_heads, batch.qk_dim, batch.page_size)
@@ -79,6 +81,8 @@ class FlashinferCall:
             "q_data_type": batch.dtype,
             "kv_data_type": batch.kv_dtype,
         }
+        if batch.case.fp8_cache:
+            options.update(scale_mode="kv-per-tensor")
         wrapper = self._choose(mla.BatchMLAPagedAttentionWrapper, backend=self.kernel)
         if self.new_mla:
             options.update(query_layout="split", kv_cache_layout="split", lse_mode="base2")
@@ -96,13 +100,20 @@ class FlashinferCall:
     def run(self, batch: Batch, out: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the output, and the LSE in base 2. `out` must be contiguous."""
         if batch.case.kind != "mla":
-            scales = {"k_scale": float(batch.k_scale), "v_scale": float(batch.v_scale)}
+            scales: dict[str, Any] = {"k_scale": float(batch.k_scale), "v_scale": float(batch.v_scale)}
+            if batch.case.cache_format:
+                scales.update(kv_cache_sf=(batch.k_scales, batch.v_scales))
             result, lse = self.wrapper.run(batch.q, batch.kv_cache, out=out, return_lse=True, **scales)
             # Its ALiBi bias is slope * (key - row). That shifts the LSE of each row, but not the output.
             return result, lse if batch.alibi_slopes is None else None
         query, cache = (batch.q_nope, batch.q_pe), (batch.ckv, batch.k_pe)
         if self.new_mla:
-            return self.wrapper.run(query=query, kv_cache=cache, out=out, return_lse=True)
+            scales = (
+                dict.fromkeys(("ckv_scale", "kpe_scale"), float(batch.k_scale))
+                if batch.case.fp8_cache
+                else {}
+            )
+            return self.wrapper.run(query=query, kv_cache=cache, out=out, return_lse=True, **scales)
         return self.wrapper.run(*query, *cache, out=out, return_lse=True)
 
 

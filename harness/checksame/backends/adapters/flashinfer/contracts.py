@@ -1,6 +1,8 @@
 """What each of flashinfer's kernels serves, release by release. The limits were read from its source."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from packaging.version import Version
 
@@ -12,6 +14,9 @@ from checksame.problem import Case
 
 NEWEST = "0.7.8"
 _OLDEST = (0, 5)
+# The first release that has each. The groups are those of DISPATCH_GQA_GROUP_SIZE in utils.cuh.
+_DECODE_GROUPS = {1: _OLDEST, 2: _OLDEST, 3: _OLDEST, 4: _OLDEST, 6: (0, 6, 18), 8: _OLDEST, 16: (0, 7, 1)}
+_FORMATS = {"nvfp4": (0, 7), "fp8_per_token_head": (0, 7, 3)}
 
 
 def contract_of(kernel: str, version: str = NEWEST) -> Contract:
@@ -27,7 +32,7 @@ def contract_of(kernel: str, version: str = NEWEST) -> Contract:
         head_dims.append((192, 128))
     return Contract(
         head_dims=tuple(head_dims),
-        groups=_decode_groups(release) if kernel == "decode" else None,
+        groups=_added_by(release, _DECODE_GROUPS) if kernel == "decode" else None,
         declines=_unserved,
         **({"prefill": False, "no_keys": True} if decode else ANY_LENGTHS),
         mla=not decode,
@@ -37,6 +42,10 @@ def contract_of(kernel: str, version: str = NEWEST) -> Contract:
         alibi=not fa3,
         **dict.fromkeys(WRITTEN_OUT, kernel == "fa2"),
         fp8_cache=not fa3,  # fa3 takes one only with fp8 queries
+        cache_formats=_added_by(release, _FORMATS) if kernel == "fa2" else (),
+        mla_dims=((576, 512), (512, 512)) if release >= (0, 7) else ((576, 512),),
+        mla_options=("fp8_cache",) if release >= (0, 7) and not decode else (),
+        precision=_precision,
         hnd=True,
         lse_base="2",
         empty_lse=-math.inf if release >= (0, 7) else None,  # before, anything from -5e4 down
@@ -44,15 +53,20 @@ def contract_of(kernel: str, version: str = NEWEST) -> Contract:
     )
 
 
-def _decode_groups(release: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the GQA groups that DISPATCH_GQA_GROUP_SIZE in utils.cuh lists."""
-    added_in = {1: _OLDEST, 2: _OLDEST, 3: _OLDEST, 4: _OLDEST, 6: (0, 6, 18), 8: _OLDEST, 16: (0, 7, 1)}
-    return tuple(group for group, first in added_in.items() if release >= first)
+def _added_by(release: tuple[int, ...], first_releases: Mapping[Any, tuple[int, ...]]) -> tuple[Any, ...]:
+    return tuple(item for item, first in first_releases.items() if release >= first)
+
+
+def _precision(case: Case) -> str:
+    """MLA on an fp8 cache rounds the scale to bf16, and then each code * scale."""
+    return "low" if case.kind == "mla" and case.fp8_cache else "fp32"
 
 
 def _unserved(case: Case) -> str | None:
     if case.rope and (case.rope.interleaved or case.rope.dim not in (None, case.qk_dim)):
         return "fuses only RoPE that rotates the halves of the whole head"
+    if case.kind == "mla" and case.fp8_cache and case.dtype != "bf16":
+        return "takes an fp8 cache in MLA only with bf16 queries"
     if case.features.intersection(WRITTEN_OUT) and any(r.queries and not r.keys for r in case.requests):
         return "sizes a request's custom mask from its last page, so it needs a key"
     return _unserved_alibi(case) if case.alibi else None

@@ -35,6 +35,7 @@ class Xqa:
             sinks=True,
             fp8_cache=True,
             hnd=True,
+            precision="fp8",  # on an fp8 cache it rounds q and the weights to e4m3
             same_bits=("rerun", "pages"),
         )
 

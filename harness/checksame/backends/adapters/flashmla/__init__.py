@@ -1,1 +1,1 @@
-"""FlashMLA: `call.py` calls it, and `adapter.py` makes that a backend."""
+"""FlashMLA: each `*call.py` calls its kernels, and `adapter.py` makes them backends."""
