@@ -12,6 +12,7 @@ from checksame.backends.adapters.common import import_peer, require_gpu, version
 from checksame.backends.protocol import Contract, Unavailable
 from checksame.problem import Batch, Case
 
+MLA_DIMS = ((576, 512), (512, 512), (288, 256))
 _MOST_INTERPRETED_TILES = 400  # a few seconds' work
 
 
@@ -35,13 +36,15 @@ class TritonEngine:
         lacking: dict[str, Any] = {
             feature: False for feature, word in self.keywords.items() if word not in accepted
         }
-        self.contract = declared = replace(self.declare(**options), **lacking)
+        if device.type != "cpu" and torch.cuda.get_device_capability(device) < (8, 9):  # no e4m3 in Triton
+            lacking |= dict.fromkeys(("fp8_cache", "fp8_query", "fp8_out", "fp8_per_token_head"), False)
+        declared = self.declare(**options)
+        mla_options = tuple(name for name in declared.mla_options if name not in lacking)
+        self.contract = declared = replace(declared, mla_options=mla_options, **lacking)
         if device.type == "cpu":
             self.contract = replace(
                 declared, emulated=True, declines=lambda case: declared.refusal(case) or self._too_slow(case)
             )
-        elif torch.cuda.get_device_capability(device) < (8, 9):  # Triton has no e4m3 there
-            self.contract = replace(declared, fp8_cache=False, fp8_out=False)
 
     @classmethod
     def standalone(cls, version: str, **options: Any) -> tuple[type, dict[str, Any]]:

@@ -126,33 +126,22 @@ class Flashinfer:
         if batch.case.kind == "mla":
             if (batch.qk_dim, batch.v_dim) != (576, 512):
                 raise Unsupported("appends only MLA rows of 576")
-            new = (
-                _as_stored(batch, rows, batch.k_scale) for rows in batch.k_new[:, 0].split(batch.v_dim, -1)
-            )
-            page.append_paged_mla_kv_cache(
-                *(x.contiguous() for x in new), *places, batch.ckv, batch.k_pe, *table
-            )
+            rows = _as_stored(batch, batch.k_new[:, 0], batch.k_scale)
+            ckv, k_pe = (x.contiguous() for x in rows.split(batch.v_dim, -1))
+            page.append_paged_mla_kv_cache(ckv, k_pe, *places, batch.ckv, batch.k_pe, *table)
         elif batch.qk_dim != batch.v_dim or batch.qk_dim not in _APPEND_DIMS:
             raise Unsupported(f"appends only equal K and V head dims among {_APPEND_DIMS}")
         elif batch.case.cache_format == "fp8_per_token_head":
             raise Unsupported("appends per-token scales only to a cache that holds them beside the codes")
         elif batch.case.cache_format == "nvfp4":
+            cache = (batch.kv_cache, (batch.k_scales, batch.v_scales))
+            scales = (float(batch.k_scale), float(batch.v_scale))
             page.nvfp4_quantize_append_paged_kv_cache(
-                *(
-                    batch.k_new,
-                    batch.v_new,
-                    *places,
-                    batch.kv_cache,
-                    (batch.k_scales, batch.v_scales),
-                    *table,
-                ),
-                *(float(batch.k_scale), float(batch.v_scale), batch.layout),
+                batch.k_new, batch.v_new, *places, *cache, *table, *scales, batch.layout
             )
         else:
-            k, v = (
-                _as_stored(batch, batch.k_new, batch.k_scale),
-                _as_stored(batch, batch.v_new, batch.v_scale),
-            )
+            k = _as_stored(batch, batch.k_new, batch.k_scale)
+            v = _as_stored(batch, batch.v_new, batch.v_scale)
             page.append_paged_kv_cache(k, v, *places, batch.kv_cache, *table, batch.layout)
 
 

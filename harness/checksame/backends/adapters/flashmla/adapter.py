@@ -119,10 +119,8 @@ class SparsePrefill(SparsePrefillCall):
 
     @staticmethod
     def standalone(version: str) -> tuple[type, dict[str, Any]]:
-        few_heads = _package(version) == "vllm" and Version(version.partition(" ")[2] or "0").release >= (
-            0,
-            35,
-        )
+        release = Version(version.partition(" ")[2] or "0").release
+        few_heads = _package(version) == "vllm" and release >= (0, 35)
         counts = (8, 16, 32, 64, 128) if few_heads else (64, 128)
         return SparsePrefillCall, {"module": MODULES[_package(version)], "head_counts": counts}
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from checksame.backends.adapters.common import import_peer
 from checksame.backends.adapters.sglang.call import OPS, DecodeCall, ExtendCall
 from checksame.backends.adapters.triton_engines import (
+    MLA_DIMS,
     TritonEngine,
     asymmetric_window,
     joined_mla_pool,
@@ -18,6 +19,8 @@ from checksame.problem import Batch, Case
 _BOTH: dict[str, Any] = {
     "head_dims": (*range(32, 257, 16), 512, (192, 128)),
     "mla": True,
+    "mla_dims": MLA_DIMS,
+    "mla_options": ("fp8_cache", "window", "soft_cap", "sinks"),
     "window": True,
     "soft_cap": True,
     "sinks": True,
@@ -55,7 +58,14 @@ class Decode(_Sglang):
 
     @staticmethod
     def declare() -> Contract:
-        return Contract(**_BOTH, declines=_unserved, prefill=False, lse_sinks=False)
+        return Contract(
+            **_BOTH, declines=_unserved, prefill=False, lse_sinks=False, precision=_precision_of_decode
+        )
+
+
+def _precision_of_decode(case: Case) -> str:
+    """Groups of heads multiply in the cache's dtype. A single head rounds each product to 16 bits."""
+    return "fp8" if case.group > 1 else "low"
 
 
 class Extend(_Sglang):
@@ -66,6 +76,7 @@ class Extend(_Sglang):
         return Contract(
             **_BOTH,
             declines=_unserved_by_extend,
+            precision="fp32" if wide_dots else "fp8",
             no_queries=True,
             padded_q=True,
             window_right=True,

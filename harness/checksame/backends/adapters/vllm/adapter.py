@@ -1,6 +1,7 @@
 """vLLM's Triton kernels as backends, with its cache writer and its merge."""
 
 import copy
+import inspect
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 from checksame.backends.adapters.common import caches_by_slot, import_peer
 from checksame.backends.adapters.graphs import Graph, Padding, Replay, over_static_tables
 from checksame.backends.adapters.triton_engines import (
+    MLA_DIMS,
     TritonEngine,
     asymmetric_window,
     joined_mla_pool,
@@ -17,12 +19,13 @@ from checksame.backends.adapters.triton_engines import (
 )
 from checksame.backends.adapters.vllm.chunked import ChunkedCall
 from checksame.backends.adapters.vllm.decode import DecodeCall
-from checksame.backends.adapters.vllm.unified import UnifiedCall, scalar
+from checksame.backends.adapters.vllm.unified import UnifiedCall, scalar, scales_by_slot
 from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
 from checksame.problem import Batch, Case
 
 _OPS = "vllm.v1.attention.ops"
 _DIMS = (*range(32, 257, 16), 512)
+_PER_TOKEN = ("fp8_per_token_head", "int8_per_token_head")
 
 
 class _Vllm(TritonEngine):
@@ -50,9 +53,18 @@ class _Vllm(TritonEngine):
         if batch.qk_dim != batch.v_dim:
             raise Unsupported("appends only equal K and V head dims")
         page = batch.block_table[batch.batch_indices, batch.positions // batch.page_size].long()
-        import_peer(f"{_OPS}.triton_reshape_and_cache_flash").triton_reshape_and_cache_flash(
-            *(batch.k_new, batch.v_new, *caches_by_slot(batch)),
-            slot_mapping=page * batch.page_size + batch.positions % batch.page_size,
+        slots = page * batch.page_size + batch.positions % batch.page_size
+        writers = import_peer(f"{_OPS}.triton_reshape_and_cache_flash")
+        tensors = (batch.k_new, batch.v_new, *caches_by_slot(batch))
+        if batch.case.cache_format:
+            write = writers.triton_reshape_and_cache_flash_per_token_head_quant
+            mode = {"kv_quant_mode": writers.KVQuantMode[batch.case.cache_format.upper()]}
+            takes_mode = "kv_quant_mode" in inspect.signature(write).parameters  # older releases do not
+            write(*tensors, *scales_by_slot(batch), slots, **(mode if takes_mode else {}))
+            return
+        writers.triton_reshape_and_cache_flash(
+            *tensors,
+            slot_mapping=slots,
             kv_cache_dtype="fp8" if batch.case.fp8_cache else "auto",
             k_scale=scalar(batch.k_scale, batch.device),
             v_scale=scalar(batch.v_scale, batch.device),
@@ -69,7 +81,12 @@ class _Vllm(TritonEngine):
 
 class Unified(_Vllm):
     call = UnifiedCall
-    keywords: ClassVar = {"chunked": "chunk_lookback", "spans": "mm_prefix_range", "tree": "qq_bias"}
+    keywords: ClassVar = {
+        "chunked": "chunk_lookback",
+        "spans": "mm_prefix_range",
+        "tree": "qq_bias",
+        **dict.fromkeys(_PER_TOKEN, "k_scale_cache"),
+    }
 
     @staticmethod
     def declare(split: bool) -> Contract:
@@ -88,6 +105,9 @@ class Unified(_Vllm):
             sinks=True,
             alibi=True,
             fp8_cache=True,
+            fp8_query=True,
+            cache_formats=_PER_TOKEN,
+            precision=_precision,
             fp8_out=True,
             hnd=True,
             freed_pages=True,
@@ -113,7 +133,14 @@ class Unified(_Vllm):
             }
 
 
+def _precision(case: Case) -> str:
+    """With a 16-bit q, the kernels round each code * scale of an fp8 cache to 16 bits."""
+    return "fp8" if case.fp8_query else "low" if case.fp8_cache else "fp32"
+
+
 def _unserved_by_unified(case: Case) -> str | None:
+    if case.fp8_query and not case.fp8_cache:
+        return "takes an fp8 q only with an fp8 cache that has one scale"
     if case.chunk_size and (case.window_left >= 0 or case.spans):
         return "takes the chunk's size as its window, so has no other window and no spans beside it"
     if case.alibi and max(case.qo_lens) > 1 and (case.sinks or case.spans or not case.causal):
@@ -132,6 +159,9 @@ class Decode(_Vllm):
             head_dims=(*_DIMS, (192, 128)),
             declines=joined_mla_pool,
             mla=True,
+            mla_dims=MLA_DIMS,
+            mla_options=("fp8_cache", "window", "soft_cap"),
+            precision=_precision,
             prefill=False,
             window=True,
             soft_cap=True,
@@ -167,6 +197,7 @@ class Chunked(_Vllm):
             sinks=True,
             alibi=True,
             fp8_cache=True,
+            precision=_precision,
             fp8_out=True,
             hnd=True,
             same_bits=("rerun", "pages", "twins", "batch"),

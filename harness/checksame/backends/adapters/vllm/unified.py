@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,12 @@ _SEGMENTS, _FULL_GRID = 16, 128  # the server's: it splits the keys in 16 where 
 @cache
 def scalar(value: float, device: torch.device) -> Tensor:
     return torch.tensor(value, dtype=torch.float32, device=device)
+
+
+def scales_by_slot(batch: Batch) -> list[Tensor]:
+    """Return the scales of K and of V as views [pages, page_size, kv_heads], whatever the layout."""
+    scales = (cast(Tensor, batch.k_scales), cast(Tensor, batch.v_scales))
+    return [x.transpose(1, 2) if batch.layout == "HND" else x for x in scales]
 
 
 class UnifiedCall:
@@ -68,12 +74,15 @@ class UnifiedCall:
 
     def _formats(self, batch: Batch) -> dict[str, Any]:
         formats: dict[str, Any] = {
-            "q_descale": None,
+            "q_descale": scalar(batch.q_scale, batch.device) if batch.case.fp8_query else None,
             "k_descale": scalar(batch.k_scale, batch.device),
             "v_descale": scalar(batch.v_scale, batch.device),
         }
         if batch.case.fp8_cache:
             formats["kv_quant_mode"] = self.module.KVQuantMode.FP8_PER_TENSOR
+        if batch.case.cache_format:  # a scale for each token and head
+            formats["kv_quant_mode"] = self.module.KVQuantMode[batch.case.cache_format.upper()]
+            formats["k_scale_cache"], formats["v_scale_cache"] = scales_by_slot(batch)
         if batch.case.fp8_out:  # vLLM divides by it
             formats["output_scale"] = scalar(1 / batch.out_scale, batch.device)
         return formats
