@@ -1,7 +1,8 @@
-"""What ties a recording to its case: a digest of the inputs, and the rows that are kept."""
+"""Computes the digest of a case's inputs, and chooses the output rows that a recording keeps."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 
 import numpy as np
 import torch
@@ -12,11 +13,14 @@ from checksame.problem import Case, Tokens
 from checksame.problem.named import Selected
 
 _KEPT_VALUES = 8192  # of one output
+_KEYS = [item.name for item in fields(Case)]
+_SHOWN_BY_TENSORS = {"sinks", "fp8_cache"}
 # Goldens of format 1 hash these keys in this order, used or not. Other features count only where present.
-_FIRST_KEYS = (
-    *("causal", "sm_scale", "window_left", "logits_soft_cap"),
-    *("k_scale", "v_scale", "fp8_out", "out_scale"),
-)
+_FIRST_KEYS = [
+    key
+    for key in _KEYS[_KEYS.index("causal") : _KEYS.index("out_scale") + 1]
+    if key not in {"rope", *_SHOWN_BY_TENSORS}
+]
 
 
 def input_digest(case: Case, tokens: Tokens) -> str:
@@ -26,7 +30,7 @@ def input_digest(case: Case, tokens: Tokens) -> str:
     if rope := settings.pop("rope"):
         numbers += [rope.base, rope.scale, rope.dim or case.qk_dim, rope.interleaved]
     words = [*map(str, (case.qo_lens, case.kv_lens)), *(f"{number:.9g}" for number in numbers)]
-    later = settings.keys() - {"sinks", "fp8_cache"}  # those two show in the tensors
+    later = settings.keys() - _SHOWN_BY_TENSORS
     words += [repr(feature) for feature in case.attention.features if later & feature.off().keys()]
     digest = hashlib.sha256(" ".join(words).encode())
     for listed in case.attention.lists:
@@ -39,7 +43,7 @@ def input_digest(case: Case, tokens: Tokens) -> str:
 
 
 def sampled_rows(case: Case, empty_queries: np.ndarray) -> np.ndarray:
-    """Indices into [queries * q_heads], evenly spread, first and last included.
+    """Return evenly spread indices into [queries * q_heads], the first and last included.
 
     Queries that see no key are left out: what they give is each backend's own convention.
     """

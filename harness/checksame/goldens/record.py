@@ -28,7 +28,7 @@ class _Sample:
 
 
 def with_reduced_variants(chosen: Iterable[Selected]) -> list[Selected]:
-    """A CPU runs a large named case reduced, so that variant needs a recording too."""
+    """Add the reduced variant of each large named case, since that is what a CPU runs."""
     variants = []
     for selected in chosen:
         variants.append(selected)
@@ -38,7 +38,7 @@ def with_reduced_variants(chosen: Iterable[Selected]) -> list[Selected]:
 
 
 def record(runner: Runner, selected: Selected) -> tuple[CaseResult, list[Recording]]:
-    """Only an output that passes is kept."""
+    """Run a case, and return its result with a recording for each backend that passed."""
     ran = runner.run(replace(selected.case, checks=(), serving=None), witness=_sample)
     sample: _Sample | None = ran.witnessed
     if sample is None or not len(sample.rows):
@@ -84,7 +84,7 @@ def _sample(problem: Problem, outputs: Mapping[str, Output]) -> _Sample:
 
 
 def refuse_namesakes(chosen: Sequence[Selected]) -> None:
-    """A golden is found by its case's name."""
+    """Raise if two different cases share a name, since a golden is found by that name."""
     first_of: dict[str, Selected] = {}
     for selected in chosen:
         first = first_of.setdefault(selected.key, selected)
@@ -100,14 +100,14 @@ def held_in(folder: Path, backends: Sequence[str]) -> list[Recording]:
 
 
 def refuse_stale(folder: Path, backends: Sequence[str], chosen: Sequence[Selected]) -> None:
-    """Raises if recording would replace a golden of other inputs."""
+    """Raise if recording would replace a golden of other inputs."""
     held = held_in(folder, backends)
     for selected in chosen:
         require_same_inputs(matching(held, selected), selected.case)
 
 
 def store(folder: Path, recording: Recording) -> Path:
-    """The backend's file keeps its recordings of other cases."""
+    """Add a recording to its backend's file, which keeps those of other cases. Return the file."""
     path = path_of(folder, recording.backend)
     with locked(folder):
         held = held_in(folder, [recording.backend])

@@ -99,7 +99,7 @@ def _recording(path: Path, facts: dict[str, Any], key: str, tensors: dict[str, T
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Lets one process at a time read and rewrite the folder's files."""
+    """Lock the folder, so that one process at a time reads and rewrites its files."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
@@ -114,7 +114,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, recordings: Iterable[Recording]) -> None:
-    """Whole or not at all."""
+    """Write the recordings to one file, atomically."""
     index, tensors = {}, {}
     for recording in sorted(recordings, key=lambda recording: recording.key):
         parts = {

@@ -24,7 +24,7 @@ RECORDED = " (recorded)"
 
 @dataclass(frozen=True)
 class Difference:
-    """Between a live backend and a recording, and of each from the reference; over the recorded rows."""
+    """How far a live backend and a recording are from each other and the reference, on the recorded rows."""
 
     largest: float
     live_error: float
@@ -46,7 +46,7 @@ class Goldens:
     """The recordings of one folder."""
 
     def __init__(self, folder: Path, named_only: bool = False) -> None:
-        """`named_only` keeps a user's file apart from the named case that it was copied from."""
+        """Read the folder. With `named_only`, a user's edited copy of a named case matches no recording."""
         self._folder, self._named_only = folder, named_only
         self._recordings = read_folder(folder)
 
@@ -55,7 +55,7 @@ class Goldens:
         return [] if foreign else matching(self._recordings, selected)
 
     def admit(self, selected: Selected) -> None:
-        """Raises ChecksameError if a recording of the case has other inputs."""
+        """Raise ChecksameError if a recording of the case has other inputs."""
         require_same_inputs(self.of(selected), selected.case)
 
     def require_any(self, chosen: Sequence[Selected]) -> None:
@@ -67,7 +67,7 @@ class Goldens:
             )
 
     def witness(self, selected: Selected) -> "partial[Testimony] | None":
-        """For `Runner.run`. It names files, since no tensor goes to a worker."""
+        """Return the witness for `Runner.run`. It holds only file names, since no tensor goes to a worker."""
         paths = list(dict.fromkeys(each.file.resolve() for each in self.of(selected) if each.file))
         return partial(_testify_from, paths, selected) if paths else None
 
@@ -80,7 +80,7 @@ def _testify_from(
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    """A write replaces the file, and so changes this."""
+    """Return a value that changes whenever the file is rewritten."""
     status = path.stat()
     return status.st_ino, status.st_ctime_ns
 

@@ -37,7 +37,7 @@ class Flex:
 
     @staticmethod
     def declare(mods: bool = False) -> Contract:
-        """With `mods`, it has the example mask_mod and score_mod, which FlexAttention itself then calls."""
+        """Return the contract. With `mods` it has the example mask_mod and score_mod."""
         contract = Contract(
             dtypes=("fp16", "bf16", "fp32"),
             head_dims=(64, 128),

@@ -64,7 +64,7 @@ class TritonEngine:
 
 
 def asymmetric_window(case: Case) -> str | None:
-    """For kernels whose non-causal window reaches as far to the right as to the left."""
+    """Return a refusal if a non-causal window reaches further to one side than to the other."""
     reach = max(case.qo_lens) - 1  # no key lies further to the right of a query
     left, right = (min(side, reach) if side >= 0 else reach for side in (case.window_left, case.window_right))
     return None if case.causal or left == right else "its non-causal window is as wide on both sides"

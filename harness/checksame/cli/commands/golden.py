@@ -20,6 +20,7 @@ from checksame.cli.options import (
 from checksame.cli.running import finish, start_runner, warm_up
 
 PEERS = ("flashinfer", "flash-attn", "flashmla")
+_NEWER_KERNELS = ("flashmla-fp8", "flashmla-sparse-decode", "flashmla-sparse-prefill")  # not in every build
 
 golden = typer.Typer(
     no_args_is_help=True, help="Record backends' outputs, for machines that cannot run them."
@@ -29,7 +30,7 @@ golden = typer.Typer(
 @golden.command()
 def record(
     cases: Annotated[Texts, cases_argument()] = None,
-    backend: Annotated[Texts, backend_option(f"By default, {', '.join(PEERS)}.")] = None,
+    backend: Annotated[Texts, backend_option(f"By default, the kernels of {', '.join(PEERS)}.")] = None,
     folder: Annotated[
         Path, option("DIR", "The folder of goldens (golden).", "Goldens", "--dir", "--out")
     ] = Path("golden"),
@@ -54,7 +55,9 @@ def record(
 
         chosen = recorder.with_reduced_variants(select(cases or [], choose_device(device)))
         recorder.refuse_namesakes(chosen)
-        runner = start_runner(backend or list(PEERS), device, False, None, False, timeout, in_process)
+        runner = start_runner(
+            backend or _default_peers(device), device, False, None, False, timeout, in_process
+        )
         if not backend:  # of the default peers, each records only the cases that it serves
             runner.required = []
         rows, paths = [], set()
@@ -72,6 +75,14 @@ def record(
         written = [printable(f"wrote {path} ({path.stat().st_size / 1e3:,.0f} kB)") for path in sorted(paths)]
         fields = {**report.json(), "files": sorted(map(str, paths))}
         finish(report.verdict, [*written, *check_lines(report)], fields, json_path)
+
+
+def _default_peers(device: str | None) -> list[str]:
+    from checksame.backends.adapters import BUILT_IN
+    from checksame.backends.registry import choose_device, load_all
+
+    newer = load_all({name: BUILT_IN[name] for name in _NEWER_KERNELS}, choose_device(device))
+    return [*PEERS, *(each.name for each in newer.backends)]
 
 
 @golden.command("list")

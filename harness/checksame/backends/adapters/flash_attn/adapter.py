@@ -53,7 +53,7 @@ class FlashAttn:
 
     @staticmethod
     def standalone(version: str, build: str | None = None, paged: bool = True) -> tuple[type, dict[str, Any]]:
-        """Without `build`, take the one that `version` names."""
+        """Return a script's call and options. Without `build`, take the one that `version` names."""
         number = version.partition(" ")[2].partition(",")[0]
         named = next((each for each in MODULES if _version(each, number) == version), "vllm-fa3")
         return FlashAttnCall, {"build": build or named, "paged": paged}
@@ -89,7 +89,10 @@ def _unserved_by_fa3(case: Case) -> str | None:
 
 
 def _unserved_by_fa2(case: Case) -> str | None:
-    """FA2 reshapes a GQA decode's q to [requests, group, ...], which assumes one query in every request."""
+    """Return why FA2 declines a case, or None.
+
+    FA2 reshapes a GQA decode's q to [requests, group, ...], which assumes one query in every request.
+    """
     if case.group > 1 and max(case.qo_lens) == 1 and 0 in case.qo_lens:
         return "its GQA decode needs a query in every request"
     return None

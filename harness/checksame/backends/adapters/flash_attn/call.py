@@ -67,7 +67,10 @@ class FlashAttnCall:
         return result, lse.T  # from [heads, queries]
 
     def _tensors(self, batch: Batch) -> dict[str, Tensor]:
-        """For MLA, FA3 takes the RoPE channels as q and k, and the latent ones as q_v and v."""
+        """Return the call's tensor arguments.
+
+        For MLA, FA3 takes the RoPE channels as q and k, and the latent ones as q_v and v.
+        """
         mla = batch.case.kind == "mla"
         tensors = {"q": batch.q_pe, "q_v": batch.q_nope} if mla else {"q": batch.q}
         if batch.sinks is not None:

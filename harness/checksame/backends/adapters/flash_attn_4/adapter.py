@@ -27,7 +27,7 @@ class FlashAttn4:
 
     @staticmethod
     def declare(paged: bool = True, major: int = 9) -> Contract:
-        """`major` is the first number of the GPU's compute capability."""
+        """Return the contract. `major` is the first number of the GPU's compute capability."""
         step = 16 if paged and major == 9 else 8
         dims = (*range(step, 129, step), 256) if major in _BLACKWELL else range(step, 257, step)
         return Contract(

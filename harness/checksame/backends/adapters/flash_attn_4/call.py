@@ -35,7 +35,7 @@ def compile_time_mods() -> tuple[Any, Any]:
 
 class FlashAttn4Call:
     def __init__(self, paged: bool, splits: bool) -> None:
-        """`splits` says whether the GPU's kernel can split the keys."""
+        """Import the kernel. `splits` says whether the GPU's kernel can split the keys."""
         self.function, self.paged, self.splits = import_module(MODULE).flash_attn_varlen_func, paged, splits
         self.read_mask, self.alibi = compile_time_mods()
 
@@ -72,7 +72,10 @@ class FlashAttn4Call:
         return out, lse if batch.case.kind == "mla" else lse.T  # from [heads, queries]
 
     def _tensors(self, batch: Batch) -> dict[str, Tensor]:
-        """For MLA it takes the RoPE channels as q and k, and the latent ones as qv and v."""
+        """Return the call's tensor arguments.
+
+        For MLA it takes the RoPE channels as q and k, and the latent ones as qv and v.
+        """
         mla = batch.case.kind == "mla"
         queries = {"q": batch.q_pe, "qv": batch.q_nope} if mla else {"q": batch.q}
         if not self.paged:

@@ -18,7 +18,10 @@ WRITTEN_OUT = ("window_right", "chunked", "spans", "tree", "custom_mask")
 
 class FlashinferCall:
     def __init__(self, device: torch.device, kernel: str) -> None:
-        """`kernel` is "fa2" or "fa3" (the prefill and MLA wrappers), "decode" or "decode-tc"."""
+        """Import flashinfer.
+
+        `kernel` is "fa2" or "fa3" (the prefill and MLA wrappers), "decode" or "decode-tc".
+        """
         import flashinfer
 
         self.flashinfer, self.device, self.kernel = flashinfer, device, kernel
@@ -136,5 +139,5 @@ def _on_host(batch: Batch, *names: str) -> list[Tensor]:
 
 @functools.cache
 def _workspace(device: torch.device) -> Tensor:
-    """Scratch memory that is only live during one run, so all wrappers share it."""
+    """Return the scratch memory. It is only live during one run, so all wrappers share it."""
     return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)

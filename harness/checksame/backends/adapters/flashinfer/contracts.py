@@ -58,7 +58,10 @@ def _added_by(release: tuple[int, ...], first_releases: Mapping[Any, tuple[int, 
 
 
 def _precision(case: Case) -> str:
-    """MLA on an fp8 cache rounds the scale to bf16, and then each code * scale."""
+    """Return the precision class.
+
+    MLA on an fp8 cache rounds the scale to bf16, and then each code * scale.
+    """
     return "low" if case.kind == "mla" and case.fp8_cache else "fp32"
 
 

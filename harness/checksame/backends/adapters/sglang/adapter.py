@@ -64,7 +64,10 @@ class Decode(_Sglang):
 
 
 def _precision_of_decode(case: Case) -> str:
-    """Groups of heads multiply in the cache's dtype. A single head rounds each product to 16 bits."""
+    """Return the precision class.
+
+    Groups of heads multiply in the cache's dtype. A single head rounds each product to 16 bits.
+    """
     return "fp8" if case.group > 1 else "low"
 
 

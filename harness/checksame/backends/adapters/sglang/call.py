@@ -56,7 +56,7 @@ class DecodeCall:
         self.function = import_module(self.MODULE).decode_attention_fwd
 
     def plan(self, batch: Batch) -> None:
-        """The kernel has no window: the server lists only the keys within it."""
+        """List the keys within the window, as the server does: the kernel has no window."""
         end = batch.host.kv_lens
         first = (end - 1 - batch.window_left).clip(0) if batch.window_left >= 0 else 0 * end
         self.keys, self.splits = KeyList(batch, first, end), batch.case.splits or _SPLITS

@@ -119,7 +119,7 @@ class Unified(_Vllm):
         return case.kv_heads * (queries // max(1, 16 // case.group) + 1) * (keys // 32 + 1)
 
     def plan(self, batch: Batch) -> None:
-        """Avoid further compiles: of 1 or 16n requests, by an empty one more; and of each count of spans."""
+        """Pad the spans, and add an empty request to 1 or 16n requests, so that Triton compiles less."""
         super().plan(batch)
         requests = len(batch.kv_lens)
         extra = int(requests == 1 or requests % 16 == 0)
@@ -134,7 +134,10 @@ class Unified(_Vllm):
 
 
 def _precision(case: Case) -> str:
-    """With a 16-bit q, the kernels round each code * scale of an fp8 cache to 16 bits."""
+    """Return the precision class.
+
+    With a 16-bit q, the kernels round each code * scale of an fp8 cache to 16 bits.
+    """
     return "fp8" if case.fp8_query else "low" if case.fp8_cache else "fp32"
 
 

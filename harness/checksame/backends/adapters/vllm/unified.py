@@ -88,7 +88,7 @@ class UnifiedCall:
         return formats
 
     def _split_buffers(self, batch: Batch) -> dict[str, Any]:
-        """With these, the launcher splits the keys of small decode and draft batches."""
+        """Return the buffers with which the launcher splits the keys of small decode and draft batches."""
         if batch.case.splits == 1 or batch.max_qo_len > 8:
             return {}
         segments = 1 << (batch.case.splits - 1).bit_length() if batch.case.splits else _SEGMENTS
@@ -102,7 +102,7 @@ class UnifiedCall:
         }
 
     def _run_trees(self, batch: Batch, arguments: dict[str, Any]) -> None:
-        """A tree is a bias among the queries, which all requests of a call share. So each runs alone."""
+        """Run each request alone: a tree is a bias among the queries, which a call's requests share."""
         starts = batch.host.qo_indptr.tolist()
         for i, queries in enumerate(batch.case.qo_lens):
             if not queries:
