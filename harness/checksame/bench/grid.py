@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from checksame.attention import Rows
-from checksame.basics.tensors import DTYPES
+from checksame.basics.tensors import DTYPES, offsets
 from checksame.bench.results import Decode, Work
 from checksame.problem import Case, Request
 
@@ -23,8 +23,18 @@ def _paged(name: str, lengths: Iterable[tuple[int, int]], q_heads: int = 32, kv_
     return _shape(name, lengths, q_heads=q_heads, kv_heads=kv_heads, head_dim=128, page_size=16)
 
 
-def _mla(name: str, lengths: Iterable[tuple[int, int]], heads: int = 128) -> Case:
-    return _shape(name, lengths, kind="mla", q_heads=heads, page_size=64)
+def _mla(name: str, lengths: Iterable[tuple[int, int]], heads: int = 128, **fields: Any) -> Case:
+    return _shape(name, lengths, kind="mla", q_heads=heads, page_size=64, **fields)
+
+
+_V32: dict[str, Any] = {"top_k": 2048, "cache_format": "fp8_ds_mla"}
+_V4: dict[str, Any] = {
+    "top_k": 128,
+    "topk_lists": "newest",
+    "cache_format": "fp8_v4",
+    "head_dim": 512,
+    "sinks": True,
+}
 
 
 GRID = (
@@ -44,6 +54,16 @@ GRID = (
     _mla("mla-mtp", 64 * [(2, 8192)]),
     _mla("mla-1x4023", [(1, 4023)]),
     _mla("mla-2x128", 2 * [(128, 512)]),
+    _mla("sparse-fp8-128h", 128 * [(2, 32768)], **_V32),
+    _mla("sparse-fp8-small", 8 * [(1, 32768)], 64, **_V32),
+    _mla("sparse-fp8-16h", 64 * [(1, 32768)], 16, **_V32),
+    _mla("sparse-128h", 128 * [(2, 32768)], top_k=2048),
+    _mla("sparse-16h", 64 * [(1, 32768)], 16, top_k=2048),
+    _mla("sparse-v4-128h", 128 * [(2, 32768)], extra_top_k=1024, **_V4),
+    _mla("sparse-v4-small", 8 * [(1, 32768)], 64, extra_top_k=512, **_V4),
+    _mla("sparse-prefill-128h", [(4096, 8192)], top_k=2048),
+    _mla("sparse-prefill-16h", [(4096, 8192)], 16, top_k=2048),
+    _mla("sparse-prefill-v4", [(4096, 8192)], 64, top_k=640, head_dim=512),
 )
 
 
@@ -73,13 +93,18 @@ def work_of(case: Case) -> Work:
         first, end = attention.key_range(rows)
         pairs, first_rows = int((end - first).clip(0).sum()), np.unique(rows.request, return_index=True)[1]
         live_keys = int((rows.keys - first)[first_rows].sum())
+    elif attention.lists:
+        first_keys = offsets(case.kv_lens)[rows.request, None]
+        listed = [(first_keys + own.valid)[own.valid >= 0] for own in attention.lists]
+        pairs, live_keys = sum(map(len, listed)), sum(np.count_nonzero(np.bincount(keys)) for keys in listed)
     else:
         masks = (
             attention.request_mask(case.shape, i, torch.device("cpu")) for i in range(len(case.requests))
         )
         pairs, live_keys = np.sum([(int(m.sum()), int(m.any(0).sum())) for m in masks], axis=0).tolist()
     plain = DTYPES[case.dtype]
-    key_elements = case.qk_dim if case.kind == "mla" else case.kv_heads * (case.qk_dim + case.v_dim)
+    dims = [case.qk_dim] if case.kind == "mla" else [case.qk_dim, case.v_dim]
+    key_bytes = case.kv_heads * sum(attention.cache.token_bytes(dim, plain) for dim in dims)
     row_bytes = case.q_heads * (
         plain.itemsize * case.qk_dim + attention.output.dtype(plain).itemsize * case.v_dim
     )
@@ -87,6 +112,5 @@ def work_of(case: Case) -> Work:
         shape=case.name,
         group=case.name.partition("-")[0] if case in GRID else OTHER_GROUP,
         flops=2 * case.q_heads * (case.qk_dim + case.v_dim) * pairs,
-        bytes=live_keys * key_elements * attention.cache.dtype(plain).itemsize
-        + case.total_queries * row_bytes,
+        bytes=int(live_keys) * key_bytes + case.total_queries * row_bytes,
     )
