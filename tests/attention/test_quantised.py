@@ -17,6 +17,7 @@ from checksame.backends import Contract
 from checksame.backends.adapters.own_kernels import page_table
 from checksame.cli.main import app
 from checksame.fuzz import Budget, Campaign
+from checksame.mutants.faults.gather import GatherScalesUnpadded
 from checksame.problem import Batch, Case, CaseError, Request, Tokens
 from checksame.problem.case_file import read_cases
 from checksame.reference import Call, softmax, truth_of
@@ -99,6 +100,7 @@ class KeyScalesForBoth(plain.Paged):
         (IgnoresLengths, V4, "ignores the lists' lengths"),
         (ScalesOfThePagesFirstToken, DS_MLA, "scales are equal"),
         (KeyScalesForBoth, PER_TOKEN, "scales are equal"),
+        (GatherScalesUnpadded, V4, "right on the same values in a plain cache"),
     ],
 )
 def test_a_fault_is_named(kernel, case, said):

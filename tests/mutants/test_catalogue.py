@@ -7,6 +7,8 @@ from checksame.errors import ChecksameError
 from checksame.mutants.catalogue import mutants
 from checksame.mutants.edited import Edit, Edited
 from checksame.mutants.faults.features import EveryFeature, WithMods, WithOwnFormat
+from checksame.mutants.faults.fp8_products import Fp8Products
+from checksame.mutants.faults.gather import Gather
 from checksame.mutants.kinds import Kind
 from checksame.mutants.model import Model
 from checksame_kernels.runtime.build import SOURCES
@@ -24,7 +26,7 @@ def test_every_kind_has_several():
 
 def test_no_contract_hints_at_a_fault():
     for mutant in mutants():
-        assert mutant.original in (Model, Edited, EveryFeature, WithMods, WithOwnFormat)
+        assert mutant.original in (Model, Edited, EveryFeature, WithMods, WithOwnFormat, Gather, Fp8Products)
         assert not {"contract", "declare"} & set(vars(mutant.kernel))
 
 

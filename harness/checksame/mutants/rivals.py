@@ -13,12 +13,19 @@ from checksame.errors import ChecksameError
 from checksame.fuzz import Limits
 from checksame.fuzz.cases import draw_case
 from checksame.fuzz.draw.space import Space
+from checksame.mutants.edited import Edited
 from checksame.mutants.kinds import Mutant
+from checksame.mutants.model import Model
 from checksame.mutants.suites import SUITES, Example, Suite, plain
 from checksame.running.worker import WorkerLost, run_in_worker
 from checksame.running.worker_main import Link
 
 HANG_SECONDS = 5.0
+
+
+def within_reach(mutant: Mutant) -> bool:
+    """Return whether the mutant is one of plain paged attention or MLA, which the suites were written for."""
+    return mutant.original in (Model, Edited)
 
 
 def run_suite(

@@ -7,6 +7,7 @@ from typing import Any
 
 from checksame.mutants.hunt import Hunt
 from checksame.mutants.kinds import Mutant
+from checksame.mutants.rivals import within_reach
 from checksame.problem.case_file import to_table
 from checksame.report.files import Verdict
 
@@ -47,7 +48,8 @@ class MutantsReport:
         return [heading, *_table(rows, range(1, 3 + len(self.suites))), "", *self._totals()]
 
     def _row(self, hunt: Hunt) -> tuple[str, ...]:
-        others = (str(caught.get(hunt.mutant.name, "-")) for caught in self.suites.values())
+        missed = "-" if within_reach(hunt.mutant) else "n/a"
+        others = (str(caught.get(hunt.mutant.name, missed)) for caught in self.suites.values())
         if hunt.finding is None:
             how = f"MISSED in {hunt.examples} examples"
         elif hunt.false_alarm:
@@ -70,10 +72,12 @@ class MutantsReport:
             slowest = max(hunt.seconds for hunt in caught)
             yield f"  examples: median {median(examples):g}, most {max(examples)}; slowest {slowest:.1f} s"
         if self.suites:
-            counts = {"checksame": sum(hunt.examples <= self.suite_examples for hunt in caught)}
+            shared = [hunt for hunt in self.hunts if within_reach(hunt.mutant)]
+            counts = {"checksame": sum(h.caught and h.examples <= self.suite_examples for h in shared)}
             counts |= {name: len(found) for name, found in self.suites.items()}
             listed = ", ".join(f"{name} {count}" for name, count in counts.items())
-            yield f"within {self.suite_examples} examples: {listed}"
+            among = f" (of the {len(shared)} that the suites can express)" if len(shared) < total else ""
+            yield f"within {self.suite_examples} examples: {listed}{among}"
 
     def json(self) -> dict[str, Any]:
         return {

@@ -44,7 +44,7 @@ def mutants(
         from checksame.backends.registry import choose_device
         from checksame.mutants import catalogue
         from checksame.mutants.hunt import hunt, require_runnable
-        from checksame.mutants.rivals import run_suite
+        from checksame.mutants.rivals import run_suite, within_reach
         from checksame.mutants.suites import SUITES
         from checksame.report.mutants import MutantsReport, catalogue_lines
         from checksame.report.progress import progress_line
@@ -66,7 +66,12 @@ def mutants(
 
             for suite in SUITES if suite_examples else ():
                 report.suites[suite] = run_suite(
-                    suite, chosen, suite_examples, seed, where, partial(on_example, suite)
+                    suite,
+                    list(filter(within_reach, chosen)),
+                    suite_examples,
+                    seed,
+                    where,
+                    partial(on_example, suite),
                 )
         finish(report.verdict, report.lines(), report.json(), json_path)
 

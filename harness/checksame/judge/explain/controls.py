@@ -151,14 +151,36 @@ class Controls:
 
         k = levelled(tokens.k, "k")
         v = k[..., : self.case.v_dim] if self.case.kind == "mla" else levelled(tokens.v, "v")
-        evidence = replace(suspect.evidence, tokens=Tokens(tokens.q, k, v, tokens.sinks))
-        evidence = replace(evidence, rounding=replace(evidence.rounding, random_v=False))
-        self.backend.plan(batch := Batch(self.case, tokens=evidence.tokens))
-        largest = output_shares(evidence, truth_of(evidence), self.backend.run(batch).out)
-        if suspect.share < _CLEAR_SHARE or (largest[suspect.query_span] > 1).any() or not self.recurs():
+        if suspect.share < _CLEAR_SHARE or not self._right_with(
+            self.case, Tokens(tokens.q, k, v, tokens.sinks)
+        ):
             return None
         line = f"{suspect.where}: right where all the cache's scales are equal, wrong where they differ"
         return Explanation("cache-scales", "takes some of the cache's scales from the wrong place", (line,))
+
+    def plain_cache(self) -> Explanation | None:
+        """Test whether a packed cache is decoded wrongly, by running the case on one of plain values."""
+        suspect, cache = self.suspect, self.case.attention.cache
+        if not cache.scale_group(1) or suspect.share < _CLEAR_SHARE:
+            return None
+        case, old = self.case.without(cache), suspect.evidence.tokens
+        if self.backend.contract.refusal(case):
+            return None
+        k = cache.decode(old.k, "k").to(old.q.dtype)
+        v = k[..., : case.v_dim] if case.kind == "mla" else cache.decode(old.v, "v").to(old.q.dtype)
+        if not self._right_with(case, Tokens(old.q, k, v, old.sinks)):
+            return None
+        line = f"{suspect.where}: right on the same values in a plain cache, wrong on the packed one"
+        return Explanation("cache-format", "misreads the packed cache's codes or scales", (line,))
+
+    def _right_with(self, case: Case, tokens: Tokens) -> bool:
+        """Return whether the request is right on other values, while the case itself still fails."""
+        evidence = self.suspect.evidence
+        rounding = replace(evidence.rounding, random_v=False)
+        evidence = replace(evidence, attention=case.attention, tokens=tokens, rounding=rounding)
+        self.backend.plan(batch := Batch(case, tokens=tokens))
+        largest = output_shares(evidence, truth_of(evidence), self.backend.run(batch).out)
+        return not (largest[self.suspect.query_span] > 1).any() and self.recurs()
 
     def circumstances(self) -> Explanation | None:
         case = self.case

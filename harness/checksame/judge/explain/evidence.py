@@ -12,7 +12,8 @@ UNEXPLAINED = "unexplained"
 # Every key that an Explanation may have as its cause. A list of known faults is checked against these.
 CAUSES = (
     *("missing-keys", "extra-keys", "wrong-keys", "wrong-page", "unused-slots", "head-mapping", "channels"),
-    *("scale", "dropped-option", "rope", "score-mod", "cache-scales", "score-sums", "output-factor"),
+    *("scale", "dropped-option", "rope", "score-mod", "score-sums", "output-factor"),
+    *("cache-scales", "cache-format"),
     *("lse", "lse-base"),
     *("unwritten", "page-placement", "strides", "batch-mates", "extreme-values"),
     *("nan", "zeros", "empty-rows", "misplaced-output", UNEXPLAINED),
