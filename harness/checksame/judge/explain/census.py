@@ -24,6 +24,7 @@ from checksame.problem.values import CENSUS_MARK
 
 _MOST_WEIGHTS = 2**25
 _NO_SINK = -64.0  # weighs nothing beside a score of 0
+_TILE = 128  # a kernel may round a list's width up to this
 _SLACK = 0.1  # of one key's weight
 
 
@@ -33,9 +34,8 @@ class Census:
 
     counts: Tensor  # how often a row read a key
     expected: Tensor  # bool
-    others: Tensor | None = (
-        None  # [rows], with lists: about how many slots it read that hold none of the keys
-    )
+    # [rows], with top-k lists: about how many slots a row read that hold none of the keys
+    others: Tensor | None = None
 
 
 def take_census(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Census | None:
@@ -55,6 +55,8 @@ def take_census(case: Case, backend: Backend, suspect: Suspect, deadline: float)
     others = None
     if attention.gathers:  # a -1 that is taken for a slot reads zeros, which weigh as much as a key
         others = (counts.sum(1) * (1 / total.clamp(min=1e-9) - 1)).round() * (total < 1 - _SLACK / 2)
+        if not (others <= sum(own.entries.shape[1] + _TILE for own in attention.lists)).all():
+            return None  # more than a kernel could have read: the marks themselves came out too small
         total = total.masked_fill(others > 0, 1)
     whole = ((weights / unit - counts).abs() <= _SLACK).all() and (
         (total == 0) | ((total - 1).abs() < _SLACK)

@@ -97,10 +97,9 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
             return replace(counted, summary=found.summary, lines=(*counted.lines, *found.lines))
         if accounts_for_output(census, suspect):
             return _with_line(counted, "a key census shows this, and those keys reproduce the wrong output")
-        if not controls.case.attention.cache.scale_group(1):  # else a misread scale would distort the counts
-            found = _with_line(
-                counted, "a key census shows this, but those keys alone do not give the wrong output"
-            )
+        found = _with_line(
+            counted, "a key census shows this, but those keys alone do not give the wrong output"
+        )
     elif census:
         if not symptom and controls.case.values not in _EVEN_WEIGHTS:
             # Where a few keys hold all the weight, the loss of many others fits almost any small error.
