@@ -137,11 +137,13 @@ def test_a_file_without_a_checksum_is_read():
 
 def test_an_interrupted_write_leaves_the_old_file(monkeypatch):
     def half(path, data):
+        if "safetensors" not in path.name:
+            return write_bytes(path, data)
         with path.open("wb") as file:
             file.write(data[:100])
         raise OSError(28, "No space left on device")
 
-    before = FILE.read_bytes()
+    before, write_bytes = FILE.read_bytes(), Path.write_bytes
     monkeypatch.setattr(Path, "write_bytes", half)
     assert "No space left" in record("mine.toml").output
     assert (FILE.read_bytes(), list(FILE.parent.iterdir())) == (before, [FILE])

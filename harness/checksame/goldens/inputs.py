@@ -14,7 +14,7 @@ from checksame.problem.named import Selected
 
 _KEPT_VALUES = 8192  # of one output
 _KEYS = [item.name for item in fields(Case)]
-_SHOWN_BY_TENSORS = {"sinks", "fp8_cache"}
+_SHOWN_BY_TENSORS = {"sinks", "fp8_cache"}  # these change the hashed tensors, so need no word of their own
 # Goldens of format 1 hash these keys in this order, used or not. Other features count only where present.
 _FIRST_KEYS = [
     key
@@ -54,10 +54,12 @@ def sampled_rows(case: Case, empty_queries: np.ndarray) -> np.ndarray:
 
 
 def matching(recordings: Iterable[Recording], selected: Selected) -> list[Recording]:
+    """Return the recordings of this case, by its name."""
     return [r for r in recordings if (r.name, r.reduced) == (selected.case.name, selected.reduced)]
 
 
 def require_same_inputs(recordings: Sequence[Recording], case: Case) -> None:
+    """Raise ChecksameError if a recording was made from other inputs than the case now generates."""
     digest = input_digest(case, Tokens.generate(case)) if recordings else ""
     for recording in recordings:
         if recording.digest != digest:

@@ -83,7 +83,7 @@ def _sample(problem: Problem, outputs: Mapping[str, Output]) -> _Sample:
     return _Sample(input_digest(problem.case, problem.tokens), rows, kept)
 
 
-def refuse_namesakes(chosen: Sequence[Selected]) -> None:
+def require_unique_names(chosen: Sequence[Selected]) -> None:
     """Raise if two different cases share a name, since a golden is found by that name."""
     first_of: dict[str, Selected] = {}
     for selected in chosen:
@@ -95,13 +95,14 @@ def refuse_namesakes(chosen: Sequence[Selected]) -> None:
             )
 
 
-def held_in(folder: Path, backends: Sequence[str]) -> list[Recording]:
+def read_backends(folder: Path, backends: Sequence[str]) -> list[Recording]:
+    """Return the recordings that the folder already has of these backends."""
     return [each for name in backends if (path := path_of(folder, name)).exists() for each in read_file(path)]
 
 
 def refuse_stale(folder: Path, backends: Sequence[str], chosen: Sequence[Selected]) -> None:
     """Raise if recording would replace a golden of other inputs."""
-    held = held_in(folder, backends)
+    held = read_backends(folder, backends)
     for selected in chosen:
         require_same_inputs(matching(held, selected), selected.case)
 
@@ -110,6 +111,6 @@ def store(folder: Path, recording: Recording) -> Path:
     """Add a recording to its backend's file, which keeps those of other cases. Return the file."""
     path = path_of(folder, recording.backend)
     with locked(folder):
-        held = held_in(folder, [recording.backend])
+        held = read_backends(folder, [recording.backend])
         write_file(path, [*(each for each in held if each.key != recording.key), recording])
     return path

@@ -1,4 +1,4 @@
-"""Lets recordings take part in a case: each is held to the reference, and compared with the live backends."""
+"""Compares a case's recordings with the reference, and with the backends that ran."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,9 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Testimony:
+class RecordedResults:
+    """The outcome of one case for each of its recordings."""
+
     results: dict[str, Result]  # by the recording's label
     differences: dict[tuple[str, str], Difference]  # by live backend and label
 
@@ -51,6 +53,7 @@ class Goldens:
         self._recordings = read_folder(folder)
 
     def of(self, selected: Selected) -> list[Recording]:
+        """Return the recordings of a case."""
         foreign = self._named_only and selected.source != selected.case.name
         return [] if foreign else matching(self._recordings, selected)
 
@@ -59,6 +62,7 @@ class Goldens:
         require_same_inputs(self.of(selected), selected.case)
 
     def require_any(self, chosen: Sequence[Selected]) -> None:
+        """Raise ChecksameError if none of the cases has a recording."""
         if not any(map(self.of, chosen)):
             held = list(dict.fromkeys(each.key for each in self._recordings))
             raise ChecksameError(
@@ -66,17 +70,20 @@ class Goldens:
                 f"it holds {briefly(held) or 'none'}"
             )
 
-    def witness(self, selected: Selected) -> "partial[Testimony] | None":
-        """Return the witness for `Runner.run`. It holds only file names, since no tensor goes to a worker."""
+    def witness(self, selected: Selected) -> "partial[RecordedResults] | None":
+        """Return the callback with which `Runner.run` compares the recordings, or None if there are none.
+
+        It holds only file names, since tensors are not sent to a worker process.
+        """
         paths = list(dict.fromkeys(each.file.resolve() for each in self.of(selected) if each.file))
-        return partial(_testify_from, paths, selected) if paths else None
+        return partial(_compare_files, paths, selected) if paths else None
 
 
-def _testify_from(
+def _compare_files(
     paths: Sequence[Path], selected: Selected, problem: Problem, outputs: Mapping[str, Output]
-) -> Testimony:
+) -> RecordedResults:
     held = (recording for path in paths for recording in _read_once(path, _stamp(path)))
-    return testify(matching(held, selected), problem, outputs)
+    return compare_recordings(matching(held, selected), problem, outputs)
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -90,8 +97,10 @@ def _read_once(path: Path, _stamp: tuple[int, int]) -> list[Recording]:
     return read_file(path)
 
 
-def testify(recordings: Sequence[Recording], problem: Problem, outputs: Mapping[str, Output]) -> Testimony:
-    testimony = Testimony({}, {})
+def compare_recordings(
+    recordings: Sequence[Recording], problem: Problem, outputs: Mapping[str, Output]
+) -> RecordedResults:
+    found = RecordedResults({}, {})
     for recording in recordings:
         name = label(recording)
         comparisons = _comparisons(recording, problem)
@@ -99,16 +108,14 @@ def testify(recordings: Sequence[Recording], problem: Problem, outputs: Mapping[
         faults = [Finding(name, check, m.fault, problem.case) for check, m in measures.items() if m.fault]
         outcome = Result(name, "fail", finding=faults[0]) if faults else Result(name, "pass")
         outcome.measures = measures
-        testimony.results[name] = outcome
+        found.results[name] = outcome
         recorded = comparisons["output"]
         for backend, output in outputs.items():
             live = _rows(output.out.double(), recording)
             pairs = ((live, recorded.got), (live, recorded.want), (recorded.got, recorded.want))
             apart, live_off, recorded_off = (Comparison(a, b, 2 * recorded.bound).largest() for a, b in pairs)
-            testimony.differences[backend, name] = Difference(
-                apart[1], live_off[1], recorded_off[1], apart[0]
-            )
-    return testimony
+            found.differences[backend, name] = Difference(apart[1], live_off[1], recorded_off[1], apart[0])
+    return found
 
 
 def _rows(tensor: Tensor, recording: Recording) -> Tensor:

@@ -1,4 +1,4 @@
-"""A server's choice among the other backends, made anew for each step."""
+"""Dispatches each step to one of the other backends by its shapes, as an inference server does."""
 
 import copy
 import math
@@ -17,14 +17,14 @@ from checksame.basics.tensors import narrow_to
 from checksame.problem import Batch
 from checksame.serving.routing import route, switched_on
 
-_AROUND_ATTENTION = ("flashinfer-fa2", "checksame")  # who rotates and appends
+_AROUND_ATTENTION = ("flashinfer-fa2", "checksame")  # for RoPE and the append, in order of preference
 
 
 class Routed:
     def __init__(self, device: torch.device) -> None:
         self.contract = replace(self.declare(), emulated=device.type == "cpu")
         self.version = version_of("checksame")
-        self.route = ""  # of the current plan: who serves it, and who was passed over and why
+        self.route = ""  # of the current plan: the backend that serves it, and why earlier ones declined
         self._device = device
         self._members: dict[str, Any] = {}  # an adapter, or why it cannot run
 
@@ -65,6 +65,7 @@ class Routed:
         self._first(switched_on(_AROUND_ATTENTION, _off(batch)), plain, lambda member: member.append(plain))
 
     def _first(self, names: Sequence[str], batch: Batch, ask: Callable[[Any], None]) -> tuple[Any, str]:
+        """Call `ask` on each backend until one accepts the batch. Return it, and the route in words."""
         passed_over = []
         for name in names:
             try:

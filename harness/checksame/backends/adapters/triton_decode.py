@@ -1,4 +1,4 @@
-"""Our Triton split-KV decode: a second opinion that shares no code with the CUDA kernels."""
+"""Our Triton split-KV decode: an independent implementation, which shares no code with the CUDA kernels."""
 
 from dataclasses import replace
 

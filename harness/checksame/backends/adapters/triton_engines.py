@@ -17,7 +17,11 @@ _MOST_INTERPRETED_TILES = 400  # a few seconds' work
 
 
 class TritonEngine:
-    """A backend around `call`: a class with `MODULE`, `function` and `run`, which scripts can contain."""
+    """Base class of a backend for an engine's Triton kernel.
+
+    `call` is the class that launches the kernel. It has `MODULE`, `function` and `run`, and does not import
+    checksame, so that a stand-alone script can contain it.
+    """
 
     call: ClassVar[Any]
     # The argument that a feature needs. An older release that lacks it does not get that feature.

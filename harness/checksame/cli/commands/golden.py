@@ -54,7 +54,7 @@ def record(
         from checksame.report.text import printable
 
         chosen = recorder.with_reduced_variants(select(cases or [], choose_device(device)))
-        recorder.refuse_namesakes(chosen)
+        recorder.require_unique_names(chosen)
         runner = start_runner(
             backend or _default_peers(device), device, False, None, False, timeout, in_process
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from checksame.checks import CaseResult, Finding, Result
-from checksame.goldens.witness import RECORDED, Difference, Goldens, Testimony
+from checksame.goldens.witness import RECORDED, Difference, Goldens, RecordedResults
 from checksame.problem.named import Selected
 from checksame.report.findings import aligned, grouped
 
@@ -17,43 +17,43 @@ class Recorded:
     asked_for: bool = False  # by --recorded or --golden
 
     @property
-    def _heard(self) -> list[tuple[Selected, Testimony]]:
+    def _compared(self) -> list[tuple[Selected, RecordedResults]]:
         return [(selected, ran.witnessed) for selected, ran in self.rows if ran.witnessed]
 
     @property
     def findings(self) -> list[Finding]:
-        return [r.finding for _, heard in self._heard for r in heard.results.values() if r.finding]
+        return [r.finding for _, found in self._compared for r in found.results.values() if r.finding]
 
     @property
     def missing(self) -> list[str]:
         """The cases that lack a recording. Empty if all do, as with a user's own case files."""
-        return [each.key for each, _ in self.rows if not self.goldens.of(each)] if self._heard else []
+        return [each.key for each, _ in self.rows if not self.goldens.of(each)] if self._compared else []
 
     def summary(self) -> list[str]:
-        outcomes = [result.outcome for _, heard in self._heard for result in heard.results.values()]
+        outcomes = [result.outcome for _, found in self._compared for result in found.results.values()]
         agree = f"{outcomes.count('pass')} of {len(outcomes)} outputs agree with the reference"
         return [f"recorded peers, not run here: {agree}"] if outcomes else []
 
     def table(self, cell: Callable[[Result], str]) -> list[str]:
-        names = sorted({name for _, heard in self._heard for name in heard.results})
+        names = sorted({name for _, found in self._compared for name in found.results})
         if not names:
             return []
         rows = [
             ["case", *(name.removesuffix(RECORDED) for name in names)],
             ["", *[RECORDED.strip()] * len(names)],
         ]
-        for selected, heard in self._heard:
-            cells = (cell(heard.results[name]) if name in heard.results else "-" for name in names)
+        for selected, found in self._compared:
+            cells = (cell(found.results[name]) if name in found.results else "-" for name in names)
             rows.append([selected.key, *cells])
-        recordings = (each for selected, _ in self._heard for each in self.goldens.of(selected))
+        recordings = (each for selected, _ in self._compared for each in self.goldens.of(selected))
         sources = ((r.backend, f"{r.versions.get('backend', '')} on {r.device}") for r in recordings)
         title = "Recordings of peers, not run here: sampled rows against the same reference"
         return [title, *aligned(rows), *grouped("recorded", sources)]
 
     def differences(self, backend: str) -> list[str]:
         worst: dict[str, tuple[Difference, str]] = {}
-        for selected, heard in self._heard:
-            for (live, name), each in heard.differences.items():
+        for selected, found in self._compared:
+            for (live, name), each in found.differences.items():
                 if live == backend and (name not in worst or each.largest > worst[name][0].largest):
                     worst[name] = (each, selected.case.name)
         if not worst:
@@ -66,12 +66,12 @@ class Recorded:
 
     def json(self, result_json: Callable[[Result], dict[str, Any]]) -> list[dict[str, Any]]:
         entries = []
-        for selected, heard in self._heard:
+        for selected, found in self._compared:
             for recording, (name, result) in zip(
-                self.goldens.of(selected), heard.results.items(), strict=True
+                self.goldens.of(selected), found.results.items(), strict=True
             ):
                 apart = {
-                    live: each.largest for (live, other), each in heard.differences.items() if other == name
+                    live: each.largest for (live, other), each in found.differences.items() if other == name
                 }
                 source = {"versions": recording.versions, "device": recording.device}
                 case = {"name": recording.name, "reduced": recording.reduced}

@@ -94,7 +94,7 @@ class FlashinferCall:
             wrapper.plan(*table, **options)
 
     def _choose(self, wrapper_class: type, **options: Any) -> Any:
-        """Make a wrapper the current one. Wrappers are reused, because each allocates pinned memory."""
+        """Select the wrapper for `run`. Wrappers are reused, because each allocates pinned memory."""
         if (key := f"{wrapper_class.__name__}{options}") not in self.wrappers:
             self.wrappers[key] = wrapper_class(_workspace(self.device), **options, **self.wrapper_options)
         self.wrapper = self.wrappers[key]

@@ -66,6 +66,7 @@ def _precision(case: Case) -> str:
 
 
 def _unserved(case: Case) -> str | None:
+    """Return why flashinfer declines a case, or None."""
     if case.rope and (case.rope.interleaved or case.rope.dim not in (None, case.qk_dim)):
         return "fuses only RoPE that rotates the halves of the whole head"
     if case.kind == "mla" and case.fp8_cache and case.dtype != "bf16":

@@ -70,7 +70,7 @@ class SparsePrefillCall:
 
 
 def _given(lens: Tensor, case_key: Any) -> Tensor | None:
-    """Return the lists' lengths if the case asks for them. Otherwise only -1 lies past them."""
+    """Return the top-k lengths if the case has them. Otherwise the lists end in -1, and need none."""
     return lens if case_key else None
 
 
@@ -83,4 +83,5 @@ def _padded_heads(batch: Batch, counts: tuple[int, ...]) -> tuple[Tensor, Tensor
 
 
 def _padded_lists(lists: Tensor, multiple: int) -> Tensor:
+    """Pad top-k indices [tokens, top_k] with -1 to a multiple of the kernel's tile."""
     return pad(lists, (0, -lists.shape[1] % multiple), value=-1)
