@@ -15,15 +15,26 @@ from checksame.backends.registry import load_all
 
 DOCS = Path(__file__).parents[3] / "docs" / "backends.md"
 TABLE = re.compile(r"^\| Backend \| Serves .*\n(?:\|.*\n)+", re.MULTILINE)
-FLAGS = ("prefill", "mla", *(kind.name for kind in OPTIONAL), "hnd", "pointers", "no_keys")
+FLAGS = ("prefill", "hnd", "pointers", "no_keys")
 
 
 def spelled(numbers):
+    """Abbreviate the evenly spaced run that a list starts with."""
     numbers = list(numbers)
-    evenly_spaced = len(numbers) > 4 and numbers == list(
-        range(numbers[0], numbers[-1] + 1, numbers[1] - numbers[0])
-    )
-    return f"{numbers[0]}, {numbers[1]} ... {numbers[-1]}" if evenly_spaced else ", ".join(map(str, numbers))
+    run = 2
+    while run < len(numbers) and numbers[run] - numbers[run - 1] == numbers[1] - numbers[0]:
+        run += 1
+    start = [f"{numbers[0]}, {numbers[1]} ... {numbers[run - 1]}"] if run > 4 else numbers[:run]
+    return ", ".join(map(str, [*start, *numbers[run:]]))
+
+
+def options_in(contract, kind):
+    usable = (each for each in OPTIONAL if kind in each.kinds)
+    return [
+        each.name
+        for each in usable
+        if all(contract.declares(name, kind) for name in (each.name, *each.drawn_with))
+    ]
 
 
 def row_of(name):
@@ -36,11 +47,13 @@ def row_of(name):
         served.append("graph")
     dims = [spelled(qk for qk, v in contract.dim_pairs if qk == v)]
     dims += [f"{qk}/{v}" for qk, v in contract.dim_pairs if qk != v]
+    widths = [f"{qk}/{v}" for qk, v in contract.mla_dims]
     pages = "any" if contract.page_multiple == 1 else f"{contract.page_multiple}n"
     return [
         f"`{name}`",
         ", ".join(served),
-        ", ".join(dims) if contract.paged else "",
+        ", ".join([*dims, *options_in(contract, "paged")]) if contract.paged else "",
+        ", ".join([*widths, *options_in(contract, "mla")]) if contract.mla else "",
         spelled(contract.groups or ["any"]),
         spelled(contract.page_sizes or [pages]),
         ", ".join(contract.same_bits),
@@ -48,7 +61,15 @@ def row_of(name):
 
 
 def declared_table():
-    headings = ["Backend", "Serves", "Head dims", "Groups", "Page sizes", "Same bits"]
+    headings = [
+        "Backend",
+        "Serves",
+        "GQA: head dims, options",
+        "MLA: widths, options",
+        "Groups",
+        "Page sizes",
+        "Same bits",
+    ]
     lines = [f"| {' | '.join(row)} |\n" for row in (headings, *map(row_of, BUILT_IN))]
     return "".join([lines[0], "|---" * len(headings) + "|\n", *lines[1:]])
 
