@@ -20,10 +20,11 @@ import checksame
 
 def score(name: str, folder: Path, glob: str) -> Counter:
     if not (folder / "pairs.json").exists():
-        from pairs import record_pairs
+        from pairs import WideProducts, record_pairs
 
         shutil.rmtree(folder, ignore_errors=True)
-        record_pairs(ARCHITECTURES[name], folder)
+        with WideProducts():
+            record_pairs(ARCHITECTURES[name], folder)
     counts: Counter = Counter()
     for pair, (a, b, layer) in json.loads((folder / "pairs.json").read_text()).items():
         if not fnmatch(pair, glob):
