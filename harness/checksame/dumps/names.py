@@ -166,6 +166,18 @@ def is_input(name: str) -> bool:
     return direction == 0 or (part == 1 and direction == 1 and "proj" not in name)
 
 
+def is_projection(name: str) -> bool:
+    """Return whether this is the path of a module that makes q, k or v, such as T5's `SelfAttention.v`."""
+    return bool(re.search(r"\.\d+\..*\.(?:w?(?:q|k|v|qkv)|query|key|value|query_key_value|c_attn)$", name))
+
+
+def stack_of(key: Key) -> str:
+    """Return "encoder" or the like for a tensor in layers that are not the decoder's, and otherwise ""."""
+    path, number, _ = key.name.partition(f".{key.layer}")
+    match = number and re.search(r"encoder|vision|visual|audio", path)
+    return match[0] if match else ""
+
+
 def is_token_ids(name: str) -> bool:
     return bool(_TOKEN_IDS.search(name.lower()))
 

@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from checksame.dumps import names
 
-Keep = Callable[[str, Tensor, int | None], None]  # name, tensor, layer
+# Takes a name, a tensor, its layer and whether it is the whole model's. Returns the tensor to go on with.
+Keep = Callable[[str, Tensor, int | None, bool], Tensor]
 _MOST_NESTING = 4
 
 
@@ -28,11 +30,14 @@ def attach(
 
     def before(path: str, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         for name, tensor in (*_tensors("input", args), *_tensors("", kwargs)):
-            keep(f"{path}.{name}" if path else name, tensor, layer_of(path))
+            keep(f"{path}.{name}" if path else name, tensor, layer_of(path), not path)
 
-    def after(path: str, layer: int | None, _module: nn.Module, _args: tuple, output: Any) -> None:
+    def after(path: str, layer: int | None, _module: nn.Module, _args: tuple, output: Any) -> Any:
+        replaced = {}
         for name, tensor in _tensors(path or ("" if isinstance(output, Mapping) else "output"), output):
-            keep(name, tensor, layer)
+            if (new := keep(name, tensor, layer, not path)) is not tensor:
+                replaced[id(tensor)] = new
+        return tree_map_only(Tensor, lambda old: replaced.get(id(old), old), output) if replaced else None
 
     stack.enter_context(model.register_forward_pre_hook(lambda *_: begin_step()))
     for path, module in model.named_modules():

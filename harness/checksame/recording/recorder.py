@@ -12,16 +12,19 @@ from torch import Tensor, nn
 
 from checksame.attention.building import require_known
 from checksame.attention.stored import named_rows, with_one_scale
+from checksame.dumps.compare.results import DiffResult
 from checksame.dumps.entries import Key
 from checksame.dumps.options import Options, PathLike
 from checksame.errors import ChecksameError
 from checksame.recording import hooks
 from checksame.recording.arguments import split_arguments
 from checksame.recording.calls import Part, live_inputs, live_unpacked
+from checksame.recording.follow import Follower
 from checksame.recording.writer import Writer, byte_count
 
 Result = Callable[..., None]
 _GRAPHS = "hooks and recorder calls do not fire in a CUDA-graph replay: run eagerly to record those steps"
+_INPUTS = ("q", "k", "v", "q_nope", "q_pe", "ckv", "k_pe")
 _open: list["Recorder"] = []
 
 
@@ -46,11 +49,19 @@ class Recorder:
         max_bytes: int | float | str | None = "16 GB",
         rank: int | None = None,
         overwrite: bool = False,
+        follow: DiffResult | None = None,
     ) -> None:
         self.folder, self._model, self._inputs, self._overwrite = Path(folder), model, inputs, overwrite
         self._filter = Options(include=include, exclude=exclude, layers=layers, steps=steps)
         self._max_bytes = None if max_bytes is None else byte_count(max_bytes)
         self._rank, self._world_size = _rank_and_world(rank)
+        self._follower = None if follow is None else Follower(follow, self._rank)
+        if follow is not None and model is None:
+            raise ChecksameError("follow needs the model, whose modules it feeds")
+        if follow is not None and self.folder.resolve() in (
+            Path(dump.root).resolve() for dump in (follow.a, follow.b)
+        ):
+            raise ChecksameError(f"follow reads {self.folder}: record into another folder")
         self._stack, self._calls = ExitStack(), count()
         self._writer: Writer | None = None
         self.step = 0
@@ -62,11 +73,12 @@ class Recorder:
             raise ChecksameError(f"the model is a {type(self._model).__name__}, not a torch.nn.Module")
         folder = self.folder if self._rank is None else self.folder / f"rank{self._rank}"
         header = {"rank": self._rank, "world_size": self._world_size, "torch": str(torch.__version__)}
+        header |= {"followed": True} if self._follower else {}
         writer = self._writer = Writer(folder, header, self._max_bytes, self._overwrite)
         with ExitStack() as stack:
             stack.enter_context(_graph_replays_noted(writer))
             if self._model is not None:
-                hooks.attach(self._model, self.tensor, self._begin_forward, self._inputs, stack)
+                hooks.attach(self._model, self._keep, self._begin_forward, self._inputs, stack)
             self._stack = stack.pop_all()
         _open.append(self)
         return self
@@ -78,6 +90,8 @@ class Recorder:
         try:
             if error is None and not self._writer.files and not self._writer.stopped:
                 self._writer.note(f"nothing was recorded: check the filters; {_GRAPHS}")
+            if error is None and self._follower and not self._follower.replaced:
+                self._writer.note("nothing was followed: the diff's first side is no recording of this model")
         finally:
             self._writer.close(finished=error is None)
 
@@ -88,6 +102,14 @@ class Recorder:
     def _begin_forward(self) -> None:
         if not self._by_hand and not _capturing():
             self.step, self._forwards = self._forwards, self._forwards + 1
+
+    def _keep(self, name: str, value: Tensor, layer: int | None, of_model: bool) -> Tensor:
+        self.tensor(name, value, layer)
+        return (
+            self._follower.value_for(Key(self.step, layer, name), value, of_model)
+            if self._follower
+            else value
+        )
 
     def tensor(self, name: str, value: Any, layer: int | None = None, *, dims: str | None = None) -> None:
         """Record one tensor.
@@ -131,7 +153,10 @@ class Recorder:
         require_known(features)
         if str(lse_base) not in ("e", "2"):
             raise ChecksameError(f"lse_base is {lse_base!r}; use 'e' or 2")
-        if (writer := self._writer_for(name, layer)) is None:
+        # The filters may name a part, such as "attention.out". The inputs are kept or left out together.
+        of_inputs = next(filter(None, (self._writer_for(f"{name}.{part}", layer) for part in _INPUTS)), None)
+        results = [part for part in ("out", "lse") if self._writer_for(f"{name}.{part}", layer)]
+        if (writer := self._writer if of_inputs or results else None) is None:
             return lambda out, lse=None: None
         table = {"qo_indptr": qo_indptr, "qo_lens": qo_lens, "kv_indptr": kv_indptr, "kv_indices": kv_indices}
         table |= {"kv_last_page_len": kv_last_page_len, "kv_lens": kv_lens, "block_table": block_table}
@@ -145,15 +170,17 @@ class Recorder:
             {"causal": causal, **(with_one_scale(features) if v is None else features)}
         )
         record = {**self._place(name, layer), "call": next(self._calls), "lse_base": str(lse_base)}
-        writer.write(
-            _present(tensors | arguments), {**record, "settings": {"sm_scale": float(sm_scale), **settings}}
-        )
+        if of_inputs:
+            settings = {"sm_scale": float(sm_scale), **settings}
+            writer.write(_present(tensors | arguments), {**record, "settings": settings})
         rows, heads = (q if isinstance(q, Tensor) else q[0]).shape[:2]
         live = int(tensors["qo_indptr"][-1])
 
         def result(out: Tensor, lse: Tensor | None = None) -> None:
             lse = None if lse is None else lse.reshape(rows, heads)[:live]
-            writer.write(_present({"out": out.reshape(rows, heads, -1)[:live], "lse": lse}), record)
+            given = _present({"out": out.reshape(rows, heads, -1)[:live], "lse": lse})
+            if kept := {part: given[part] for part in results if part in given}:
+                writer.write(kept, record)
 
         if out is not None:
             result(out, lse)

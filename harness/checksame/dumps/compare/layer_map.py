@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
+from checksame.dumps import names
 from checksame.dumps.compare.results import Comparison, DiffResult
 from checksame.dumps.lines import percent
 
@@ -26,22 +27,33 @@ def mark_of(item: Comparison) -> str:
     return "N" if item.reason == "non-finite" else "?" if item.suspect else _BY_STATUS[item.status]
 
 
-def cells_of(report: DiffResult) -> Cells:
-    """The worst mark of each layer in each step."""
+def cells_of(report: DiffResult) -> dict[str, Cells]:
+    """Return the worst mark of each layer in each step. An encoder's layers come apart, and first."""
     marks = [(item.key, mark_of(item)) for item in report.comparisons]
     marks += [(lost.key, "-") for lost in report.missing]
     marks += [(problem.key, "!") for problem in report.problems if problem.key]
-    cells: Cells = defaultdict(dict)
+    stacks: dict[str, Cells] = defaultdict(lambda: defaultdict(dict))
     for key, mark in marks:
-        cells[key.step][key.layer] = max(cells[key.step].get(key.layer, " "), mark, key=_SEVERITY.index)
-    return cells
+        row = stacks[names.stack_of(key)][key.step]
+        row[key.layer] = max(row.get(key.layer, " "), mark, key=_SEVERITY.index)
+    return dict(sorted(stacks.items(), reverse=True))
 
 
 def map_lines(report: DiffResult) -> Iterator[str]:
-    cells = cells_of(report)
+    stacks = cells_of(report) if report.comparisons else {}
+    lines = [line for stack, cells in stacks.items() for line in _map_of(stack or "layer", cells)]
+    if lines:
+        used = {mark for cells in stacks.values() for row in cells.values() for mark in row.values()}
+        legend = "   ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used)
+        width = max(len(label) for label, _ in lines) + 2
+        yield from (f"{label:<{width}}{marks}".rstrip() for label, marks in (*lines, ("", legend)))
+
+
+def _map_of(title: str, cells: Cells) -> list[tuple[str, str]]:
+    """Return the label and the marks of each line."""
     layers = sorted({layer for row in cells.values() for layer in row if layer is not None})
-    if not report.comparisons or (len(cells) < 2 and len(layers) < 2):
-        return
+    if len(cells) < 2 and len(layers) < 2:
+        return []
     span = -(-len(layers) // _COLUMNS) or 1
     columns = [layers[at : at + span] for at in range(0, len(layers), span)]
     rows = []
@@ -50,14 +62,9 @@ def map_lines(report: DiffResult) -> Iterator[str]:
             max((cells[step].get(layer, " ") for layer in column), key=_SEVERITY.index) for column in columns
         )
         rows.append((step, "".join(marks) + f"  {cells[step].get(None, '')}"))
-    labelled = _folded(rows)
-    width = max(len(label) for label, _ in labelled) + 2
     ruler = "".join(f"{column[0]:<5}" for column in columns[::5]).rstrip()[: len(columns) + 1]
     other = "other" if any(None in row for row in cells.values()) else ""
-    yield f"{'layer' if layers else '':<{width}}{ruler:<{len(columns) + 2}}{other}".rstrip()
-    yield from (f"{label:<{width}}{marks}".rstrip() for label, marks in labelled)
-    used = {mark for row in cells.values() for mark in row.values()}
-    yield " " * width + "   ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used)
+    return [(title if layers else "", f"{ruler:<{len(columns) + 2}}{other}"), *_folded(rows)]
 
 
 def _folded(rows: list[tuple[int | None, str]]) -> list[tuple[str, str]]:
@@ -83,8 +90,8 @@ def drift_line(report: DiffResult) -> str | None:
     first = report.first_divergence
     worst = first.comparison if first else max(measured, key=lambda item: item.error or 0)
     by_layer: dict[int, float] = defaultdict(float)
-    for item in report.comparisons:
-        if item.key.step == worst.key.step and item.key.layer is not None:
+    for item in (item for item in report.comparisons if item.key.step == worst.key.step):
+        if item.key.layer is not None and names.stack_of(item.key) == names.stack_of(worst.key):
             by_layer[item.key.layer] = max(by_layer[item.key.layer], item.error or 0)
     if len(by_layer) < 2:
         return (

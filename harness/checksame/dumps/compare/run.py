@@ -9,6 +9,7 @@ import numpy as np
 
 from checksame.dumps import names
 from checksame.dumps.compare.blame import Blame
+from checksame.dumps.compare.causes import input_cause
 from checksame.dumps.compare.coverage import add_caveats
 from checksame.dumps.compare.details import details_of
 from checksame.dumps.compare.judge import Judge
@@ -58,6 +59,9 @@ def compare(a: PathLike, b: PathLike, options: Options, progress: Progress | Non
         if progress:
             progress("examining", done, len(reported))
         item.details = examine(item, options)
+    if (first := report.first_divergence) and first.culprit in (None, "neither") and first.comparison.details:
+        with np.errstate(all="ignore"):
+            first.cause = input_cause(first.comparison, align(first.comparison.pair, options)) or first.cause
     return report
 
 
@@ -159,8 +163,12 @@ def _divergence(item: Comparison, earlier: list[Comparison]) -> Divergence:
         is_input = not key.name.removeprefix(call.name).startswith(".result")
     else:
         earlier = [other for other in earlier if other.key[:3] != key[:3]]  # not its own other ranks
-        inputs = [other for other in earlier if other.key.layer == key.layer is not None] or earlier[-1:]
-        is_input = names.is_input(key.name)
+        in_layer = [other for other in earlier if other.key.layer == key.layer is not None]
+        inputs = [other for other in in_layer if names.stack_of(other.key) == names.stack_of(key)] or earlier[
+            -1:
+        ]
+        # A module that is called `v` is a projection, and its result is no input of its own.
+        is_input = names.is_input(key.name) and not names.is_projection(key.name)
     return Divergence(item, inputs, False if is_input else True if inputs else None)
 
 

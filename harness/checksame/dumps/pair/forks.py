@@ -26,10 +26,12 @@ class TokenFork:
 
 def measured_forks(a: Dump, b: Dump, matching: Matching) -> list[TokenFork]:
     sides = (TokenIndex(a, matching.a), TokenIndex(b, matching.b)) if matching.forks else ()
-    return [_measured(fork, *sides) for fork in sorted(matching.forks, key=lambda fork: fork.tokens)]
+    return [
+        _measured(fork, *sides, a.followed) for fork in sorted(matching.forks, key=lambda fork: fork.tokens)
+    ]
 
 
-def _measured(fork: Fork, a: TokenIndex, b: TokenIndex) -> TokenFork:
+def _measured(fork: Fork, a: TokenIndex, b: TokenIndex, followed: bool) -> TokenFork:
     token, ids = fork.tokens[0], (a.run.ids[fork.tokens[0]], b.run.ids[fork.tokens[1]])
     margins, near_tie = None, False
     if fork.before and (a.run.decoded[token] or b.run.decoded[fork.tokens[1]]):
@@ -38,7 +40,8 @@ def _measured(fork: Fork, a: TokenIndex, b: TokenIndex) -> TokenFork:
             (x, _), (y, _) = own, other
             margins = float(x[ids[0]] - x[ids[1]]), float(y[ids[1]] - y[ids[0]])
             near = max(own[1], other[1])
-            near_tie = all(row.max() - row[list(ids)].min() <= near for row in (x, y)) and min(margins) >= 0
+            greedy = min(margins[followed:]) >= 0  # a run that follows repeats its earlier choices
+            near_tie = greedy and all(row.max() - row[list(ids)].min() <= near for row in (x, y))
     return TokenFork(
         token, a.run.step[token], a.run.request[token], a.run.position[token], ids, margins, near_tie
     )

@@ -12,6 +12,8 @@ from checksame.judge.explain.excerpt import Edit, Excerpt, Guess
 from checksame.judge.explain.suspect import Fit, Suspect
 from checksame.problem.case import MLA_LATENT_DIM, MLA_ROPE_DIM
 
+_MOST_FITTED_HEADS = 64
+
 
 def mistakes_in(feature: Feature, suspect: Suspect) -> Iterator[Guess]:
     """Yield the mistakes that a score mod or a format lists for itself."""
@@ -53,6 +55,38 @@ def heads(suspect: Suspect) -> Iterator[Guess]:
         for name, rule in rules.items():
             summary = f"gives query head h the {halves} head {name}, not h // {suspect.group}"
             yield Guess("head-mapping", summary, _other_heads(suspect, rule, halves))
+    for halves in ("KV", "V", "K"):
+        if sources := _fit_heads(suspect, halves):
+            yield Guess(
+                "head-mapping",
+                _moves(sources, halves),
+                _other_heads(suspect, partial(_source_of, sources, suspect.group), halves),
+            )
+
+
+def _source_of(sources: dict[int, int], group: int, head: int) -> int:
+    return sources.get(head // group, head // group)
+
+
+def _fit_heads(suspect: Suspect, halves: str) -> dict[int, int]:
+    """Return for each wrong KV head the one that fits best in its place, or nothing once one has no fit."""
+    sources = {}
+    for fit in suspect.samples():
+        misfits = [
+            fit.misfit(_other_heads(suspect, lambda _, other=other: other, halves)(fit.excerpt).out())  # type: ignore[misc]
+            for other in range(min(suspect.evidence.tokens.k.shape[1], _MOST_FITTED_HEADS))
+        ]
+        if min(misfits) > fit.misfit(fit.excerpt.out()) / 2:
+            return {}
+        sources[fit.excerpt.kv_head] = misfits.index(min(misfits))
+    return sources
+
+
+def _moves(sources: dict[int, int], halves: str) -> str:
+    if len(sources) == 2 and sorted(sources) == list(reversed(sources.values())):
+        return "swaps the {} heads {} and {}".format(halves, *sources)
+    moves = [f"{source} for {head}" for head, source in sources.items()]
+    return f"reads the {halves} heads in another order: {', '.join(moves[:4])}{', ...' * (len(moves) > 4)}"
 
 
 def _other_heads(suspect: Suspect, rule: Callable[[int], int], halves: str) -> Edit:

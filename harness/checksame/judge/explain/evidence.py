@@ -16,7 +16,7 @@ CAUSES = (
     *("cache-scales", "cache-format"),
     *("lse", "lse-base"),
     *("unwritten", "page-placement", "strides", "batch-mates", "extreme-values"),
-    *("nan", "zeros", "empty-rows", "misplaced-output", UNEXPLAINED),
+    *("nan", "zeros", "empty-rows", "misplaced-output", "stale-slot", UNEXPLAINED),
 )
 Runs = tuple[tuple[int, int, int], ...]  # the first key, one past the last, and how often each was read
 

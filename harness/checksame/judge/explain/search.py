@@ -8,7 +8,7 @@ import torch
 from checksame.attention import Attention
 from checksame.attention.mask import Mask
 from checksame.basics.tensors import ragged, widen
-from checksame.judge.explain import arithmetic, masks, pages
+from checksame.judge.explain import arithmetic, masks, pages, slots
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, SeenKeys
 from checksame.judge.explain.excerpt import Guess
 from checksame.judge.explain.lse import explain_lse
@@ -34,6 +34,7 @@ def families(attention: Attention) -> list[Family]:
         arithmetic.channels,
         arithmetic.scales,
         pages.wrong_pages,
+        slots.stale_slots,
         arithmetic.output_factor,
     ]
 

@@ -114,6 +114,13 @@ class Suspect:
         rows, heads = self._wrong_in(self.head // self.group)
         return self._fit(_spread(rows, self.row), _spread(heads, self.head))
 
+    def samples(self) -> Iterator[Fit]:
+        """Yield a few wrong rows and heads under each KV head that has any."""
+        for kv_head in range(self.evidence.tokens.k.shape[1]):
+            rows, heads = self._wrong_in(kv_head)
+            if len(rows):
+                yield self._fit(_spread(rows, int(rows[-1])), heads[:1])
+
     def _everything(self) -> Iterator[Fit]:
         for kv_head in range(self.evidence.tokens.k.shape[1]):
             rows, heads = self._wrong_in(kv_head)

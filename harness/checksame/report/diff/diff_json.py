@@ -41,7 +41,7 @@ def _divergence(first: Divergence) -> dict[str, Any]:
         "inputs": [
             {**item.key._asdict(), "status": item.status, "error": item.error} for item in first.inputs
         ],
-        **({"culprit": first.culprit, "cause": first.cause} if first.culprit else {}),
+        **({"culprit": first.culprit, "cause": first.cause} if first.cause else {}),
         **({"cases": [str(path) for path in first.saved if isinstance(path, Path)]} if first.saved else {}),
     }
 

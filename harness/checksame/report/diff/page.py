@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from checksame.dumps import names
 from checksame.dumps.compare import describe
 from checksame.dumps.compare.error_map import error_map
 from checksame.dumps.compare.layer_map import MARKS, mark_of
@@ -64,7 +65,8 @@ def _tensor(item: Comparison) -> list[Any]:
 def _row(key: Any, mark: str, error: float | None, limit: float | None, lines: list[str]) -> list[Any]:
     """The script unpacks it in this order."""
     name = printable(str(key._replace(step=None, layer=None)))
-    return [key.step, key.layer, name, mark, _short(error), _short(limit), list(map(printable, lines))]
+    figures = [_short(error), _short(limit), list(map(printable, lines))]
+    return [key.step, key.layer, name, mark, *figures, names.stack_of(key)]
 
 
 def _short(value: float | None) -> float | None:

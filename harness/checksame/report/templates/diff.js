@@ -1,11 +1,14 @@
 const data = JSON.parse(byId("data").textContent);
-const tensors = data.tensors.map(([step, layer, name, mark, error, limit, lines]) => (
-  { step, layer, name, mark, error, limit, lines }));
+const tensors = data.tensors.map(([step, layer, name, mark, error, limit, lines, stack]) => (
+  { step, layer, name, mark, error, limit, lines, stack, column: stack ? `${stack.slice(0, 3)} ${layer}` : layer }));
 const SEVERITY = Object.keys(data.marks), ORDER = "=.~?-!XN", LISTED = 300, LEFT = 64, TOP = 18;
 const ascending = (field) => [...new Set(tensors.map((t) => t[field]))].sort((a, b) => (a ?? Infinity) - (b ?? Infinity));
-const steps = ascending("step"), layers = ascending("layer");
+// An encoder's layers get columns of their own, before the decoder's.
+const byLayer = (a, b) => b.stack.localeCompare(a.stack) || (a.layer ?? Infinity) - (b.layer ?? Infinity) || 0;
+const steps = ascending("step"), layers = [...new Set([...tensors].sort(byLayer).map((t) => t.column))];
+const labelWidth = tensors.some((t) => t.stack) ? 44 : 30;
 const rowOf = new Map(steps.map((step, at) => [step, at])), columnOf = new Map(layers.map((layer, at) => [layer, at]));
-const cellOf = (t) => rowOf.get(t.step) * layers.length + columnOf.get(t.layer);
+const cellOf = (t) => rowOf.get(t.step) * layers.length + columnOf.get(t.column);
 const cells = grouped(tensors, cellOf), byStep = grouped(tensors, (t) => t.step);
 const colour = (t) => FAILING[t.mark] ?? shade(t.error);
 const cellWidth = Math.max(9, Math.min(34, Math.floor((byId("heat").clientWidth - LEFT - 20) / layers.length)));
@@ -25,13 +28,13 @@ function place(t) {
 }
 
 const fullName = (t) => [place(t), t.name].filter(Boolean).join(", ");
-const corner = (t) => ({ x: LEFT + columnOf.get(t.layer) * cellWidth, y: TOP + rowOf.get(t.step) * cellHeight });
+const corner = (t) => ({ x: LEFT + columnOf.get(t.column) * cellWidth, y: TOP + rowOf.get(t.step) * cellHeight });
 
 function drawHeat() {
   const size = { width: LEFT + layers.length * cellWidth + 16, height: TOP + steps.length * cellHeight + 2 };
   const svg = add(byId("heat"), "svg", size);
   add(svg, "text", { x: 0, y: 12 }, "layer");
-  label(svg, layers.map((layer) => layer ?? "other"), cellWidth, 30, (x) => ({ x: LEFT + x, y: 12, "text-anchor": "middle" }));
+  label(svg, layers.map((layer) => layer ?? "other"), cellWidth, labelWidth, (x) => ({ x: LEFT + x, y: 12, "text-anchor": "middle" }));
   label(svg, steps.map((step) => (step === null ? "no step" : `step ${step}`)), cellHeight, 14, (y) => ({ x: 0, y: TOP + y + 4 }));
   for (const [cell, group] of cells) {
     const t = worst(group), { x, y } = corner(t);
@@ -54,27 +57,29 @@ function drawHeat() {
 }
 
 function drawGrowth(step) {
-  const points = [...grouped(byStep.get(step).filter((t) => t.layer !== null && t.error), (t) => t.layer).values()]
+  const points = [...grouped(byStep.get(step).filter((t) => t.layer !== null && t.error !== null), (t) => t.column).values()]
     .map((group) => ({ t: worst(group), error: group.reduce((most, t) => Math.max(most, t.error), 0) }))
-    .sort((a, b) => a.t.layer - b.t.layer);
+    .sort((a, b) => byLayer(a.t, b.t));
   byId("growth-title").textContent = `Growth of the error by layer${step === null ? "" : `, in step ${step}`}`;
   byId("growth").replaceChildren();
-  byId("growth").parentElement.hidden = !points.length;
-  if (!points.length) return;
+  const differing = points.filter(({ error }) => error).map(({ error }) => Math.log10(error));
+  byId("growth").parentElement.hidden = !differing.length;
+  if (!differing.length) return;
   const width = byId("growth").clientWidth, height = 140, pitch = (width - LEFT - 20) / layers.length;
-  const powers = points.map(({ error }) => Math.log10(error));
-  const low = Math.floor(Math.min(...powers)), high = Math.max(low + 1, Math.ceil(Math.max(...powers)));
-  const y = (power) => 8 + ((high - power) / (high - low)) * (height - 32), x = (t) => LEFT + (columnOf.get(t.layer) + 0.5) * pitch;
+  // The scale is logarithmic, so identical layers get a line of their own below it.
+  const anyIdentical = differing.length < points.length, low = Math.floor(Math.min(...differing)) - anyIdentical;
+  const powers = points.map(({ error }) => (error ? Math.log10(error) : low)), high = Math.max(low + 1, Math.ceil(Math.max(...powers)));
+  const y = (power) => 8 + ((high - power) / (high - low)) * (height - 32), x = (t) => LEFT + (columnOf.get(t.column) + 0.5) * pitch;
   const svg = add(byId("growth"), "svg", { width, height });
-  for (let power = high; power >= low; power -= Math.ceil((high - low) / 5)) {
+  for (let power = low; power <= high; power += Math.ceil((high - low) / 5)) {
     add(svg, "line", { x1: LEFT, x2: width, y1: y(power), y2: y(power), class: "grid" });
-    add(svg, "text", { x: 0, y: y(power) + 4 }, percent(10 ** power));
+    add(svg, "text", { x: 0, y: y(power) + 4 }, anyIdentical && power === low ? "identical" : percent(10 ** power));
   }
-  label(svg, layers.map((layer) => layer ?? ""), pitch, 30, (at) => ({ x: LEFT + at, y: height - 4, "text-anchor": "middle" }));
+  label(svg, layers.map((layer) => layer ?? ""), pitch, labelWidth, (at) => ({ x: LEFT + at, y: height - 4, "text-anchor": "middle" }));
   add(svg, "polyline", { points: points.map(({ t }, at) => [x(t), y(powers[at])]).join(" "), fill: "none", stroke: "#1f5fa8" });
   points.forEach(({ t, error }, at) => {
     const dot = add(svg, "circle", { cx: x(t), cy: y(powers[at]), r: FAILING[t.mark] ? 5 : 3, fill: FAILING[t.mark] ?? "#1f5fa8", class: "pick" });
-    add(dot, "title", {}, `layer ${t.layer}: ${percent(error)}`);
+    add(dot, "title", {}, `layer ${t.column}: ${error ? percent(error) : "identical"}`);
     dot.addEventListener("click", () => choose(t));
   });
 }

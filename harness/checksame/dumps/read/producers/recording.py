@@ -63,6 +63,7 @@ def add(dump: Dump, manifest: str, files: list[str]) -> list[str]:
     prefix = re.sub(r"(^|/)rank\d+/$", r"\1", folder)  # of a recording inside the dump
     if isinstance(header.get("world_size"), int):
         dump.world_size = header["world_size"]
+    dump.followed |= header.get("followed") is True
     calls: dict[int, tuple[_Call, Site]] = {}
     for record in records:
         if "note" in record:
