@@ -11,7 +11,7 @@ KEYS, ROPE = 24, Rope(base=1e4)
 
 @pytest.fixture
 def call(tmp_path, randn):
-    """Records a decode step. `before` edits the K or V that is recorded, and `inside` what the kernel reads."""
+    """Records a decode step. `before` edits the recorded K or V, and `inside` what the kernel reads."""
 
     def write(side, rope=ROPE, before=lambda x: x, inside=lambda x: x, **filters):
         at = torch.arange(KEYS)[:, None]

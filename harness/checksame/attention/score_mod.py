@@ -3,9 +3,9 @@
 Axes: b tile, h KV head, m query, g query head of the group, n key, d channel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -67,6 +67,14 @@ class ScoreMod(Feature):
     def added_magnitude(self) -> float:
         """An amount that a score's fp32 error is relative to, beside scale * |q| . |k|."""
         return 0.0
+
+    @classmethod
+    def at_strength(cls, strength: float) -> Mapping[str, Any]:
+        """Return case keys by which a replay can fit the mod to a result, if it has one number to fit.
+
+        A strength of 0 is no mod. From there the scores change smoothly, and usual values are near 1.
+        """
+        return {}
 
     def mistake(self, name: str, summary: str, apply: Callable[[Tensor, Places], Tensor]) -> Mistake:
         """Describe a kernel that applies `apply` in place of this mod."""

@@ -52,7 +52,7 @@ def test_a_mapping_can_be_saved_edited_and_given_back(llama, right, tmp_path):
     ("module", "change", "seen_in"),
     [
         ("self_attn.attn", lambda out: out * 1.1, "self_attn.o_proj"),
-        ("mlp.gate_up_proj", lambda out: out.roll(96, -1), "mlp.gate_proj"),
+        ("mlp.gate_up_proj", lambda out: out * (torch.arange(192) >= 12), "mlp.gate_proj"),
         ("post_attention_layernorm", lambda out: (out[0] * 0.95, out[1]), "post_attention_layernorm"),
     ],
 )

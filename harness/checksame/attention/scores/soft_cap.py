@@ -46,6 +46,11 @@ class SoftCap(ScoreMod):
         return self.logits_soft_cap / 2
 
     @classmethod
+    def at_strength(cls, strength: float) -> Mapping[str, Any]:
+        """A large cap lowers a score s by s^3 / (3 * cap^2), so the strength goes with 1 / cap^2."""
+        return {"logits_soft_cap": 100 / strength**0.5 if strength > 0 else 0.0}
+
+    @classmethod
     def draw(cls, draw: Draw) -> "SoftCap":
         return cls(pick(draw.between, [30.0, 50.0, 5.0, 5.0, 1.0, 2.0]))
 

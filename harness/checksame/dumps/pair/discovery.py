@@ -25,6 +25,7 @@ _TOKENS, _LAYERS = 16, 3  # that are read; a name is looked for in its first few
 _RELATED = 0.5  # a larger error leaves no sign that two tensors are the same thing
 _OVER_USUAL = 4  # tensors agree if their error is within this multiple of what is usual in their layer
 _MOST_NOISE = 0.2
+_AS_GOOD = 1.1  # times the error of the best link
 
 
 @dataclass
@@ -71,9 +72,12 @@ def find_mapping(a: Dump, b: Dump, matching: Matching) -> list[Link]:
     layers = _sampled_layers(TokenIndex(a, matching.a), TokenIndex(b, matching.b), matching)
     for layer in layers:
         _measure(layer)
-    links = _best_links(layers)
+    candidates, links = _unrivalled_links(layers), list[Link]()
+    _choose(candidates, "a", links)
+    _choose([link for link in candidates if not link.a.plain], "b", links)
     differ = any(link.a != link.b for link in links)
     links += _guessed_links(layers, links, differ)
+    _choose(candidates, "b", links)  # what is left of B are copies
     linked = [name for link in links for name in {*link.a.names, *link.b.names}]
     return [link for link in links if link.a != link.b or not link.same or linked.count(link.a.names[0]) > 1]
 
@@ -165,29 +169,37 @@ def _combined(samples: dict[str, _Sample]) -> Iterator[Term]:
             yield Term((first, second), "+")
 
 
-def _best_links(layers: list[_Layer]) -> list[Link]:
-    """Link each tensor to the term of the other side that agrees with it best."""
-    candidates = list(dict.fromkeys(link for layer in layers for link in layer.agreeing()))
-    costs = {link: _cost(link, layers) for link in candidates}
-    links: list[Link] = []
-    for side in ("a", "b"):
-        covered = {name for link in links for name in getattr(link, side).names if side == "b"}
-        choices: dict[Term, list[Link]] = defaultdict(list)
-        for link in candidates:
-            if (term := getattr(link, side)).plain and term.names[0] not in covered:
-                choices[term].append(link)
-        for own in choices.values():
-            least = min(costs[link] for link in own)
-            used = {term for link in links for term in (link.b if side == "a" else link.a,)}
-            ties = [link for link in own if costs[link] <= least * 1.01]
-            links.append(min(ties, key=lambda link: (link.a != link.b, link.a in used or link.b in used)))
-    return links
+def _unrivalled_links(layers: list[_Layer]) -> list[Link]:
+    """Return the links that hold in some layer, less those with a term that fits something else better.
+
+    Tensors can be alike by chance, as a norm's result and its input are. Copies of a tensor fit equally well.
+    """
+    sound = [layer for layer in layers if layer.agreeing()]
+    candidates = list(dict.fromkeys(link for layer in sound for link in layer.agreeing()))
+    errors = {link: np.log([layer.error(link) + 1e-12 for layer in sound]) for link in candidates}
+
+    def loses(link: Link, rival: Link) -> bool:
+        shared = np.isfinite(gaps := errors[link] - errors[rival])
+        return bool(shared.any() and gaps[shared].mean() > math.log(_AS_GOOD))
+
+    kept = [
+        link
+        for link in candidates
+        if not any(loses(link, rival) for rival in candidates if rival.a == link.a or rival.b == link.b)
+    ]
+    return sorted(kept, key=lambda link: -np.isfinite(errors[link]).sum())  # those of most layers first
 
 
-def _cost(link: Link, layers: list[_Layer]) -> float:
-    """Return the geometric mean of the link's errors, in the layers in which the runs still agree."""
-    errors = [layer.error(link) for layer in layers if layer.agreeing()]
-    return float(np.exp(np.mean([math.log(error + 1e-12) for error in errors if error < math.inf])))
+def _choose(candidates: list[Link], side: str, links: list[Link]) -> None:
+    """Add a link for each of one side's tensors that has none: to its namesake, or else to a free term."""
+    covered = {name for link in links for name in getattr(link, side).names}
+    choices: dict[Term, list[Link]] = defaultdict(list)
+    for link in candidates:
+        if (term := getattr(link, side)).plain and term.names[0] not in covered:
+            choices[term].append(link)
+    for own in choices.values():
+        used_a, used_b = {link.a for link in links}, {link.b for link in links}
+        links.append(min(own, key=lambda link: (link.a != link.b, link.a in used_a or link.b in used_b)))
 
 
 def _guessed_links(layers: list[_Layer], found: list[Link], differ: bool) -> list[Link]:
@@ -204,10 +216,11 @@ def _guessed_links(layers: list[_Layer], found: list[Link], differ: bool) -> lis
             if name in taken_a:
                 continue
             free = [Term((other,)) for other in layer.b if other not in taken_b]
-            sums = [
-                term for term in _combined(layer.b) if term.operator == "+" and not taken_b & {*term.names}
-            ]
-            options = [Link(Term((name,)), term) for term in (*sums, *free)]
+            sums = [t for t in _combined(layer.b) if t.operator == "+" and t.names[1] not in taken_b]
+            parts = _free_channels(
+                [link.b for link in (*found, *links)], layer.a[name].rows.shape[1], layer.b
+            )
+            options = [Link(Term((name,)), term) for term in (*sums, *free, *parts)]
             options = [link for link in options if _alike(link, layer) and (differ or link.a == link.b)]
             if not options:
                 continue
@@ -222,6 +235,15 @@ def _guessed_links(layers: list[_Layer], found: list[Link], differ: bool) -> lis
             elif link.a == link.b:
                 links.append(Link(link.a, link.b, same=False))
     return links
+
+
+def _free_channels(linked: list[Term], width: int, samples: dict[str, _Sample]) -> Iterator[Term]:
+    """Yield the first `width` channels that are left in each fused tensor whose other parts are linked."""
+    for name in dict.fromkeys(term.names[0] for term in linked if term.channels and term.names[0] in samples):
+        used = [span for term in linked if term.names == (name,) for span in term.channels]
+        left = np.setdiff1d(np.arange(samples[name].rows.shape[1]), np.concatenate(used))[:width]
+        if len(left) == width == left[-1] - left[0] + 1:
+            yield Term((name,), channels=(range(left[0], left[-1] + 1),))
 
 
 def _alike(link: Link, layer: _Layer) -> bool:

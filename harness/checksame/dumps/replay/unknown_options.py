@@ -5,7 +5,7 @@ logged. The defaults would then accuse a right call, so the values that reproduc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -17,15 +17,19 @@ from torch.nn.functional import pad
 
 from checksame.attention import Attention, Places
 from checksame.attention.building import features_in
+from checksame.attention.registry import REGISTERED
+from checksame.attention.score_mod import ScoreMod
 from checksame.basics.tensors import ragged
 from checksame.dumps.replay.loading import Loaded
 
 CallOptions = dict[str, Any]  # as `Attention.settings` gives them
+Knob = Callable[[float], Mapping[str, Any]]  # gives some options for a number that is at least 0
 
 _SAMPLED = 8  # rows of each kind: the worst, and others from all over the call
 _CLOSE = 4  # times the best squared error: options that fit worse are not worth judging
 _LSE_WEIGHT = 10  # an LSE has more bits than an output, and so pins the numbers down better
 _ITERATIONS = 12
+_SCALE_FACTORS = (1, 1 / 2, 2, 1 / 4, 4, 1 / 8, 8)  # from which the search starts
 _SCORES_AT_ONCE = 1 << 22
 
 
@@ -64,24 +68,47 @@ class _Rows:
         return by_first_key[(self.places.query[0] - torch.arange(windows)).clamp(min=0)]
 
 
+@dataclass(frozen=True)
+class _Guess:
+    fixed: CallOptions
+    numbers: dict[Knob, float]
+
+    @property
+    def options(self) -> CallOptions:
+        return self.fixed | {k: v for knob, number in self.numbers.items() for k, v in knob(number).items()}
+
+
 def candidates(call: Loaded) -> list[dict[str, Any]]:
     """Return sets of values for the call's unknown options that may reproduce its result, simplest first."""
     default, unknown = call.evidence.attention.settings(), call.dumped.unknown
     if not (sample := _sample(call)):
         return []
     error = partial(_error, sample)
-    numbers: list[str] = [name for name in ("sm_scale", "logits_soft_cap") if name in unknown]
+
+    def scale(factor: float) -> CallOptions:
+        return {"sm_scale": default["sm_scale"] * max(factor, 1e-9)}
+
+    mods = [kind.at_strength for kind in REGISTERED if issubclass(kind, ScoreMod)]
+    knobs: list[Knob] = [knob for knob in (scale, *mods) if knob(0).keys() & set(unknown)]
     masks = dict.fromkeys([default["causal"], "causal" in unknown or default["causal"]])
-    best = min((_search(sample, default | {"causal": c}, unknown, numbers) for c in masks), key=error)
-    found = []
-    for count in range(len(numbers) + 1):
-        for free in combinations(numbers, count):
-            start = best | {name: default[name] for name in numbers if name not in free}
-            found.append(_least_squares(sample, start, free, _LSE_WEIGHT))
-    close = [options for options in (default, *found) if error(options) <= _CLOSE * error(best)]
+    starts = [
+        {knob: factor if knob is scale else 0.0 for knob in knobs}
+        for factor in (_SCALE_FACTORS if scale in knobs else [1])
+    ]
+    best = min(
+        (_search(sample, [_Guess(default | {"causal": c}, x) for x in starts], unknown) for c in masks),
+        key=lambda guess: error(guess.options),
+    )
+    found = [
+        _least_squares(sample, _Guess(best.fixed, {knob: best.numbers[knob] for knob in free}), _LSE_WEIGHT)
+        for count in range(len(knobs) + 1)
+        for free in combinations(knobs, count)
+    ]
+    limit = _CLOSE * error(best.options)
+    close = [options for options in (default, *(guess.options for guess in found)) if error(options) <= limit]
     return [
         {name: options[name] for name in unknown if options[name] != default[name]}
-        for options in close or [best]
+        for options in close or [best.options]
     ]
 
 
@@ -89,53 +116,44 @@ def _error(sample: list[_Rows], options: CallOptions) -> float:
     return sum(float(rows.residuals(options).square().sum()) for rows in sample)
 
 
-def _search(sample: list[_Rows], best: CallOptions, unknown: Sequence[str], free: list[str]) -> CallOptions:
-    """Fit the window and the numbers in turns, starting from the best of some scales."""
-    error, longest = partial(_error, sample), max(len(rows.v) for rows in sample)
+def _search(sample: list[_Rows], starts: list[_Guess], unknown: Sequence[str]) -> _Guess:
+    """Fit the window and the numbers in turns, from the best of `starts`."""
+    longest = max(len(rows.v) for rows in sample)
 
-    def with_window(options: CallOptions) -> CallOptions:
+    def with_window(guess: _Guess) -> _Guess:
         if "window_left" not in unknown:
-            return options
-        errors = torch.stack([rows.errors_by_window(options, longest) for rows in sample]).sum(0)
+            return guess
+        errors = torch.stack([rows.errors_by_window(guess.options, longest) for rows in sample]).sum(0)
         window = -1 if errors[-1] <= 1.01 * errors.min() else int(errors.argmin())
-        return {**options, "window_left": window}
+        return _Guess(guess.fixed | {"window_left": window}, guess.numbers)
 
-    factors = (1, 1 / 2, 2, 1 / 4, 4, 1 / 8, 8) if "sm_scale" in free else (1,)
-    best = min((with_window(best | {"sm_scale": best["sm_scale"] * f}) for f in factors), key=error)
+    best = min(map(with_window, starts), key=lambda guess: _error(sample, guess.options))
     for _ in range(2):
-        best = with_window(_least_squares(sample, best, free))
+        best = with_window(_least_squares(sample, best))
     return best
 
 
-def _least_squares(
-    sample: list[_Rows], start: CallOptions, free: Sequence[str], lse_weight: float = 0
-) -> CallOptions:
-    """Fit the scale and the cap by Gauss-Newton, over log(scale) and (100 / cap)^2, which is 0 for no cap."""
+def _least_squares(sample: list[_Rows], start: _Guess, lse_weight: float = 0) -> _Guess:
+    """Fit the numbers by Gauss-Newton."""
 
-    def options(x: Tensor) -> CallOptions:
-        squared = float(x[1])
-        values = {
-            "sm_scale": float(x[0].clamp(-30, 30).exp()),
-            "logits_soft_cap": 100 / squared**0.5 if squared > 0 else 0.0,
-        }
-        return start | {name: values[name] for name in free}
+    def guess(x: Tensor) -> _Guess:
+        return _Guess(start.fixed, dict(zip(start.numbers, x.tolist(), strict=True)))
 
     def residuals(x: Tensor) -> Tensor:
-        return torch.cat([rows.residuals(options(x), lse_weight).flatten() for rows in sample])
+        return torch.cat([rows.residuals(guess(x).options, lse_weight).flatten() for rows in sample])
 
-    cap = start["logits_soft_cap"]
-    x = torch.tensor([math.log(start["sm_scale"]), (100 / cap) ** 2 if cap else 0], dtype=torch.float64)
-    for _ in range(_ITERATIONS if free else 0):
+    x = torch.tensor(list(start.numbers.values()), dtype=torch.float64)
+    for _ in range(_ITERATIONS if len(x) else 0):
         left = residuals(x)
-        slopes = torch.stack([(residuals(x + step) - left) / 1e-5 for step in 1e-5 * torch.eye(2)], 1)
+        slopes = torch.stack([(residuals(x + step) - left) / 1e-5 for step in 1e-5 * torch.eye(len(x))], 1)
         step = -torch.linalg.pinv(slopes.nan_to_num()) @ left
-        if x[1] + step[1] < 0:  # no cap fits best, so only the scale moves
-            step = torch.cat([-torch.linalg.pinv(slopes[:, :1].nan_to_num()) @ left, -x[1:]])
+        if (below := x + step < 0).any():  # those stop at 0, and the others move without them
+            step = torch.where(below, -x, -torch.linalg.pinv(slopes.nan_to_num() * ~below) @ left)
         tried = (x + step / 4**n for n in range(3))
         if (better := next((y for y in tried if residuals(y).norm() < 0.999 * left.norm()), None)) is None:
             break
         x = better
-    return options(x)
+    return guess(x)
 
 
 def _sample(call: Loaded) -> list[_Rows]:
