@@ -25,9 +25,11 @@ class TokenFork:
 
 
 def measured_forks(a: Dump, b: Dump, matching: Matching) -> list[TokenFork]:
-    sides = (TokenIndex(a, matching.a), TokenIndex(b, matching.b)) if matching.forks else ()
+    if not matching.forks:
+        return []
+    own, other = TokenIndex(a, matching.a), TokenIndex(b, matching.b)
     return [
-        _measured(fork, *sides, a.followed) for fork in sorted(matching.forks, key=lambda fork: fork.tokens)
+        _measured(fork, own, other, a.followed) for fork in sorted(matching.forks, key=lambda f: f.tokens)
     ]
 
 
