@@ -55,6 +55,20 @@ def bench(tmp_path, monkeypatch):
     return run
 
 
+def test_a_kernel_without_fp8_queries_is_timed_on_the_same_values_in_16_bits(tmp_path):
+    (tmp_path / "wide.py").write_text(
+        "import checksame\n"
+        "from checksame.backends.adapters.torch_sdpa import TorchSdpa\n"
+        "@checksame.backend(fp8_cache=True)\n"
+        "def attend(batch):\n"
+        "    assert (batch.q.itemsize, batch.k_cache.itemsize) == (2, 1)\n"
+        "    return TorchSdpa(batch.device).run(batch)\n"
+    )
+    (tmp_path / "fp8.toml").write_text(to_toml(Case((Request(3, 40),), fp8_query=True, fp8_cache=True)))
+    *_, timing = measure_all(Job((f"{tmp_path}/fp8.toml",), (f"{tmp_path}/wide.py:attend",), "cpu", 1))
+    assert (timing.status, timing.message) == ("pass", "")
+
+
 def test_right_kernels_are_timed_compared_and_drawn(bench, tmp_path):
     pytest.importorskip("matplotlib")
     result, timings = bench(["right"], "--backend=torch", "--plot=plots/out.svg")

@@ -12,6 +12,7 @@ def test_the_grid_has_the_floors_that_an_h100_gives_it():
     floors = [round(H100.floor_us(work_of(case))) for case in GRID]
     assert floors[:16] == [352, 48, 354, 693, 352, 10, 690, 176, 337, 195, 5, 211, 201, 369, 6, 45]
     assert floors[16:26] == [187, 9, 33, 217, 54, 101, 6, 2918, 369, 433]
+    assert floors[26:] == [111, 103, 348, 91, 171, 178, 8, 27, 348, 348, 337, 690, 176, 177]
 
 
 def test_shapes_are_chosen_by_name_or_prefix():

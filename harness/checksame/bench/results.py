@@ -33,12 +33,14 @@ class Decode:
 
     @property
     def row_bytes(self) -> int:
-        """Of the queries, and also of the output."""
+        """The size of the queries, which is also that of the output."""
         return self.batch * self.kv_heads * self.group * self.head_dim * 2
 
 
 @dataclass(frozen=True)
 class Job:
+    """What to time, and how."""
+
     # A word is a name or prefix in the grid, a named case or a file. None: the grid.
     shapes: tuple[str | Decode, ...] = ()
     backends: tuple[str, ...] = ()  # none: those of `defaults` that are available
@@ -51,18 +53,21 @@ class Job:
 
 @dataclass(frozen=True)
 class Starting:
+    """Announces a measurement, so that a crash or a hang can be put down to its backend."""
+
     shape: str
     backend: str
 
 
 @dataclass(frozen=True)
 class Work:
-    """The least that any kernel must do for a shape."""
+    """The FLOPs and the bytes of memory traffic that any kernel needs for a shape."""
 
     shape: str
     group: str
     flops: int
     bytes: int
+    fp8: bool = False  # both operands of the products are fp8, which doubles the tensor cores' rate
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,9 @@ class Machine:
     launch_us: float
 
     def floor_us(self, work: Work) -> float:
-        return max(work.bytes / self.gb_per_s / 1e3, work.flops / self.tflop_per_s / 1e6) + self.launch_us
+        """Return the roofline time, plus the latency of one launch."""
+        tflop_per_s = self.tflop_per_s * (2 if work.fp8 else 1)
+        return max(work.bytes / self.gb_per_s / 1e3, work.flops / tflop_per_s / 1e6) + self.launch_us
 
 
 @dataclass(frozen=True)
@@ -127,11 +134,11 @@ class Benchmark:
         return [timing for timing in self.timings if timing.shape == work.shape]
 
     def fastest_peer(self, timing: Timing) -> Timing | None:
-        """The fastest other backend on the shape. Our kernels' variants are not each other's peers."""
+        """Return the fastest other backend on the shape. Our kernels' variants are not each other's peers."""
         peers = [
             other
             for other in self.timings
-            if other.shape == timing.shape and other.run_us and _entrant(other) != _entrant(timing)
+            if other.shape == timing.shape and other.run_us and _library(other) != _library(timing)
         ]
         return min(peers, key=lambda other: other.run_us or 0.0, default=None)
 
@@ -158,5 +165,5 @@ class Benchmark:
 Message = Benchmark | Starting | Timing
 
 
-def _entrant(timing: Timing) -> str:
+def _library(timing: Timing) -> str:
     return "checksame" if timing.backend.startswith("checksame-") else timing.backend

@@ -16,7 +16,7 @@ ROWS = 4  # of a stretch
 
 
 class Sample:
-    """The reference for a few stretches of rows in a few requests."""
+    """The float64 reference for a few runs of consecutive query rows in a few requests."""
 
     def __init__(self, case: Case, tokens: Tokens) -> None:
         starts = offsets(case.qo_lens)

@@ -10,6 +10,7 @@ from torch import Tensor
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend
 from checksame.backends.loading import summarise
+from checksame.backends.protocol import Contract
 from checksame.backends.registry import Roster, choose_device, load_all, registered, resolve
 from checksame.bench.grid import GRID, case_of, shapes_named, work_of
 from checksame.bench.results import Benchmark, Decode, Job, Message, Starting, Timing
@@ -21,10 +22,11 @@ from checksame.problem import Batch, Case, Tokens
 from checksame.problem.named import select
 from checksame.problem.size import reduced, require_room
 
-# Second opinions, not built for speed: timed only when named.
+# These serve as checks on other kernels and are not built for speed, so they are timed only when named.
 _SLOW = ("torch", "triton", "flash-attn-unpaged")
+_ALSO = ("flash-attn-4",)  # compiles too slowly to be a default of `check`
 
-# A new instance, by name. Each shape gets one, since a captured wrapper is bound to that shape's settings.
+# Makes a new instance of the named backend. Each shape needs one, as a capture fixes a wrapper's settings.
 Renew = Callable[[str], Backend]
 
 
@@ -37,7 +39,7 @@ class _Wrong(Exception):
 
 
 def measure_all(job: Job, done: Collection[tuple[str, str]] = ()) -> Iterator[Message]:
-    """`done` holds the (shape, backend) pairs to leave out."""
+    """Time each backend on each shape, but for the (shape, backend) pairs in `done`."""
     device = choose_device(job.device)
     cases = _model_cases(job, device) if job.layers else _cases(job.shapes, device)
     if device.type == "cpu" and job.device is None:
@@ -89,7 +91,8 @@ def _backends(job: Job, device: torch.device) -> tuple[Roster, Renew]:
 
     if job.backends:
         return resolve(job.backends, device), renew
-    names = job.defaults or [name for name, e in table.items() if e.default and not name.startswith(_SLOW)]
+    usual = [name for name, entry in table.items() if entry.default or name in _ALSO]
+    names = job.defaults or [name for name in usual if not name.startswith(_SLOW)]
     return load_all({name: table[name] for name in names}, device), renew
 
 
@@ -98,13 +101,14 @@ def _measure_shape(
 ) -> Iterator[Message]:
     tokens = None
     for backend in backends:
-        if reason := backend.contract.refusal(case):
+        served = _as_served(case, backend.contract)
+        if reason := backend.contract.refusal(served):
             yield Timing(case.name, backend.name, "unsupported", reason)
             continue
         if tokens is None:
             tokens = Tokens.generate(case, stopwatch.device)
             shared = Sample(case, tokens)
-        own = backend.contract.applied_to(case)
+        own = backend.contract.applied_to(served)
         sample = shared if own is case else Sample(own, tokens)
         batch = Batch(own, tokens=tokens)  # its own, in case an earlier kernel wrote to its inputs
         yield Starting(case.name, backend.name)
@@ -123,6 +127,12 @@ def _measure_shape(
             yield Timing(case.name, backend.name, "fail", message)
 
 
+def _as_served(case: Case, contract: Contract) -> Case:
+    """Give a kernel without fp8 queries the same values in 16 bits. It still reads the fp8 cache."""
+    widens = case.fp8_query and case.q_scale == 1 and not contract.fp8_query
+    return replace(case, fp8_query=False) if widens else case  # type: ignore[call-arg]
+
+
 @torch.no_grad()
 def _measure(backend: Backend, batch: Batch, sample: Sample, stopwatch: Stopwatch) -> Timing:
     def judge(what: str, out: Tensor) -> float:
@@ -135,7 +145,7 @@ def _measure(backend: Backend, batch: Batch, sample: Sample, stopwatch: Stopwatc
         return share
 
     backend.plan(batch)  # may compile
-    # Before the capture, after which a planner has fewer choices to weigh.
+    # Timed before the capture: afterwards the kernel is fixed, which makes planning cheaper.
     plan_us = stopwatch.host_time(lambda: backend.plan(batch)) if backend.has("plan") else None
     judge("the output", backend.run(batch).out)
     run = _Run(backend, batch)
@@ -149,7 +159,7 @@ def _measure(backend: Backend, batch: Batch, sample: Sample, stopwatch: Stopwatc
 
 
 class _Run:
-    """A call of the kernel and nothing else. `out` is where the latest call, or its graph, writes."""
+    """Launches the kernel, without the harness's checks. The latest call, or its graph, writes to `out`."""
 
     def __init__(self, backend: Backend, batch: Batch) -> None:
         self.out = self._buffer = torch.empty(batch.out_shape, dtype=batch.out_dtype, device=batch.device)

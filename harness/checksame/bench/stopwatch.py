@@ -19,7 +19,7 @@ Call = Callable[[], object]
 
 
 class Stopwatch:
-    """On a GPU: CUDA events around each call, with L2 emptied before it. On a CPU: the wall clock."""
+    """Times calls: on a GPU with CUDA events, after flushing L2; on a CPU by the wall clock."""
 
     def __init__(self, device: torch.device, repeats: int) -> None:
         self.device, self.repeats = device, repeats
@@ -31,7 +31,7 @@ class Stopwatch:
             torch.cuda.synchronize(self.device)
 
     def captured(self, call: Call) -> Call | None:
-        """A replay of everything that the call launches, or None if the call cannot be part of a graph."""
+        """Capture the call in a CUDA graph and return its replay, or None if it cannot be captured."""
         if not self.on_gpu or _synchronises(call):
             return None
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
@@ -72,7 +72,7 @@ class Stopwatch:
         return median(start.elapsed_time(end) for start, end in marks) * 1e3
 
     def host_time(self, call: Call) -> float:
-        """From the call until the device has finished what it queued."""
+        """Return the wall time from the call until the device has finished what it queued."""
         return median(self._seconds(call) for _ in range(self._repeats_for(call))) * 1e6
 
     def launch_time(self, call: Call) -> float:
@@ -86,7 +86,7 @@ class Stopwatch:
         return median(seconds) * 1e6
 
     def machine(self) -> Machine:
-        """Memory speed from a large read, arithmetic from a matrix product, latency from a tiny graph."""
+        """Measure memory bandwidth with a large sum, FLOP/s with a GEMM, and latency with a tiny graph."""
         elements, side, dtype = (
             (1 << 28, 8192, torch.bfloat16) if self.on_gpu else (1 << 22, 256, torch.float32)
         )
@@ -110,12 +110,15 @@ class Stopwatch:
         return time.perf_counter() - start
 
     def _repeats_for(self, call: Call) -> int:
-        """Also the warm-up."""
+        """Return how often to repeat the call, from one trial that is also the warm-up."""
         return min(self.repeats, max(FEWEST_REPEATS, int(SLOW_SECONDS / self._seconds(call))))
 
 
 def _synchronises(call: Call) -> bool:
-    """Found by a trial, since a capture that breaks off can leave torch's random generator unusable."""
+    """Return whether the call waits for the device, which rules out a capture.
+
+    It is tried outside a capture, since one that fails can leave torch's random generator unusable.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch calls the mode a prototype
         previous = torch.cuda.get_sync_debug_mode()

@@ -1,4 +1,4 @@
-"""The study decode-as-prefill: its shapes, and what each backend's tile makes of a decode request."""
+"""The study decode-as-prefill: its shapes, and the padding and loads of each backend's query tile."""
 
 from dataclasses import dataclass, field, replace
 
@@ -9,20 +9,22 @@ NAME = "decode-as-prefill"
 
 @dataclass(frozen=True)
 class Tile:
+    """A backend's query tile in decode."""
+
     unit: str  # what multiplies: "CUDA cores", "mma.sync" or "wgmma"
     rows: int | None  # None: as many as the group has heads
     packs_heads: bool = True  # a group's heads share a tile; otherwise each has its own
 
     def tiles(self, group: int) -> int:
-        """For one request and KV head. Each loads all of that head's keys and values."""
+        """Return the number of tiles for one request and KV head. Each loads all of that head's K and V."""
         return -(-group // (self.rows or group)) if self.packs_heads else group
 
     def padding(self, group: int) -> float:
-        """The share of the multiplied rows that hold no query."""
+        """Return the share of the tiles' rows that hold no query."""
         return 1 - group / (self.tiles(group) * (self.rows or group))
 
     def loaded_bytes(self, shape: Decode) -> int:
-        """What the tiles ask for. L2 may serve the repeats."""
+        """Return the bytes that all tiles load, counting repeats, which may hit in L2."""
         return self.tiles(shape.group) * shape.kv_bytes + shape.row_bytes
 
 
@@ -40,7 +42,7 @@ TILES = {
 
 @dataclass(frozen=True)
 class Study:
-    """One field of the base shape varies at a time."""
+    """A base shape, and the values over which each of its fields is swept, one field at a time."""
 
     base: Decode
     axes: dict[str, tuple[int | str, ...]]

@@ -55,7 +55,7 @@ def _skip_rest_of_group(benchmark: Benchmark, lost: Starting) -> None:
 
 
 def _measure(job: Job, done: frozenset[tuple[str, str]], link: Link) -> Iterator[Message | WorkerLost]:
-    """Runs in the worker."""
+    """Measure, in the worker process, and tell its watchdog when each measurement starts and ends."""
     from checksame.bench.session import DeviceLost, measure_all
 
     try:

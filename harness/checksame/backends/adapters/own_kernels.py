@@ -68,7 +68,8 @@ class OwnKernels:
             self._topk.plan(batch, splits=splits, **self._choices)
             return
         names = ("dtype", "q_dtype", "kv_dtype", "causal", "sm_scale", "window_left", "logits_soft_cap")
-        shared = {name: getattr(batch, name) for name in names} | self._choices | {"splits": splits}
+        shared: dict[str, Any] = {name: getattr(batch, name) for name in names}
+        shared |= self._choices | {"splits": splits}
         if batch.case.kind == "mla":
             dims = {"latent_dim": batch.v_dim, "rope_dim": batch.qk_dim - batch.v_dim}
             self._mla.plan(page_table(batch), heads=batch.q_heads, **dims, **shared)

@@ -15,7 +15,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_plottable(path: Path) -> None:
-    """For before the run, so that no measurement is wasted."""
+    """Raise if no plot can be written to `path`. Call it before the run, so that no measurement is lost."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ChecksameError(f"a plot's name must end in {', '.join(_SUFFIXES)}: {path}")
     if find_spec("matplotlib") is None:
@@ -60,5 +60,5 @@ def save(figure: "Figure", path: Path) -> None:
 
 
 def literal(text: str) -> str:
-    """Keeps matplotlib from reading a name as mathematics."""
+    """Escape a name, so that matplotlib does not read it as mathtext."""
     return printable(text).replace("$", r"\$")

@@ -51,7 +51,7 @@ def write_study_plot(path: Path, benchmark: Benchmark, study: Study) -> None:
 
 
 def _styles(benchmark: Benchmark, study: Study) -> Styles:
-    """Markers are hollow, since lines often coincide."""
+    """Return each backend's line style. Markers are hollow, since lines often coincide."""
     timed = {timing.backend for timing in benchmark.timings if timing.run_us}
     return {
         name: {
@@ -67,7 +67,7 @@ def _styles(benchmark: Benchmark, study: Study) -> Styles:
 
 
 def _draw_times(panel: "Axes", axis: str, benchmark: Benchmark, study: Study, styles: Styles) -> None:
-    """Against each shape's floor: plain times would hide every difference along the lengths."""
+    """Plot floor / time along one axis. Plain times span too wide a range to show how backends differ."""
     shapes = study.along(axis)
     floors = {work.shape: benchmark.machine.floor_us(work) for work in benchmark.works}
     times = [(times_on(benchmark, shape), floors[shape.name]) for shape in shapes.values()]

@@ -44,7 +44,7 @@ def bench_text(benchmark: Benchmark) -> str:
 
 
 def framed(benchmark: Benchmark, *tables: list[str]) -> str:
-    """The tables, between the machine's description and the notes on what was not timed."""
+    """Return the tables between the machine's description and the notes on what was not timed."""
     machine = benchmark.machine
     limits = (
         f"{machine.gb_per_s:.0f} GB/s, {machine.tflop_per_s:.4g} TFLOP/s, {machine.launch_us:.1f} us a launch"
@@ -125,7 +125,7 @@ def _notes(benchmark: Benchmark) -> list[str]:
 
 
 def aligned(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
-    """Plain columns, which no terminal width cuts short. Numbers align right; a row may end early."""
+    """Pad the cells to columns, whatever the terminal's width. Numbers align right; a row may end early."""
     widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))]
     return [
         "  ".join(
