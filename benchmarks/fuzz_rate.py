@@ -9,6 +9,7 @@ Runs `checksame fuzz`, and passes any further flags on to it. Compiling and shri
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,6 +42,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a folder for the report and the findings")
     options, flags = parser.parse_known_args()
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C ends the campaign, which still reports
     with tempfile.TemporaryDirectory() as scratch:
         if options.cold:
             os.environ.update({name: str(Path(scratch, name)) for name in _CACHES})

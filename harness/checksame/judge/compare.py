@@ -11,6 +11,8 @@ from checksame.basics.tensors import ragged
 from checksame.judge.explain.words import named
 from checksame.problem.describe import count
 
+BLANK_ROW = "that row is all zeros"
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -56,7 +58,8 @@ class Comparison:
         worst = f"request {request[place[0]]}, row {row[place[0]]}, head {place[1]}"
         worst += f", channel {place[2]}" if len(place) > 2 else ""
         times = f", {float(shares[place]):.3g} times the bound" if math.isfinite(shares[place]) else ""
+        blank = f"; {BLANK_ROW}" if len(place) > 2 and not self.got[place[:2]].any() else ""
         return (
             f"the {what} is wrong in {where}: {extent}\n"
-            f"worst at {worst}: {got:.6g}, expected {want:.6g} within {bound:.2g}{times}"
+            f"worst at {worst}: {got:.6g}, expected {want:.6g} within {bound:.2g}{times}{blank}"
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from itertools import chain
 from typing import Any
 
 from checksame.attention import OPTIONAL, REGISTERED
@@ -123,12 +124,25 @@ def shorter_requests(case: Case) -> Iterator[Edit]:
     for place, requests in enumerate(_batches(case)):
         for at, r in enumerate(requests):
             keys = [r.keys % unit + whole * unit for unit in (size, 64, 256) for whole in range(3)]
-            keys = [n for n in (*keys, *below(r.keys, 1), r.keys - size) if 0 < n < r.keys]
+            keys = [n for n in (*keys, *below(r.keys, 1), 2, r.keys - size) if 0 < n < r.keys]
             lengths = [(m, r.keys) for m in below(r.queries, 1)] + [(min(r.queries, n), n) for n in keys]
             lengths += [(r.queries, n) for n in keys if r.queries > r.keys]
             lengths += [(m, r.keys - r.queries + m) for m in below(r.queries, 1) if r.queries - m < r.keys]
             for request in [Request(r.queries, r.keys, r.id), *(_resized(r, m, n) for m, n in lengths)]:
                 yield from _with_batch(case, place, (*requests[:at], request, *requests[at + 1 :]))
+
+
+def smaller_with_other_data(case: Case) -> Iterator[Edit]:
+    """Repeat the edits that a fault may have survived with other data.
+
+    Spans move with the end of their request, and a shift of the scores goes up or down by chance.
+    """
+    others: list[Edit] = [{"spans": case.spans}] if isinstance(case.spans, tuple) else []
+    if case.values in ("shifted", "level"):
+        others += [{"seed": seed} for seed in range(6)]
+    for edit in chain(fewer_heads(case), shorter_requests(case)) if others else ():
+        if any(getattr(case, key) != value for key, value in edit.items()):
+            yield from (edit | other for other in others)
 
 
 def _resized(request: Request, queries: int, keys: int) -> Request:

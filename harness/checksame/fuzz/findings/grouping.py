@@ -6,7 +6,7 @@ from checksame.checks import Finding
 from checksame.problem import Case
 
 # Causes that one fault takes turns in, from case to case.
-_FAMILIES = {"missing-keys": "keys", "extra-keys": "keys", "wrong-keys": "keys", "wrong-page": "keys"}
+_FAMILIES = dict.fromkeys(("missing-keys", "extra-keys", "wrong-keys", "wrong-page", "lost-values"), "keys")
 
 
 def kind_of(finding: Finding) -> str:

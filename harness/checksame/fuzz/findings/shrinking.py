@@ -12,6 +12,7 @@ from checksame.fuzz.findings.grouping import kind_of, traits
 from checksame.fuzz.findings.history import needed_calls
 from checksame.fuzz.findings.trials import Trials
 from checksame.fuzz.findings.trigger import trigger_line, weakened
+from checksame.judge.compare import BLANK_ROW
 from checksame.problem import Case, CaseError
 from checksame.problem.describe import describe
 from checksame.running.runner import Runner
@@ -76,6 +77,7 @@ class Shrinker:
         kinds: tuple[_Edits, ...] = (
             *(edits.fewer_steps, edits.fewer_requests, edits.shorter_together, edits.plainer),
             *(edits.fewer_heads, self._narrower, edits.shorter_requests, edits.smaller_numbers),
+            edits.smaller_with_other_data,
         )
         for may_compile in (False, True):
             progress = True
@@ -120,6 +122,8 @@ class Shrinker:
         if finding.case != case and not case.steps:  # a follow-up case failed
             return False
         if (self.best.kind, finding.kind) == ("output", "lse"):  # a wrong output explains more
+            return False
+        if BLANK_ROW in finding.message and BLANK_ROW not in self.best.message:  # any cause fits zeros
             return False
         self.best, self._before_best = finding, list(self._trials.history)[:-1]
         return True

@@ -58,14 +58,12 @@ def take_census(case: Case, backend: Backend, suspect: Suspect, deadline: float)
         if not (others <= sum(own.entries.shape[1] + _TILE for own in attention.lists)).all():
             return None  # more than a kernel could have read: the marks themselves came out too small
         total = total.masked_fill(others > 0, 1)
-    whole = ((weights / unit - counts).abs() <= _SLACK).all() and (
-        (total == 0) | ((total - 1).abs() < _SLACK)
-    ).all()
-    if not whole:
-        return None
-    return Census(
-        counts, attention.request_mask(case.shape, suspect.request, weights.device, suspect.head), others
-    )
+    expected = attention.request_mask(case.shape, suspect.request, weights.device, suspect.head)
+    # A row's weights add up to 1, or to less if some of its keys weigh in but their V is lost.
+    adds_up = (total == 0) | ((total - 1).abs() < _SLACK)
+    adds_up |= (total - counts.sum(1) / expected.sum(1)).abs() < _SLACK * total
+    whole = ((weights / unit - counts).abs() <= _SLACK).all() and adds_up.all()
+    return Census(counts, expected, others) if whole else None
 
 
 def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Tensor | None:
@@ -112,6 +110,29 @@ def accounts_for_output(census: Census, suspect: Suspect) -> bool:
     if census.others is not None and census.others.any():
         return False
     return suspect.reproduced_by(Guess("", "", lambda excerpt: _as_counted(excerpt, census.counts)))
+
+
+def lost_values(census: Census, suspect: Suspect) -> Explanation | None:
+    """Test whether the keys that the census misses did get their weight, and only their V was lost."""
+    lost = census.expected & (census.counts == 0)
+
+    def edit(excerpt: Excerpt) -> Excerpt:
+        own = lost[excerpt.rows]
+        without = replace(excerpt, hidden=excerpt.hidden | own)
+        keys = own.any(0)
+        return without.with_more_keys(excerpt.k[keys], torch.zeros_like(excerpt.v[keys]), ~own[:, keys])
+
+    if not lost.any() or not suspect.reproduced_by(Guess("", "", edit)):
+        return None
+    summary = "counts keys in the softmax sum, but takes their V as 0"
+    rows = lost.any(1).nonzero().flatten().tolist()
+    lines = [f"{suspect.where}: reproduced within the bound by a kernel that {summary}"]
+    for row in sorted({rows[0], rows[-1]}):
+        gone, due = (spans(_keys(keys[row]), "..") for keys in (lost, census.expected))
+        lines.append(f"in a key census, row {row} lacks the V of {gone}, among its keys {due}")
+    drawn = rows_to_draw(rows, suspect.queries)
+    seen = seen_keys(suspect, drawn, census.counts[drawn], "census")
+    return Explanation("lost-values", summary, tuple(lines), seen)
 
 
 def _keys(chosen: Tensor) -> list[int]:

@@ -17,6 +17,7 @@ from checksame.judge.explain.masks import KEY_CAUSES
 from checksame.judge.explain.search import all_guesses, explanation_of, fitting_guesses, unexplained
 from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.problem import Case, Tokens
+from checksame.problem.values import WITH_STRENGTH
 from checksame.reference import rounding_of, truth_of
 
 Run = Callable[[Case, Tokens], Evidence]  # runs the kernel on a case with these values
@@ -32,7 +33,8 @@ def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Exp
         return None
     if any(guess.cause not in KEY_CAUSES for guess in guesses):  # the key census is the test of those
         others = [_rerun(case, values, suspect, run) for values in _other_values(case)]
-        held = [guess for guess in guesses if guess.cause in KEY_CAUSES or _holds(guess, suspect, others)]
+        held = [guess for guess in guesses if _holds(guess, suspect, others)]
+        held = held or [guess for guess in guesses if guess.cause in KEY_CAUSES]
         if not held:  # another input may show what this one hid
             found = (guess for other in others if other.share > 1 for guess in fitting_guesses(other))
             held = [guess for guess in found if _holds(guess, suspect, others)][:1]
@@ -49,7 +51,10 @@ def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Exp
 
 
 def _other_values(case: Case) -> Iterator[Case]:
-    """Yield cases whose values suit this one's pages, without twins: its own pattern and two plain ones."""
+    """Yield cases whose values suit this one's pages, without twins: its own pattern and two plain ones.
+
+    A fault of large scores may not show on fresh values, so the same ones also come a little stronger.
+    """
     first_free = max(request.id for request in case.requests) + 1
     ids = [request.id for request in case.requests]
     requests = (
@@ -59,6 +64,8 @@ def _other_values(case: Case) -> Iterator[Case]:
     other_mean = replace(
         fresh, values="offset", strength=0.7 * case.strength if case.values == "offset" else 0.7
     )
+    if case.values in WITH_STRENGTH:
+        yield replace(fresh, seed=case.seed, strength=case.strength * (1.25 if case.strength < 0.8 else 0.95))
     yield from dict.fromkeys([fresh, other_mean, replace(fresh, values="normal", strength=1.0)])
 
 

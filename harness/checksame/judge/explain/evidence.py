@@ -15,6 +15,7 @@ CAUSES = (
     *("scale", "dropped-option", "rope", "score-mod", "score-sums", "output-factor"),
     *("cache-scales", "cache-format"),
     *("lse", "lse-base"),
+    *("lost-values", "finite-mask", "sink-overflow"),
     *("unwritten", "page-placement", "strides", "batch-mates", "extreme-values"),
     *("nan", "zeros", "empty-rows", "misplaced-output", "stale-slot", UNEXPLAINED),
 )

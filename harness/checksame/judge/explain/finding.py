@@ -11,7 +11,7 @@ import torch
 
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
-from checksame.judge.explain.census import accounts_for_output, read_census, take_census
+from checksame.judge.explain.census import accounts_for_output, lost_values, read_census, take_census
 from checksame.judge.explain.confirm import confirmed
 from checksame.judge.explain.controls import Controls
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
@@ -97,6 +97,8 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
             return replace(counted, summary=found.summary, lines=(*counted.lines, *found.lines))
         if accounts_for_output(census, suspect):
             return _with_line(counted, "a key census shows this, and those keys reproduce the wrong output")
+        if shown := lost_values(census, suspect):
+            return shown
         found = _with_line(
             counted, "a key census shows this, but those keys alone do not give the wrong output"
         )

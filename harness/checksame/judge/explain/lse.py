@@ -11,6 +11,8 @@ from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation
 from checksame.judge.explain.suspect import shares
 from checksame.reference import Truth, truth_of
 
+_FP32_RANGE = 88.0  # exp overflows from 88.7 on
+
 
 def explain_lse(evidence: Evidence, truth: Truth) -> Explanation | None:
     """Return None if the LSE is within its bounds. Rows that see no key are left to the contract."""
@@ -21,6 +23,8 @@ def explain_lse(evidence: Evidence, truth: Truth) -> Explanation | None:
         wrong &= ~truth.empty
     if not wrong.any():
         return None
+    if overflow := _sink_overflow(evidence, wrong):
+        return overflow
     got, bound = evidence.lse[wrong].double(), truth.lse_bound[wrong]
     error = (got - truth.lse[wrong]).norm()
     for cause, summary, lse, stretch in _candidates(evidence, truth):
@@ -29,6 +33,27 @@ def explain_lse(evidence: Evidence, truth: Truth) -> Explanation | None:
     return Explanation(
         UNEXPLAINED, UNEXPLAINED, ("unexplained: the output is right, and no hypothesis gives this LSE",)
     )
+
+
+def _sink_overflow(evidence: Evidence, wrong: Tensor) -> Explanation | None:
+    """Test whether the LSE is lost in just those rows where exp(sink - row maximum) overflows fp32."""
+    sinks, lse = evidence.tokens.sinks, evidence.lse
+    if sinks is None or lse is None or lse[wrong].isfinite().any():
+        return None
+    attention = evidence.attention
+    mods = [mod for mod in attention.scores if mod.extra_logits(sinks) is not None]
+    others = tuple(feature for feature in attention.features if feature not in mods)
+    keys_alone = truth_of(replace(evidence, attention=replace(attention, features=others))).lse
+    gap = sinks.double() - keys_alone  # the row maximum lies at most log(keys) further down
+    spared = gap[~wrong & gap.isfinite()]
+    if (
+        gap[wrong].min() + math.log(max(1, *evidence.kv_lens)) < _FP32_RANGE
+        or (spared > _FP32_RANGE + 1).any()
+    ):
+        return None
+    summary = "leaves the sink out of the row maximum, so that exp(sink - maximum) overflows fp32"
+    line = f"the output is right; the LSE is lost only where the sink is {_FP32_RANGE:.0f} above every score"
+    return Explanation("sink-overflow", summary, (line, f"that fits a kernel that {summary}"))
 
 
 def _candidates(evidence: Evidence, truth: Truth) -> Iterator[tuple[str, str, Tensor, float]]:

@@ -11,6 +11,7 @@ from checksame.basics.tensors import ragged, widen
 from checksame.judge.explain import arithmetic, masks, pages, slots
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, SeenKeys
 from checksame.judge.explain.excerpt import Guess
+from checksame.judge.explain.finite_masks import finite_masks
 from checksame.judge.explain.lse import explain_lse
 from checksame.judge.explain.seen import rows_to_draw, seen_keys
 from checksame.judge.explain.suspect import Suspect, output_shares, shares
@@ -27,6 +28,7 @@ def families(attention: Attention) -> list[Family]:
     own = [partial(arithmetic.mistakes_in, f) for f in attention.features if not isinstance(f, Mask)]
     return [
         *own,
+        finite_masks,
         masks.hypotheses,
         arithmetic.mla_rope,
         arithmetic.heads,

@@ -1,0 +1,59 @@
+"""A right kernel in overridable steps, and faults that real kernels have had."""
+
+import math
+
+import torch
+
+import checksame
+
+
+@checksame.backend(window=True, window_right=True, spans=True, sinks=True)
+class Right:
+    def run(self, batch):
+        k, v = (x.float().repeat_interleave(batch.case.group, 1) for x in batch.unpaged())
+        sizes = batch.case.qo_lens, batch.case.kv_lens, batch.case.kv_lens
+        parts = zip(*map(torch.split, (batch.q.float(), k, v), sizes), strict=True)
+        outs, lses = zip(*(self.request(batch, batch.mask(i), *x) for i, x in enumerate(parts)), strict=True)
+        return torch.cat(outs).to(batch.dtype), torch.cat(lses)
+
+    def request(self, batch, seen, q, k, v):
+        scores = self.masked(torch.einsum("mhd,nhd->hmn", q, k) * self.scale(batch), seen)
+        sinks = torch.full((batch.q_heads,), -math.inf) if batch.sinks is None else batch.sinks
+        weights = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1).softmax(-1)[..., :-1]
+        return self.mix(weights, seen, v), self.lse(scores, sinks[:, None]).T
+
+    def scale(self, batch):
+        return batch.sm_scale
+
+    def masked(self, scores, seen):
+        return scores.masked_fill(~seen, -math.inf)
+
+    def mix(self, weights, seen, v):
+        return torch.einsum("hmn,nhd->mhd", weights, v)
+
+    def lse(self, scores, sinks):
+        return torch.logaddexp(scores.logsumexp(-1), sinks)
+
+
+class MasksVByTheFirstRow(Right):
+    def mix(self, weights, seen, v):
+        return super().mix(weights, seen, v * seen[0, :, None, None])
+
+
+class MasksWithMinus10000(Right):
+    def masked(self, scores, seen):
+        return scores.masked_fill(~seen, -1e4)
+
+
+class SinkOutsideTheMaximum(Right):
+    def lse(self, scores, sinks):
+        top = scores.amax(-1)
+        return top + ((scores - top[..., None]).exp().sum(-1) + (sinks - top).exp()).log()
+
+
+class KeepsTheFirstScale(Right):
+    def __init__(self):
+        self.by_shape = {}
+
+    def scale(self, batch):
+        return self.by_shape.setdefault((batch.q.shape, batch.max_kv_len), batch.sm_scale)

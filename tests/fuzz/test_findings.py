@@ -1,0 +1,60 @@
+"""What a finding says: its cause, how ordinary its trigger is, and any earlier call that it needs."""
+
+import re
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from checksame.fuzz import Budget, Campaign, Limits, Scope
+from checksame.fuzz.findings.shrinking import Shrinker
+from checksame.problem import Case, Request
+from checksame.problem.case_file import read_cases, to_toml
+from checksame.running.isolation import IsolatedRunner
+from checksame.running.runner import Runner
+
+KERNELS = Path(__file__).with_name("imitations.py")
+kernels = SimpleNamespace(**runpy.run_path(str(KERNELS)))
+HEADS = {"q_heads": 4, "kv_heads": 2, "head_dim": 64}
+
+
+def shrunk(kernel, case):
+    runner = Runner([kernel], "cpu")
+    (result,) = runner.run(case, explain=False).results.values()
+    return Shrinker(runner, result.finding, runner.backends[0].contract, seconds=600).shrink()
+
+
+def test_lost_values_are_told_from_lost_keys():
+    case = Case((Request(6, 20),), **HEADS, causal=False, window_left=3, window_right=3)
+    finding = shrunk(kernels.MasksVByTheFirstRow, case)
+    assert finding.cause == "lost-values"
+    assert finding.case.total_keys <= 4
+    assert "trigger: ordinary values" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fields", "cause", "threshold"),
+    [
+        (kernels.MasksWithMinus10000, {"window_left": 7, "values": "level"}, "finite-mask", 10_000),
+        (kernels.SinkOutsideTheMaximum, {"sinks": True, "values": "shifted"}, "sink-overflow", 88),
+    ],
+)
+def test_a_fault_of_large_scores_gets_its_cause_and_its_threshold(kernel, fields, cause, threshold):
+    finding = shrunk(kernel, Case((Request(1, 40),), **HEADS, dtype="bf16", **fields))
+    assert (finding.cause, finding.case.q_heads) == (cause, 1)
+    assert finding.case.total_keys <= 3
+    said = re.search(r"trigger: from scores of -([\d,]+) down", finding.message)[1]
+    assert float(said.replace(",", "")) == pytest.approx(threshold, rel=0.12)
+
+
+def test_a_stale_cache_gives_one_finding_whose_saved_case_fails_in_a_new_process(tmp_path):
+    name, limits = f"{KERNELS}:KeepsTheFirstScale", Limits(keys=8, queries=2, requests=1)
+    with IsolatedRunner([name], "cpu") as runner:
+        budget = Budget(8, shrink_seconds=600)
+        scope = Scope(["fp16"], [(64, 64)], [16], options=[], heads=[(1, 1)])
+        (finding,) = Campaign(runner, budget, 0, scope, limits, only="same-shapes").run().findings
+    (path := tmp_path / "saved.toml").write_text(to_toml(finding.case))
+    (saved,) = read_cases(path)
+    assert saved.total_keys <= 3
+    assert Runner([kernels.KeepsTheFirstScale], "cpu").run(saved, explain=False).with_outcome("fail")
