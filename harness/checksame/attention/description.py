@@ -91,7 +91,7 @@ class Attention:
 
     def visible(self, places: Places) -> Tensor:
         """Return whether each query sees each key. The head axis is broadcast unless a mask depends on it."""
-        shape = torch.broadcast_shapes(places.query.shape, places.key.shape)
+        shape = np.broadcast_shapes(places.query.shape, places.key.shape)  # torch's imports sympy
         visible = torch.ones(shape, dtype=torch.bool, device=places.key.device)
         for mask in self.masks:
             visible = visible | mask.visible(places) if mask.stage.widens else visible & mask.visible(places)

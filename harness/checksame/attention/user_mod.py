@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from checksame.attention.places import Places
@@ -58,7 +58,7 @@ def call_mod(key: str, mod: str, places: Places, *scores: Tensor) -> Tensor:
     except Exception as error:
         reason = " ".join(str(error).split())
         raise ChecksameError(f"{key} {mod} raised {type(error).__name__}: {reason:.300}") from error
-    whole = torch.broadcast_shapes(*(x.shape for x in arguments))
+    whole = np.broadcast_shapes(*(x.shape for x in arguments))
     if not isinstance(result, Tensor):
         raise ChecksameError(f"{key} {mod} returned {type(result).__name__}, not a tensor")
     fits = all(size in (1, wanted) for size, wanted in zip(result.shape, whole, strict=False))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,7 +54,7 @@ class Comparison:
         extent = f"{int(wrong.sum())} of {count(wrong.numel(), 'element')}"
         if nans := int(self.got.isnan().sum()):
             extent += f", {nans} of them NaN"
-        place = tuple(int(i) for i in torch.unravel_index(shares.argmax().cpu(), shares.shape))
+        place = tuple(map(int, np.unravel_index(int(shares.argmax()), shares.shape)))  # torch's imports sympy
         got, want, bound = (float(x[place]) for x in (self.got, self.want, self.bound))
         worst = f"request {request[place[0]]}, row {row[place[0]]}, head {place[1]}"
         worst += f", channel {place[2]}" if len(place) > 2 else ""
