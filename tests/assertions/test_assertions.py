@@ -124,6 +124,7 @@ def test_edited_inputs_are_pointed_out_and_bare_tensors_take_them():
         (lambda b: {"k_cache": b.k_cache[:2], "v_cache": b.v_cache[:2]}, "outside the pool of 2 pages"),
         (lambda b: {"table": b.block_table}, "expected a PageTable"),
         (lambda b: {"sm_scale": math.nan}, "sm_scale must be positive"),
+        (lambda b: {"window_right": 2}, "pass causal=False"),
     ],
 )
 def test_bad_arguments_are_no_verdict_on_the_kernel(change, message):

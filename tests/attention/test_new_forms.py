@@ -195,7 +195,7 @@ def test_a_bad_mod_gets_one_line_and_status_2(tmp_path, declaration, said):
         ({"custom_mask": "randm"}, "random"),
         ({"alibi": [0.5]}, "1 slopes for 8 query heads"),
         ({"alibi": [float("nan")] * 8}, "alibi slopes must lie"),
-        ({"alibi": True, "kind": "mla"}, "an MLA case cannot have alibi"),
+        ({"top_k": 4}, "top_k"),
     ],
 )
 def test_a_bad_mask_is_refused(keys, said):

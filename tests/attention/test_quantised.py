@@ -1,6 +1,7 @@
 """Users' kernels on top-k lists and quantised caches: right ones pass, and faulty ones are found."""
 
 import runpy
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -117,8 +118,23 @@ def test_a_writer_alone_must_round_to_nearest_and_keep_to_its_slots():
             super().append(batch)
             batch.v_scales[-1, 0] = 1
 
+    class DividesInBf16(plain.Int8Writer):
+        def append(self, batch):
+            plain.write_per_token(batch, 127, lambda x: x.bfloat16().round().to(torch.int8))
+
+    checksame.assert_backend(DividesInBf16, PER_TOKEN, device="cpu")
     assert "more than one rounding to int8_per_token_head" in failure(Truncates, PER_TOKEN)
     assert "outside its slots" in failure(Strays, PER_TOKEN)
+
+
+def test_a_kernel_cannot_empty_the_lists_that_the_reference_reads():
+    class Wipes(plain.TopK):
+        def run(self, batch):
+            with suppress(ValueError):
+                batch.case.attention.lists[0].valid[:] = -1
+            return torch.zeros(batch.out_shape, dtype=batch.dtype)
+
+    assert "left out entries" in failure(Wipes, DS_MLA)
 
 
 def test_fp8_products_must_be_declared():

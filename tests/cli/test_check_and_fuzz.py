@@ -76,7 +76,8 @@ def test_fuzz_saves_a_case_that_check_replays(run):
 
     command = shlex.split(result.output.split("again: ")[1].splitlines()[0])
     result, replayed = run(*command[1:])
-    assert (result.exit_code, replayed["findings"][0]["message"]) == (1, finding["message"])
+    found_again = replayed["findings"][0]["message"]
+    assert (result.exit_code, found_again) == (1, finding["message"].partition("\ntrigger:")[0])
 
 
 def test_fuzz_passes_a_plain_function_and_saves_nothing(run):

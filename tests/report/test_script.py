@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from checksame.backends.registry import resolve
 from checksame.basics.tensors import bits
+from checksame.cli.main import app
 from checksame.mutants.model import Model
 from checksame.problem import Batch, Case, Request, Rope, Step
 from checksame.reference import expected
@@ -144,6 +146,32 @@ def test_it_runs_without_checksame_and_from_another_folder(tmp_path, monkeypatch
     ran = subprocess.run([sys.executable, path], capture_output=True, text=True, check=False, cwd="/")
     assert (ran.returncode, "Traceback" in ran.stderr) == (lost, False)
     assert ("the output is wrong" in ran.stdout) == bool(lost)
+
+
+WITH_MOD = """
+import torch
+import checksame
+
+@checksame.backend(mask_mod=lambda b, h, q, k: (q - k + h) % 3 != 1, prefill=False)
+def mine(batch):
+    k, v = (x.float().repeat_interleave(batch.q.shape[1] // x.shape[1], 1) for x in batch.unpaged())
+    masks = [[batch.mask(i, head=HEAD) for i in range(len(batch.q))] for h in range(batch.q.shape[1])]
+    seen = torch.stack([torch.block_diag(*own) for own in masks])
+    scores = torch.einsum("mhd,nhd->hmn", batch.q.float(), k) * batch.sm_scale
+    weights = scores.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
+    return torch.einsum("hmn,nhd->mhd", weights, v).to(batch.dtype)
+"""
+
+
+def test_a_kernel_with_its_own_mask_mod_gets_a_script_from_its_worker(tmp_path):
+    (kernel := tmp_path / "with_mod.py").write_text(WITH_MOD.replace("HEAD", "0"))
+    words = f"fuzz -b {kernel}:mine --examples 20 --seed 0 --jobs 1 --max-findings 1"
+    ran = CliRunner().invoke(app, [*words.split(), "--device", "cpu", "--save", str(tmp_path / "f")])
+    assert ran.exit_code == 1
+    (script,) = (tmp_path / "f").glob("*.py")
+    assert status_of(script) == 1
+    kernel.write_text(WITH_MOD.replace("HEAD", "int(h)"))
+    assert status_of(script) == 0
 
 
 def test_a_missing_kernel_is_not_a_wrong_result(tmp_path):

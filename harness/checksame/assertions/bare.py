@@ -182,6 +182,10 @@ def evidence_of(
     require(len(q), "no request has a query, so there is nothing to compare")
     heads = f"q_heads ({q.shape[1]}) must be a multiple of kv_heads ({v.shape[1]})"
     require(v.shape[1] and q.shape[1] % v.shape[1] == 0, heads)
+    require(
+        not features["causal"] or features.get("window_right", 0) <= 0,
+        "a causal mask hides every key that window_right would show; pass causal=False",
+    )
     if (sinks := features.get("sinks")) is not None:
         if len(checked_tensor("sinks", sinks, 1)) != q.shape[1]:
             raise ValueError(f"sinks has {len(sinks)} entries for {q.shape[1]} query heads")

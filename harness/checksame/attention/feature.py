@@ -70,7 +70,8 @@ class Feature:
     in_mla: ClassVar[bool] = False  # its flag covers MLA too; else a contract lists it in `mla_options`
     mla_dims: ClassVar[tuple[int, int] | None] = None  # the only widths that it has, QK and V
     in_serving: ClassVar[bool] = True  # the serving flow can build its calls
-    more_flags: ClassVar[tuple[str, ...]] = ()  # further flags of a contract, which only some values need
+    # Contract flags for its rarer forms, beside the flag `name`: top-k's second pool needs `extra_pool`.
+    more_flags: ClassVar[tuple[str, ...]] = ()
     excludes: ClassVar[tuple[str, ...]] = ()  # features that no kernel combines it with
     needs_causal: ClassVar[bool | None] = None  # the value of `causal` that it requires, if any
     family: ClassVar[str] = ""  # a case has at most one feature of a family

@@ -21,10 +21,15 @@ class KeyList:
     entries: np.ndarray  # [tokens, width]: positions in the token's request, or -1
     lens: np.ndarray  # [tokens]: entries from here on do not count, whatever they hold
 
+    def __post_init__(self) -> None:
+        self.entries.flags.writeable = self.lens.flags.writeable = False  # the reference shares them
+
     @cached_property
     def valid(self) -> np.ndarray:
         """The entries, with -1 for each that does not count."""
-        return np.where(np.arange(self.entries.shape[1]) < self.lens[:, None], self.entries, -1)
+        valid = np.where(np.arange(self.entries.shape[1]) < self.lens[:, None], self.entries, -1)
+        valid.flags.writeable = False
+        return valid
 
 
 def extents(entries: np.ndarray) -> np.ndarray:

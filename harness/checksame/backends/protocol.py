@@ -216,9 +216,8 @@ class Contract:
         if case.steps:
             return next(filter(None, map(self.refusal, case.calls)), None)
         if missing := sorted(name for name in case.features if not self.declares(name, case.kind)):
-            where = " in mla_options" * (
-                self.mla and case.kind == "mla" and {*missing} <= _PAGED_UNLESS_LISTED
-            )
+            as_mla = self.mla and case.kind == "mla" and {*missing} <= _PAGED_UNLESS_LISTED
+            where = " in mla_options" if as_mla else ""
             return f"does not declare {', '.join(missing)}{where}"
         for names in self.required:
             if case.features.isdisjoint(names):

@@ -42,7 +42,7 @@ def ragged(lengths: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy an array to the device without synchronising, which is slow when processes share a GPU."""
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    return torch.from_numpy(np.require(array, requirements="W")).to(device, non_blocking=True)
 
 
 def upload(arrays: Sequence[np.ndarray], dtype: type, device: torch.device) -> list[Tensor]:

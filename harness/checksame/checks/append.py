@@ -98,7 +98,7 @@ def _first_wrong(
     found, expected = (float(x[rows[0], head, channel].float()) for x in (got, want))
     return (
         f"after the append, {name} reads back wrong for {count(len(bad), 'token')}: "
-        f"{spans(own)} of request {request[key]}{' and more' * (len(own) < len(bad))}\n"
+        f"{spans(own)} of request {request[key]}{' and more' if len(own) < len(bad) else ''}\n"
         f"first at page {batch.host.key_page[key]}, slot {batch.host.key_slot[key]}, head {head}, "
         f"channel {channel}: {found:.6g}, expected {expected:.6g}"
     )

@@ -37,7 +37,7 @@ def changed_bits(trial: Trial, own: Output, other: Output) -> str | None:
         if rows := differs.flatten(1).any(1).nonzero().flatten().tolist():
             return (
                 f"the {what} changes, though the backend promises the same bits\n"
-                f"{count(int(differs.sum()), 'element')} in row{'s' * (len(rows) > 1)} {spans(rows)}, "
+                f"{count(int(differs.sum()), 'element')} in row{'s' if len(rows) > 1 else ''} {spans(rows)}, "
                 f"by up to {float((a - b)[differs].abs().max()):.3g}"
             )
     return None

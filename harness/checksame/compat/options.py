@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 
 from checksame.attention import Attention
 from checksame.attention.building import features_in
+from checksame.basics.tensors import FP8
 from checksame.errors import require
 from checksame.problem import Case, Rope, Tokens
 from checksame.reference import Call, Rounding, Truth, truth_of
@@ -39,6 +40,7 @@ def call_of(
     out_scale: float | None = None,
 ) -> Call:
     keys = {**vars(options), "window_left": max(options.window_left, -1), "sinks": tokens.sinks is not None}
+    keys["fp8_cache"] = tokens.k.dtype == FP8 or (options.k_scale, options.v_scale) != (1, 1)
     if out_scale is not None:
         keys |= {"fp8_out": True, "out_scale": out_scale}
     attention = Attention(options.scale, features_in(keys))

@@ -64,7 +64,9 @@ def _layer_types(config: Config) -> tuple[str, ...]:
     layers = range(min(config.count("num_hidden_layers", 1), _MOST_LAYERS))
     usual = tuple(defaults().get(config.family, {}).get("layer_types") or ())
     if not config.keys.get("sliding_window") or not config.flag("use_sliding_window", True):
-        absent = {"sliding_attention", *["chunked_attention"] * (not config.keys.get("attention_chunk_size"))}
+        absent = {"sliding_attention"}
+        if not config.keys.get("attention_chunk_size"):
+            absent.add("chunked_attention")
         return tuple("full_attention" if name in absent else name for name in usual) or (
             "indexed_attention" if config.keys.get("index_topk") else "full_attention",
         ) * len(layers)

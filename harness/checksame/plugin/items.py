@@ -139,6 +139,7 @@ class FuzzTest(_Test):
         files, (tally,) = self._record["files"], summary.tallies.values()
         report = FuzzReport(runner, summary, write=lambda path, data: files.update({path.name: data}))
         report.save_new_findings(self._choices.save)
+        report.save_scripts_of_mods(self._choices.save)
         self._record["declined"] = dict(tally.coverage.reasons.get("declined", {}))
         self._record["tolerated"] = list(tally.tolerated)
         self._record["compared"] = tally.outcomes["pass"] + tally.outcomes["fail"]

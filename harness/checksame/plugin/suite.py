@@ -60,7 +60,8 @@ class BackendTests(pytest.Collector):
         for selected in self._cases:
             name = printable(selected.case.name)
             seen[name] += 1
-            name += f"-{seen[name]}" * (seen[name] > 1)
+            if seen[name] > 1:
+                name += f"-{seen[name]}"
             yield CaseTest.from_parent(self, name=f"case[{name}]", runner=self.runner, selected=selected)
         for name in PROPERTIES:
             yield FuzzTest.from_parent(self, name=f"fuzz[{name}]", runner=self.runner, subject=name)

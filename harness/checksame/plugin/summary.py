@@ -150,7 +150,7 @@ class Summary:
         reasons = [item for record in records for item in record["unchecked"].items()]
         applied = {check for check, why in reasons if not why}
         never = {check: why for check, why in reasons if check not in applied}
-        lines = [f"{backend}: {compared} case{'s' * (compared > 1)} compared on {devices}"]
+        lines = [f"{backend}: {compared} case{'s' if compared > 1 else ''} compared on {devices}"]
         if declined := self._declined(backend).total():
             lines.append(f"  declined inside its contract: {declined}")
         tolerated = dict.fromkeys(note for record in records for note in record["tolerated"])

@@ -104,7 +104,7 @@ def _clear(folder: Path, overwrite: bool) -> None:
     """Remove an earlier recording from the folder, and no other file."""
     own = [path for path in folder.iterdir() if path.name == MANIFEST or DATA_FILE.fullmatch(path.name)]
     if own and not (overwrite and (folder / MANIFEST).exists()):
-        way_out = "pass overwrite=True, or " * (folder / MANIFEST).exists()
+        way_out = "pass overwrite=True, or " if (folder / MANIFEST).exists() else ""
         raise ChecksameError(f"{folder} already holds {own[0].name}: {way_out}choose another folder")
     for path in own:
         path.unlink()

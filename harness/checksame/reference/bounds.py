@@ -101,7 +101,8 @@ def _score_magnitude(block: Dense, exact: Softmax, attention: Attention, roundin
 def _new_key_error(block: Dense, exact: Softmax, attention: Attention, rounding: Rounding) -> Tensor:
     """Bound how far a score moves if its key is taken from `k_new`, as extend kernels do.
 
-    The shift is known exactly. It is tripled because the statistical bound takes errors to be well below E.
+    The statistical bound takes a score's error for an upper limit, which typical errors stay well below.
+    This shift is known exactly and always occurs in full, so it is tripled.
     """
     places = block.places
     shift = products(replace(block, k=block.k.to(rounding.dtype) - block.k), attention)

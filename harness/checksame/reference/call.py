@@ -92,7 +92,8 @@ class Call:
 def describe_call(call: Call, page_size: int | None, mla: bool = False) -> str:
     """Describe a call in one line, as `describe` does a case."""
     q, k, settings = call.tokens.q, call.tokens.k, call.attention.settings()
-    parts = ["MLA"] * mla + ["causal" if settings["causal"] else "non-causal"]
+    parts = ["MLA"] if mla else []
+    parts.append("causal" if settings["causal"] else "non-causal")
     parts.append(describe_lengths(call.qo_lens, call.kv_lens))
     parts.append(count(q.shape[1], "head") if mla else f"{q.shape[1]}/{k.shape[1]} heads, dim {q.shape[2]}")
     if page_size:

@@ -118,7 +118,8 @@ def _some(pages: int, marked: list[int]) -> Iterator[int | None]:
     )
     before = -1
     for at in sorted(at for at in chosen if at < pages):
-        yield from [None] * (at > before + 1)
+        if at > before + 1:
+            yield None
         yield (before := at)
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from checksame.basics.tensors import FP8, FP8_MAX, narrow_to
 
+_QUOTIENT_ROUNDOFF = 2.0**-8  # a writer may divide by the scale in bf16
+
 
 @dataclass(frozen=True)
 class Codes:
@@ -37,7 +39,7 @@ class Codes:
     def rounding(self, values: Tensor, scales: Tensor) -> Tensor:
         """Bound the error of quantising with any scales from the tightest up to these."""
         wide = per_channel(scales, values.shape[-1])
-        return self.half_step(values.abs() / wide) * wide
+        return self.half_step(values.abs() / wide) * wide + values.abs() * _QUOTIENT_ROUNDOFF
 
 
 def per_channel(scales: Tensor, dim: int) -> Tensor:

@@ -24,7 +24,7 @@ Unpack = Callable[..., Tensor]
 @dataclass(frozen=True)
 class PackedCache(CacheFormat):
     cache_format: str = ""
-    # For mistakes: how a faulty kernel unpacks these halves.
+    # Set only by `mistakes`: a faulty kernel's way to unpack, and where it uses it: "k", "v" or "kv".
     misread: tuple[Unpack, str] | None = field(default=None, kw_only=True, repr=False)
 
     title = "the cache's scales"

@@ -12,7 +12,7 @@ from checksame.attention.formats.codes import E4M3, INT8, Codes
 from checksame.attention.formats.packed import PackedCache, Parts
 
 _LEAST_SCALE = 1e-6
-_SLACK = 1.02  # a writer may divide approximately, or in 16 bits
+_SLACK = 1.02  # a writer may compute its scale approximately, or in 16 bits
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ def backends(device: Device = None, json_path: Json = None) -> None:
             backend, reason = loaded.get(name), roster.unavailable.get(name)
             emulated = backend is not None and backend.contract.emulated
             state = f"unavailable: {reason}" if backend is None else backend.version or "available"
-            rows.append([name + "*" * (not entry.default), entry.summary, state + " (emulated)" * emulated])
+            shown = name if entry.default else f"{name}*"
+            rows.append([shown, entry.summary, f"{state} (emulated)" if emulated else state])
             facts = {
                 "available": backend is not None,
                 "version": backend and backend.version,

@@ -147,6 +147,8 @@ def fuzz(
             campaign = Campaign(runner, budget, chosen_seed, scope, limits, on_progress, None, jobs, earlier)
             report = FuzzReport(runner, campaign.summary)
             campaign.run()
+            with suppress(ChecksameError):  # a folder that cannot be written is reported below
+                report.save_scripts_of_mods(save)
         try:
             report.save_new_findings(save)
         except ChecksameError as error:  # the report then holds the cases themselves

@@ -86,7 +86,8 @@ def _moves(sources: dict[int, int], halves: str) -> str:
     if len(sources) == 2 and sorted(sources) == list(reversed(sources.values())):
         return "swaps the {} heads {} and {}".format(halves, *sources)
     moves = [f"{source} for {head}" for head, source in sources.items()]
-    return f"reads the {halves} heads in another order: {', '.join(moves[:4])}{', ...' * (len(moves) > 4)}"
+    shown = moves if len(moves) <= 4 else [*moves[:4], "..."]
+    return f"reads the {halves} heads in another order: {', '.join(shown)}"
 
 
 def _other_heads(suspect: Suspect, rule: Callable[[int], int], halves: str) -> Edit:
@@ -110,7 +111,7 @@ def scales(suspect: Suspect) -> Iterator[Guess]:
         if abs(value / fitted - 1) < 0.05 and fit.misfit(fit.excerpt.with_scale(value).out()) <= 1.1 * best:
             yield Guess(
                 "scale",
-                f"used scale {_pair(value, scale)}{f' (it is {name})' * bool(name)}",
+                f"used scale {_pair(value, scale)}{f' (it is {name})' if name else ''}",
                 partial(Excerpt.with_scale, scale=value),
             )
     # A row's weights have one free number fewer than it has keys, and the fit takes one.

@@ -19,7 +19,7 @@ def entries_read(lists: tuple[KeyList, ...], token: int, counts: np.ndarray, oth
     unlisted = np.append((surplus > 0) & (due == 0), False)[:-1]
     for own in lists:
         entries, valid = own.entries[token], own.valid[token] >= 0
-        which = f"of its {'second ' * bool(own.prefix)}list"
+        which = "of its second list" if own.prefix else "of its list"
         for chosen, words in (
             (valid & (surplus[entries] < 0), f"left out {{}} {which}"),
             (valid & (surplus[entries] > 0), f"read {{}} {which} too often"),

@@ -88,7 +88,9 @@ def _fitted(suspect: Suspect) -> Iterator[tuple[str, Hiding]]:
         ranges.append((key[::size], (key[::size] + size).clamp(max=n)))
     for best, (firsts, ends) in zip(_closest_losses(suspect.sample, ranges), ranges, strict=True):
         first, end = int(firsts[best]), int(ends[best])
-        place = f" ({'from ' * (end - first > 1)}{paging.place(suspect.request, first)})" if paging else ""
+        place = (
+            f" ({'from ' if end - first > 1 else ''}{paging.place(suspect.request, first)})" if paging else ""
+        )
         yield f"leaves out {named('key', list(range(first, end)), '..')} of {n}{place}", _without(first, end)
 
 

@@ -18,4 +18,6 @@ def spans(numbers: Iterable[int], through: str = "-") -> str:
 
 
 def named(noun: str, numbers: list[int], through: str = "-") -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {spans(numbers, through)}" if numbers else f"no {noun}"
+    if not numbers:
+        return f"no {noun}"
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {spans(numbers, through)}"

@@ -12,7 +12,7 @@ from checksame.fuzz import Summary
 from checksame.fuzz.findings.grouping import Group
 from checksame.fuzz.reach import EDGES
 from checksame.fuzz.saved import case_path
-from checksame.problem.case import FEATURE_NAMES
+from checksame.problem.case import FEATURE_NAMES, Case
 from checksame.problem.case_file import to_toml
 from checksame.problem.describe import briefly, count
 from checksame.report.files import Verdict, write_bytes
@@ -24,7 +24,7 @@ from checksame.report.findings import (
     runner_json,
     short_names,
 )
-from checksame.report.script.write import DATA_SUFFIX, write_script
+from checksame.report.script.write import DATA_SUFFIX, Script, write_script
 from checksame.report.summary import Row, backend_table, known_lines, paragraphs, unavailable_lines, wrapped
 from checksame.report.text import printable
 from checksame.running.conclusion import coverage_line
@@ -33,6 +33,14 @@ from checksame.running.runner import Runner
 _OUTCOMES = ("pass", "fail", "known", "unsupported")
 _IN_ONE_CALL = ("output", "lse", "run", "crash", "hang")
 _NOTABLE_COMPILING = 5.0  # seconds
+
+
+def _in_one_call(finding: Finding) -> bool:
+    return finding.check in _IN_ONE_CALL and not (finding.case.checks or finding.case.after)
+
+
+def _script_by_worker(runner: Runner, case: Case, backend: str, message: str) -> Script | None:
+    return write_script(case, backend, message, runner.backend(backend).contract)
 
 
 @dataclass
@@ -54,16 +62,31 @@ class FuzzReport:
         comment = "".join(f"# {line}\n" for line in finding_lines(finding))
         self.write(path := stem.with_suffix(".toml"), (comment + to_toml(finding.case)).encode())
         self.files[finding] = path
-        if finding.check in _IN_ONE_CALL and not (finding.case.checks or finding.case.after):
-            info = next(info for info in self.runner.backends if info.name == finding.backend)
-            if script := write_script(finding.case, info.name, finding.message, info.contract, info.version):
-                self.write(stem.with_suffix(DATA_SUFFIX), script.data)
-                self.write(path := stem.with_suffix(".py"), script.text.encode())
-                self.scripts[finding] = path
+        info = next(info for info in self.runner.backends if info.name == finding.backend)
+        if _in_one_call(finding) and not info.contract.own_features:
+            script = write_script(finding.case, info.name, finding.message, info.contract, info.version)
+            self._save_script(finding, folder, script)
+
+    def save_scripts_of_mods(self, folder: Path) -> None:
+        """Write the scripts that need a backend's own mods. Only its worker has those, so it must be idle."""
+        with_mods = {info.name for info in self.runner.backends if info.contract.own_features}
+        for finding in self.summary.findings:
+            if finding.backend in with_mods and _in_one_call(finding):
+                script = self.runner.call(_script_by_worker, finding.case, finding.backend, finding.message)
+                self._save_script(finding, folder, script)
+
+    def _save_script(self, finding: Finding, folder: Path, script: Script | None) -> None:
+        if script:
+            stem = case_path(folder, finding).with_suffix("")
+            self.write(stem.with_suffix(DATA_SUFFIX), script.data)
+            self.write(path := stem.with_suffix(".py"), script.text.encode())
+            self.scripts[finding] = path
 
     def progress(self) -> str:
         summary = self.summary
-        found = count(len(summary.groups), "finding") + f", {len(summary.known)} known" * bool(summary.known)
+        found = count(len(summary.groups), "finding")
+        if summary.known:
+            found += f", {len(summary.known)} known"
         return f"seed {summary.seed}: {count(summary.examples, 'example')}, {found}"
 
     @property

@@ -65,9 +65,11 @@ class _Packer:
                 "addresses",
                 *(self.node(batch.pages[i]) for i in batch.host.kv_indices),
             )
-        nodes["unpaged"] = ("method", ((), self.node(batch.unpaged())))
-        if hasattr(batch, "mask") and sum(r.queries * r.keys for r in case.requests) <= MAX_BYTES:
-            nodes["mask"] = ("method", *(((i,), self.node(batch.mask(i))) for i in range(len(case.requests))))
+        nodes["unpaged"] = ("method", self.node(batch.unpaged()))
+        heads = range(case.q_heads if case.mask_mod else 1)  # only a user's mask can differ by head
+        if len(heads) * sum(r.queries * r.keys for r in case.requests) <= MAX_BYTES:
+            masks = (torch.stack([batch.mask(i, head) for head in heads]) for i in range(len(case.requests)))
+            nodes["mask"] = ("masks", *map(self.node, masks))
         yield from nodes.items()
 
     def _attributes(self, value: Any, depth: int) -> Iterator[tuple[str, _Node]]:

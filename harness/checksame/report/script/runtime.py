@@ -27,8 +27,11 @@ def load(data: bytes, device: torch.device) -> Any:
         if kind == "object":
             return SimpleNamespace(**{name: build(*item) for name, item in items})
         if kind == "method":
-            results = {arguments: build(*item) for arguments, item in items}
-            return lambda *arguments: results[tuple(map(int, arguments))]
+            result = build(*items[0])
+            return lambda: result
+        if kind == "masks":  # for each request [heads, queries, keys], or one mask for all heads
+            masks = [build(*item) for item in items]
+            return lambda request, head=0: masks[request][head % len(masks[request])]
         if kind == "addresses":
             return torch.tensor([build(*item).data_ptr() for item in items], dtype=torch.int64, device=device)
         if kind == "tuple":
