@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checksame.backends import Contract
 from checksame.basics.tensors import offsets
+from checksame.judge.verdict import Judge
 from checksame.problem import Case, Tokens
 from checksame.reference import Call, Precision, truth_of
 
@@ -22,14 +24,15 @@ class Sample:
         starts = offsets(case.qo_lens)
         rows = np.unique(np.concatenate([starts[i] + _rows(case.qo_lens[i]) for i in _requests(case)]))
         self.rows = torch.from_numpy(rows).to(tokens.q.device)
-        self._truth = cache(lambda precision: truth_of(Call.of(case, tokens, precision), only=rows))
+        truth = cache(lambda precision: truth_of(Call.of(case, tokens, precision), only=rows))
+        self._judge = Judge(truth, [len(rows)], Contract())
 
     def error_share(self, out: Tensor, precision: Precision) -> float:
         """Return the largest error / bound of the sampled rows; infinity if any element is not finite."""
-        out, truth = out.float(), self._truth(precision)
+        out = out.float()
         if not out.isfinite().all():
             return float("inf")
-        return ((out[self.rows] - truth.out).abs() / truth.out_bound).max().item()
+        return self._judge.compare_output(out[self.rows], precision).largest()[0]
 
 
 def _requests(case: Case) -> list[int]:

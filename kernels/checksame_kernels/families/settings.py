@@ -102,8 +102,8 @@ class Settings:
     def group(self) -> int:
         return self.q_heads // self.kv_heads
 
-    def params(self, qk_scale: float = 1.0) -> AttentionParams:
-        """Returns the kernel's arguments, less the tensors. `qk_scale` is q's scale times K's."""
+    def params(self, k_scale: float = 1.0, q_scale: float = 1.0) -> AttentionParams:
+        """Returns the kernel's arguments, less the tensors."""
         cap, log2_e = self.logits_soft_cap, math.log2(math.e)
         params = AttentionParams(
             paging=Paging(Divisor.of(self.page_size), self.by_address),
@@ -112,7 +112,7 @@ class Settings:
             causal=self.causal,
             window_left=self.window_left,
             fp8_out=self.out_dtype == FP8,
-            score_scale=self.sm_scale * qk_scale * (1 / cap if cap else log2_e),
+            score_scale=self.sm_scale * (q_scale * k_scale) * (1 / cap if cap else log2_e),
             cap=cap * log2_e,
             v_scale=1.0,
             out_scale=1.0,

@@ -100,7 +100,7 @@ class MlaAttention(Wrapper):
             dims = (operands.v_dim, operands.qk_dim - operands.v_dim)
             check_finite("q_scale", q_scale, positive=True)
             check_finite("k_scale", k_scale, positive=True)
-            params = plan.settings.params(q_scale * k_scale)
+            params = plan.settings.params(k_scale, q_scale)
             params.v_scale = k_scale
             params.q = self._query_rows("q_nope", q_nope, dims[0])
             params.q_pe = self._query_rows("q_pe", q_pe, dims[1], len(q_nope))

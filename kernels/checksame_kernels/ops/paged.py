@@ -156,7 +156,7 @@ class PagedAttention(Wrapper):
                 f"out_scale is {out_scale}, but only an fp8 output is scaled: plan with out_dtype"
             )
 
-        params = settings.params(q_scale * k_scale)
+        params = settings.params(k_scale, q_scale)
         params.q = self._query_rows("q", q, operands.qk_dim)
         params.v_scale, params.out_scale = v_scale, out_scale
         check_sinks(sinks, settings.q_heads, self.device)
