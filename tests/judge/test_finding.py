@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from checksame.backends import Contract
 from checksame.backends.kernel import Backend
 from checksame.judge.explain import explain
 from checksame.mutants.catalogue import mutants
@@ -181,3 +182,19 @@ def test_a_request_without_keys_has_no_scores_to_blame():
 
     found = explain(case((1, 0), values="sharp"), Backend("empty", NanWithoutKeys(), CPU))
     assert found.cause == "empty-rows"
+
+
+def test_a_mask_that_fits_by_chance_is_not_named_against_the_census():
+    class FirstHeadsMask:
+        contract = Contract(mask_mod=lambda b, h, q, k: (q - k + h) % 3 != 1)
+
+        def run(self, batch):
+            k, v = (x.float().repeat_interleave(2, 1) for x in batch.unpaged())
+            scores = torch.einsum("mhd,nhd->hmn", batch.q.float(), k) * batch.sm_scale
+            weights = scores.masked_fill(~batch.mask(0, head=0), -torch.inf).softmax(-1)
+            return torch.einsum("hmn,nhd->mhd", weights, v).to(batch.dtype)
+
+    # At this scale one key holds nearly all the weight, so ignoring the mask gives the same output.
+    sharp = FirstHeadsMask.contract.applied_to(case((1, 20), sm_scale=1.0, values="offset", seed=66))
+    said = "\n".join(explain(sharp, Backend("mine", FirstHeadsMask(), CPU)).lines)
+    assert ("h = 0 for every head" in said, "ignores its mask_mod" in said) == (True, False)

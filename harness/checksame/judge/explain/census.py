@@ -105,6 +105,14 @@ def read_census(census: Census, suspect: Suspect) -> Explanation | None:
     return Explanation(cause, "attends to the wrong keys", tuple(lines), seen)
 
 
+def confirms(census: Census, suspect: Suspect, guess: Guess) -> bool:
+    """Return whether a kernel with this fault would show the counted keys to the wrong rows."""
+    rows = rows_to_draw(suspect.wrong[:, suspect.head].nonzero().flatten().tolist(), queries=0)
+    chosen = [torch.tensor(numbers, device=suspect.got.device) for numbers in (rows, [suspect.head])]
+    seen = ~guess.edit(suspect.excerpt(*chosen)).hidden
+    return torch.equal(seen[:, : suspect.keys], census.counts[rows] > 0)
+
+
 def accounts_for_output(census: Census, suspect: Suspect) -> bool:
     """Whether the counted keys, under the case's own values, reproduce the wrong output."""
     if census.others is not None and census.others.any():

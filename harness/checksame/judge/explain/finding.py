@@ -5,20 +5,28 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 import torch
 
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
-from checksame.judge.explain.census import accounts_for_output, lost_values, read_census, take_census
+from checksame.judge.explain.census import (
+    Census,
+    accounts_for_output,
+    confirms,
+    lost_values,
+    read_census,
+    take_census,
+)
 from checksame.judge.explain.confirm import confirmed
 from checksame.judge.explain.controls import Controls
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
 from checksame.judge.explain.lse import explain_lse
 from checksame.judge.explain.masks import KEY_CAUSES
 from checksame.judge.explain.score_sums import explain_score_sums
-from checksame.judge.explain.search import search, unexplained
+from checksame.judge.explain.search import all_guesses, explanation_of, search, unexplained
 from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.problem import Batch, Case, Tokens
 from checksame.reference import Call, truth_of
@@ -93,8 +101,8 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
     census = _tried(lambda: take_census(controls.case, controls.backend, suspect, deadline))
     counted = read_census(census, suspect) if census else None
     if census and counted:
-        if not symptom:
-            return replace(counted, summary=found.summary, lines=(*counted.lines, *found.lines))
+        if not symptom and (held := _held_to_census(found, census, suspect)):
+            return replace(counted, summary=held.summary, lines=(*counted.lines, *held.lines))
         if accounts_for_output(census, suspect):
             return _with_line(counted, "a key census shows this, and those keys reproduce the wrong output")
         if shown := lost_values(census, suspect):
@@ -114,6 +122,16 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
             found = replace(found, lines=found.lines[1:])
         return replace(shown, lines=(*shown.lines, *found.lines))
     return found
+
+
+def _held_to_census(found: Explanation, census: Census, suspect: Suspect) -> Explanation | None:
+    """Return the explanation if the census bears it out, or else the masks that it does bear out."""
+    named = (guess for guess in all_guesses(suspect) if guess.summary == found.summary)
+    if all(confirms(census, suspect, guess) for guess in islice(named, 1)):
+        return found
+    masks = (guess for guess in all_guesses(suspect) if guess.cause in KEY_CAUSES)
+    held = list(islice((g for g in masks if confirms(census, suspect, g) and suspect.reproduced_by(g)), 4))
+    return explanation_of(suspect, held) if held else None
 
 
 def _with_line(explanation: Explanation, line: str) -> Explanation:
