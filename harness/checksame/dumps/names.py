@@ -50,7 +50,7 @@ _ROLES = [
         r"mlp|ffn|moe|down_proj|fc2|w2",
     )
 ]
-AFTER_ATTENTION = 3  # the first role that holds attention's output
+ATTENTION, AFTER_ATTENTION = 2, 3  # the first roles that hold attention's scores, and its output
 _BLOCK_STARTS = {3: 1, 8: 6}  # the input of attention, or of the MLP, precedes its parts
 _INPUT = re.compile(r"(?<![a-z])(?:in|inp|inputs?|x|args?|kwargs?|before|pre)(?![a-z]|_layernorm|_proj)")
 _OUTPUT = re.compile(r"(?<![a-z])(?:o|out|outputs?|y|results?|after)(?![a-z]|_proj)")
@@ -206,7 +206,7 @@ def attention_operand(name: str) -> str:
 @lru_cache(maxsize=4096)
 def is_attention_result(name: str) -> bool:
     """Return whether this is computed from the softmax: its weights, its output, or their projection."""
-    return 2 <= role(name)[0] <= 4 and not attention_operand(name)
+    return ATTENTION <= role(name)[0] <= 4 and not attention_operand(name)
 
 
 @lru_cache(maxsize=4096)

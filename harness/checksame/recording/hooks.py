@@ -1,6 +1,7 @@
 """Hooks on a module and its submodules. They turn each input and output into named tensors."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -27,23 +28,33 @@ def attach(
     model: nn.Module, keep: Keep, begin_step: Callable[[], None], inputs: bool, stack: ExitStack
 ) -> None:
     """Hook the model and its submodules until `stack` closes. The model's own inputs are always kept."""
+    places: dict[nn.Module, dict[int | None, str]] = defaultdict(dict)  # each module's path in each layer
+    for path, module in model.named_modules(remove_duplicate=False):
+        places[module].setdefault(layer_of(path), path)
+    running: int | None = None  # the layer whose module finished last
 
-    def before(path: str, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    def place(own: dict[int | None, str]) -> tuple[int | None, str]:
+        """A module that the layers share, as they do vLLM's rotary embedding, counts in the running one."""
+        return (running, own[running]) if running in own else next(iter(own.items()))
+
+    def before(paths: dict, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        layer, path = place(paths)
         for name, tensor in (*_tensors("input", args), *_tensors("", kwargs)):
-            keep(f"{path}.{name}" if path else name, tensor, layer_of(path), not path)
+            keep(f"{path}.{name}" if path else name, tensor, layer, not path)
 
-    def after(path: str, layer: int | None, _module: nn.Module, _args: tuple, output: Any) -> Any:
-        replaced = {}
+    def after(paths: dict, _module: nn.Module, _args: tuple, output: Any) -> Any:
+        nonlocal running
+        (running, path), replaced = place(paths), {}
         for name, tensor in _tensors(path or ("" if isinstance(output, Mapping) else "output"), output):
-            if (new := keep(name, tensor, layer, not path)) is not tensor:
+            if (new := keep(name, tensor, running, not path)) is not tensor:
                 replaced[id(tensor)] = new
         return tree_map_only(Tensor, lambda old: replaced.get(id(old), old), output) if replaced else None
 
     stack.enter_context(model.register_forward_pre_hook(lambda *_: begin_step()))
-    for path, module in model.named_modules():
-        if inputs or not path:
-            stack.enter_context(module.register_forward_pre_hook(partial(before, path), with_kwargs=True))
-        stack.enter_context(module.register_forward_hook(partial(after, path, layer_of(path))))
+    for module, paths in places.items():
+        if inputs or module is model:
+            stack.enter_context(module.register_forward_pre_hook(partial(before, paths), with_kwargs=True))
+        stack.enter_context(module.register_forward_hook(partial(after, paths)))
 
 
 def _tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Tensor]]:

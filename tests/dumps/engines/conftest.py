@@ -44,6 +44,42 @@ class Runs:
             engine.generate(prompts, 3, budget=10)
         return folder
 
+    def sglang(self, edit=lambda engine: None, ranks=2):
+        """The engine as SGLang's forward hook dumps it: leaf modules alone, and a file for each rank and pass."""
+        engine, folder, found, passes = self._engine(self.model), next(self._folders), {}, itertools.count()
+        for layer in engine.model.layers:
+            layer.self_attn.rotary_emb = engine.model.layers[0].self_attn.rotary_emb
+        edit(engine)
+
+        def shard(name, value, rank):
+            if isinstance(value, tuple):
+                return [shard(name, part, rank) for part in value]
+            word, width = name.rpartition(".")[2], value.shape[-1]
+            parts = {"qkv_proj": engine.model.layers[0].self_attn.sizes, "gate_up_proj": width // 2}
+            parts |= dict.fromkeys(["rotary_emb", "attn", "act_fn"], width)
+            if word not in parts:
+                return value
+            return torch.cat([part.chunk(ranks, -1)[rank] for part in value.split(parts[word], -1)], -1)
+
+        def write(_engine, _args, given, logits):
+            found.update(
+                {f"model.forward_batch_info.{key}": given[key] for key in ("input_ids", "positions")}
+            )
+            number, found["logits_processor"] = next(passes), found.pop("lm_head").float()
+            for rank in range(ranks):
+                (own := folder / f"TP{rank}_PP0_Rank{rank}_pid7").mkdir(parents=True, exist_ok=True)
+                torch.save(
+                    {name: shard(name, x, rank) for name, x in found.items()}, own / f"Pass{number:05}.pt"
+                )
+            found.clear()
+
+        for name, module in engine.named_modules(remove_duplicate=False):
+            if not list(module.children()):
+                module.register_forward_hook(lambda _, __, out, name=name: found.update({name: out}))
+        engine.register_forward_hook(write, with_kwargs=True)
+        engine.generate(PROMPTS, 3, budget=10)
+        return folder
+
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):

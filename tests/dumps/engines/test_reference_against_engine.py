@@ -73,6 +73,22 @@ def test_logits_that_go_to_another_request_fail(llama):
     )
 
 
+def test_sglangs_own_dump_of_two_ranks_pairs_with_transformers(llama):
+    right, wrong = llama.sglang(), llama.sglang(editing("model.layers.1.mlp.act_fn", lambda out: out * 1.1))
+    report = diff(llama.a, right)
+    assert (report.ok, report.caveats) == (True, []), str(report)
+    assert "qkv_proj[32:48,96:112]" in str(report)
+    assert place(diff(llama.a, wrong)) == place(diff(right, wrong)) == (1, "mlp.act_fn")
+
+
+def test_a_module_that_the_layers_share_is_recorded_in_each(llama, right):
+    def share(engine):
+        for layer in engine.model.layers:
+            layer.self_attn.rotary_emb = engine.model.layers[0].self_attn.rotary_emb
+
+    assert checksame.diff(right, llama.engine(share), exact=True).ok
+
+
 def test_padding_is_left_out(llama):
     assert checksame.diff(llama.a, llama.reference("sdpa")).ok
 

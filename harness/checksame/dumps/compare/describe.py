@@ -1,6 +1,7 @@
 """A diff's report in words. It opens with the one line to act on."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ from checksame.dumps.compare.layer_map import drift_line, map_lines
 from checksame.dumps.compare.results import Comparison, Details, DiffResult, Divergence
 from checksame.dumps.entries import Key
 from checksame.dumps.lines import Line, percent, saved_line, spelled_out
+from checksame.dumps.pair.mapping import template_of
+from checksame.dumps.pair.pairing import Missing
 
 _LISTED = 10
 _WORDS = {
@@ -241,10 +244,14 @@ def _gaps(report: DiffResult) -> Iterator[Line]:
         yield Line(f"and {len(report.problems) - 5 * _LISTED:,} more not compared (--json lists all)")
     for side in "ab":
         missing = [lost for lost in report.missing if lost.only_in == side]
-        for lost in missing[:_LISTED]:
-            yield Line(f"only in {side.upper()}: {lost.key}  ({lost.file})", "warning")
-        if missing[_LISTED:]:
-            yield Line(f"and {len(missing) - _LISTED:,} more only in {side.upper()}")
+        kinds: dict[object, list[Missing]] = defaultdict(list)  # if many, a line serves all layers and steps
+        for lost in missing:
+            kinds[template_of(lost.key.name, lost.key.layer) if missing[_LISTED:] else lost].append(lost)
+        for lost, *alike in list(kinds.values())[:_LISTED]:
+            more = f", and {len(alike):,} of that name in other layers or steps" if alike else ""
+            yield Line(f"only in {side.upper()}: {lost.key}  ({lost.file}){more}", "warning")
+        if rest := sum(map(len, list(kinds.values())[_LISTED:])):
+            yield Line(f"and {rest:,} more only in {side.upper()}")
     if report.missing and report.comparisons and not report.options.allow_missing:
         yield Line("--allow-missing lets tensors be on one side only", "aside")
 

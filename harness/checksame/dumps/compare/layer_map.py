@@ -7,6 +7,7 @@ from itertools import pairwise
 from checksame.dumps import names
 from checksame.dumps.compare.results import Comparison, DiffResult
 from checksame.dumps.lines import percent
+from checksame.dumps.pair.pairing import Missing
 
 MARKS = {
     "=": "identical",
@@ -27,10 +28,19 @@ def mark_of(item: Comparison) -> str:
     return "N" if item.reason == "non-finite" else "?" if item.suspect else _BY_STATUS[item.status]
 
 
+def shown_as_missing(report: DiffResult) -> list[Missing]:
+    """Where tensors may be on one side only, they mark just the layers of which nothing was compared."""
+    if not report.options.allow_missing:
+        return report.missing
+    compared = {item.key[:2] for item in report.comparisons}
+    steps = {step for step, _ in compared}
+    return [lost for lost in report.missing if lost.key.step in steps and lost.key[:2] not in compared]
+
+
 def cells_of(report: DiffResult) -> dict[str, Cells]:
     """Return the worst mark of each layer in each step. An encoder's layers come apart, and first."""
     marks = [(item.key, mark_of(item)) for item in report.comparisons]
-    marks += [(lost.key, "-") for lost in report.missing]
+    marks += [(lost.key, "-") for lost in shown_as_missing(report)]
     marks += [(problem.key, "!") for problem in report.problems if problem.key]
     stacks: dict[str, Cells] = defaultdict(lambda: defaultdict(dict))
     for key, mark in marks:

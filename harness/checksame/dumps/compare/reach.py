@@ -14,6 +14,8 @@ from checksame.dumps import names
 from checksame.dumps.entries import Key
 from checksame.dumps.pair.requests import Run
 
+_MARGIN = 2  # on the errors of attention's inputs, since a sharp softmax amplifies them
+
 
 @dataclass(frozen=True)
 class Carried:
@@ -30,6 +32,7 @@ class Reach:
         self._entering: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(size))  # `_own`, by layer
         self._place: tuple = ()  # the current step and layer
         self._context: dict[int, tuple[float, float]] = {}  # largest and RMS error of the keys that it sees
+        self._has_inputs = False  # of the current layer's attention
         self.flipped: set[int] = set()  # in the current layer
 
     @property
@@ -40,10 +43,14 @@ class Reach:
         """Take the next tensor in execution order."""
         if key[:2] == self._place:
             return
-        self._place, self._context, self.flipped = key[:2], {}, set()
-        if key.layer is None or key.step not in self._run.grids or not self.largest:
+        self._place, self._context, self.flipped, self._has_inputs = key[:2], {}, set(), False
+        self._look_at_keys()
+
+    def _look_at_keys(self) -> None:
+        step, layer = self._place
+        if layer is None or step not in self._run.grids or not self.largest:
             return
-        grid, entering = self._run.grids[key.step], self._entering[key.layer]
+        grid, entering = self._run.grids[step], self._entering[layer]
         entering[grid] = self._own[grid]
         for request in {self._run.request[token] for token in grid[grid >= 0].tolist()}:
             tokens = np.array(self._run.requests[request])
@@ -61,7 +68,17 @@ class Reach:
         return Carried(np.maximum(own, context[:, 0] / 2)[inverse], np.maximum(own, context[:, 1])[inverse])
 
     def add(self, key: Key, tokens: np.ndarray, errors: np.ndarray) -> None:
-        """Count the errors of reached rows. After attention's result, the keys' errors no longer count."""
-        np.maximum.at(self._own, tokens, np.maximum(errors, np.finfo(np.float32).tiny))
-        if names.role(key.name)[0] >= names.AFTER_ATTENTION and names.is_attention_result(key.name):
+        """Count the errors of reached rows.
+
+        What goes into attention shows how much of a flip the residual stream still holds, and replaces the
+        errors of earlier layers. After attention's result, the keys' errors no longer count.
+        """
+        errors, part = np.maximum(errors, np.finfo(np.float32).tiny), names.role(key.name)[0]
+        if key.layer is not None and 0 <= part < names.ATTENTION and not self.flipped:
+            if not self._has_inputs:
+                self._own[tokens], self._has_inputs = 0, True
+            np.maximum.at(self._own, tokens, _MARGIN * errors)
+            self._look_at_keys()
+        np.maximum.at(self._own, tokens, errors)
+        if part >= names.AFTER_ATTENTION and names.is_attention_result(key.name):
             self._context = {}

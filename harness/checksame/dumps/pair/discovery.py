@@ -55,6 +55,9 @@ class _Layer:
     def agreeing(self) -> list[Link]:
         return [link for link, error in self.errors.items() if error <= self.noise]
 
+    def agrees_in(self, names_a: list[str]) -> bool:
+        return any(name in names_a for link in self.agreeing() for name in link.a.names)
+
 
 def names_differ(a: Dump, b: Dump) -> bool:
     """Return whether each side has a floating-point tensor that the other lacks, or fuses one of its."""
@@ -209,7 +212,7 @@ def _guessed_links(layers: list[_Layer], found: list[Link], differ: bool) -> lis
     """
     links: list[Link] = []
     for at, layer in enumerate(layers):
-        for name in layer.a:
+        for name in (name for name in layer.a if all(name not in earlier.a for earlier in layers[:at])):
             taken_a, taken_b = (
                 {own for link in (*found, *links) for own in getattr(link, side).names} for side in "ab"
             )
@@ -254,12 +257,12 @@ def _alike(link: Link, layer: _Layer) -> bool:
 
 
 def _agrees_after(name: str, layer: _Layer, later: list[_Layer]) -> bool:
-    """Return whether the end of this layer, or the next layer, agrees."""
+    """Return whether the end of this layer agrees, or the next layer, or after the last the model's end."""
     order = list(layer.a)
-    agreed = {own for link in layer.agreeing() for own in link.a.names}
+    after = order[order.index(name) + 1 :]
     if layer.a[name].entry.key.layer is None:
-        return any(own in agreed for own in order[order.index(name) + 1 :])
-    later = [
-        other for other in later if any(sample.entry.key.layer is not None for sample in other.a.values())
-    ]
-    return (order[-1] != name and order[-1] in agreed) or any(other.agreeing() for other in later[:1])
+        return layer.agrees_in(after)
+    following = [*later[0].a] if later else []
+    if following and later[0].a[following[0]].entry.key.layer is None:
+        following = following[-1:]
+    return layer.agrees_in(after[-1:]) or bool(following and later[0].agrees_in(following))

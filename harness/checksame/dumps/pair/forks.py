@@ -52,10 +52,11 @@ def _measured(fork: Fork, a: TokenIndex, b: TokenIndex, followed: bool) -> Token
 def _logits(index: TokenIndex, token: int, ids: tuple[int, int]) -> tuple[np.ndarray, float] | None:
     """Return a token's logits, and the gap between two of them that counts as a near tie."""
     step = index.run.step[token]
-    for key, series in index.series.items():
-        entry = series.get(step)
-        if not (entry and entry.is_float and key.layer is None and names.is_logits(key.name)):
-            continue
+    named = [s for key, s in index.series.items() if key.layer is None and names.is_logits(key.name)]
+    held = [series for series in named if step in series and series[step].is_float and series[step].shape]
+    # The widest first: the `output` of vLLM's models is their hidden state.
+    for series in sorted(held, key=lambda series: -series[step].shape[-1]):
+        entry = series[step]
         rows = index.rows(series).get(step)
         if rows and token in rows.tokens and 0 <= min(ids) <= max(ids) < entry.shape[-1]:
             raw = rows.take(entry.raw(), np.flatnonzero(rows.tokens == token)[:1])

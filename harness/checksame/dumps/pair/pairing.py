@@ -71,11 +71,13 @@ def pair_up(first: Dump, second: Dump, options: Options) -> Pairing:
         caches.put_in_token_order(dump, options)
         caches.drop_padded_rows(dump)
     _pair_lone_tensors(a, b)
+    _pair_first_items(a, b)
+    worlds = [{entry.key.rank for entry in dump.entries} - {None} for dump in (a, b)]
     gather_ranks(a, b, options)
     with suppress(*DAMAGE):  # a file that cannot be read is reported when it is compared
         order_repeated_calls(a, b)
     aside = [(entry, "grouped by expert") for entry in experts.drop_grouped_rows(a, b)]
-    aside += _pair_by_meaning(a, b, options, result)
+    aside += _pair_by_meaning(a, b, options, result, other_ranks=worlds[0] != worlds[1])
     for entry, reason in aside:
         result.set_aside[reason] += options.selects(entry.key, entry.file)
     result.problems = [
@@ -86,14 +88,17 @@ def pair_up(first: Dump, second: Dump, options: Options) -> Pairing:
     return result
 
 
-def _pair_by_meaning(a: Dump, b: Dump, options: Options, result: Pairing) -> list[tuple[Entry, str]]:
+def _pair_by_meaning(
+    a: Dump, b: Dump, options: Options, result: Pairing, other_ranks: bool
+) -> list[tuple[Entry, str]]:
     """Match the tokens, map the names, and cut B as A is cut. Return what is set aside, with the reason."""
     search = options.mapping is None and names_differ(a, b)
     guess = search or experts.has_routers(a)
     try:
         matching = result.matching = match_tokens(steps_of(a, guess), steps_of(b, guess))
-        if matching and search:
+        if other_ranks and ((matching and search) or options.mapping is not None):
             join_unpaired_ranks(a, b)
+        if matching and search:
             result.links = find_mapping(a, b, matching)
     except DAMAGE as error:
         a.notes.append(
@@ -101,7 +106,6 @@ def _pair_by_meaning(a: Dump, b: Dump, options: Options, result: Pairing) -> lis
         )
         matching = result.matching = None
     if options.mapping is not None:
-        join_unpaired_ranks(a, b)
         result.links = read_mapping(options.mapping, a, b)
     aside = (
         [(entry, "sharing only a name") for entry in apply_mapping(a, b, result.links)]
@@ -200,6 +204,16 @@ def _pair_lone_tensors(a: Dump, b: Dump) -> None:
         bare, named = sorted((side[stem_of_both] for side in lone), key=lambda entry: not entry.bare)
         if bare.bare and named.file.lower().endswith((".safetensors", ".npz")):
             named.key = named.key._replace(name=bare.key.name, layer=bare.key.layer)
+
+
+def _pair_first_items(a: Dump, b: Dump) -> None:
+    """Give the first item of a module's tuple the module's name, where the other side has only that."""
+    held = [{entry.key.name for entry in dump.entries} for dump in (a, b)]
+    for dump, own, other in ((a, *held), (b, *reversed(held))):
+        items = {name for name in own - other if name.endswith(".0") and name[:-2] in other}
+        for entry in dump.entries if (items := {name for name in items if name[:-2] not in own}) else ():
+            if entry.key.name in items:
+                entry.key = entry.key._replace(name=entry.key.name[:-2])
 
 
 def _drop_lone_weights(dump: Dump, other: Dump) -> list[Entry]:

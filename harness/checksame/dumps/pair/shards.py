@@ -36,16 +36,25 @@ def gather_ranks(a: Dump, b: Dump, options: Options) -> None:
         or any(_split_differently(groups_a[key], groups_b[key]) for key in shared)
     )
     usual = [_usual_ranks(groups) for groups in (groups_a, groups_b)]
-    for key in shared:
-        sides = [groups_a[key], groups_b[key]]
-        if any(len(group) < most[key.layer, key.name] for group, most in zip(sides, usual, strict=True)):
+    # Where the runs have other steps, a tensor is gathered as it would be for the other side's namesake.
+    namesakes = [{key[1:]: g for key, g in groups.items() if resharded} for groups in (groups_a, groups_b)]
+    for key in dict.fromkeys([*groups_a, *groups_b]) if resharded else shared:
+        sides = [
+            own.get(key) or any_step.get(key[1:], {})
+            for own, any_step in zip((groups_a, groups_b), namesakes, strict=True)
+        ]
+        if any(
+            len(group) < most.get((key.layer, key.name), 1) for group, most in zip(sides, usual, strict=True)
+        ):
             continue  # a rank's file is lost: the rest pair by rank
         how = options.shards.get(key.name, next(iter(sides[0].values())).file)
         try:
-            groups_a[key], groups_b[key] = _gathered(key, sides, how, resharded)
+            gathered = _gathered(key, sides, how, resharded)
         except ValueError as error:
             a.problems.append(DumpProblem(None, str(key), f"its shards cannot be put together: {error}", key))
-            del groups_a[key], groups_b[key]
+            gathered = [{}, {}]
+        for groups, group in zip((groups_a, groups_b), gathered, strict=True):
+            groups.update({key: group} if key in groups else {})
     for dump, groups in ((a, groups_a), (b, groups_b)):
         dump.entries = [entry for group in groups.values() for entry in group.values()]
 
@@ -55,8 +64,7 @@ def join_unpaired_ranks(a: Dump, b: Dump) -> None:
 
     Ranks that hold the same values are replicas, of which the first is kept.
     """
-    worlds = [{entry.key.rank for entry in dump.entries} - {None} for dump in (a, b)]
-    for dump, other in ((a, b), (b, a)) if worlds[0] != worlds[1] else ():
+    for dump, other in ((a, b), (b, a)):
         shared = {entry.key.name for entry in other.entries}
         entries: list[Entry] = []
         sharded: dict[str, bool] = {}
@@ -112,7 +120,7 @@ def _as_replicas(key: Key, a: Group, b: Group) -> list[Group]:
     """Every rank meets the other side's first, so two runs whose replicas part alike still fail."""
     first_a, first_b = next(iter(a.values())), next(iter(b.values()))
     if len(a) == len(b) == 1:
-        key = first_a.key if first_a.key == first_b.key else key
+        key = key._replace(rank=first_a.key.rank) if first_a.key.rank == first_b.key.rank else key
         return [{None: replace(first_a, key=key)}, {None: replace(first_b, key=key)}]
     meetings = [(rank, first_a, entry) for rank, entry in b.items() if len(b) > 1]
     meetings += [(rank, entry, first_b) for rank, entry in a.items() if entry is not first_a or len(b) == 1]
@@ -165,6 +173,17 @@ def _joining_axis(a: Group, b: Group) -> int | None:
     for axis in range(-1, -1 - min(len(shapes_a[0]), len(shapes_b[0])), -1):
         x, y = _joined_shape(shapes_a, axis), _joined_shape(shapes_b, axis)
         if x and y and with_axes(x, len(y)) == with_axes(y, len(x)):
+            return axis
+    # The tokens may be cut differently. Then only the channels, or the heads and their channels, must fit.
+    for axis in (-1, -2) if min(len(shapes_a[0]), len(shapes_b[0])) > 2 else (-1,):
+        x, y = _joined_shape(shapes_a, axis), _joined_shape(shapes_b, axis)
+        if (
+            x
+            and y
+            and min(len(x), len(y)) > 1
+            and x[axis:] == y[axis:]
+            and shapes_a[0][axis] != shapes_b[0][axis]
+        ):
             return axis
     return None
 

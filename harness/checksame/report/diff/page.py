@@ -8,7 +8,7 @@ from typing import Any
 from checksame.dumps import names
 from checksame.dumps.compare import describe
 from checksame.dumps.compare.error_map import error_map
-from checksame.dumps.compare.layer_map import MARKS, mark_of
+from checksame.dumps.compare.layer_map import MARKS, mark_of, shown_as_missing
 from checksame.dumps.compare.results import Comparison, DiffResult
 from checksame.dumps.compare.run import examine
 from checksame.dumps.read.formats import DAMAGE
@@ -25,7 +25,7 @@ def write_diff_page(path: Path, report: DiffResult) -> None:
     first = report.first_divergence.comparison if report.first_divergence else None
     items = _with_figures(report)
     tensors = [_tensor(item) for item in items]
-    for lost in report.missing:
+    for lost in shown_as_missing(report):
         tensors.append(_row(lost.key, "-", None, None, [f"only in {lost.only_in.upper()}: {lost.file}"]))
     for problem in report.problems:
         if problem.key:

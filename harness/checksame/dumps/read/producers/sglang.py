@@ -1,6 +1,7 @@
 """SGLang's dumper (tags in the file name) and its forward hook (one dict for each pass)."""
 
 import re
+from itertools import groupby, pairwise
 from typing import Any
 
 from checksame.dumps import names
@@ -65,13 +66,31 @@ def _add_pass(dump: Dump, file: str, key: Key, tree: dict[str, Any]) -> None:
     if key.step and paths:
         late = next((at for at, path in enumerate(paths) if path.startswith(f"{paths[0]}.")), 0)
     inputs = [path for path in paths[late:] if ".forward_batch_info." in path]
+    overwritten = _of_shared_modules(paths)
     for at, path in enumerate(paths):
+        if path in overwritten:
+            continue
         step = key.step - 1 if key.step and at < late else key.step
         value = tree[path]
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Lazy):
             value = value[0]
         for entry in general.add(dump, file, names.key_of(path, key._replace(step=step)), value):
             entry.sequence = -1 if path in inputs else len(dump.entries)
+
+
+def _of_shared_modules(paths: list[str]) -> set[str]:
+    """Return the paths of modules that all layers share, such as a rotary embedding.
+
+    The hook stores each call's result under all of them at once, so all hold the last layer's.
+    """
+    runs = [list(run) for _, run in groupby(paths, lambda path: re.sub(r"\.\d+\.", ".", path, count=1))]
+    # Such a run lies inside the first layer, whose other modules follow it.
+    return {
+        path
+        for run, following in pairwise(runs)
+        if run[1:] and names.key_of(run[0]).layer == names.key_of(following[0]).layer is not None
+        for path in run
+    }
 
 
 def _tags(stem: str) -> dict[str, str]:
