@@ -43,6 +43,7 @@ _MLA = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 64,
 }
+_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
 _WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
 
 
@@ -89,12 +90,15 @@ ARCHITECTURES = {
     "gpt-oss": Architecture("gpt_oss", {"num_local_experts": 16, **_WINDOWS}),
     "deepseek-v3": Architecture("deepseek_v3", _MLA),
     "gemma3": Architecture("gemma3_text", {"query_pre_attn_scalar": 32, **_WINDOWS}),
+    "qwen3-moe": Architecture("qwen3_moe", {"num_experts": 32, **_EXPERTS}),
     "gpt2": Architecture("openai-community/gpt2", held_out=True),
     "whisper": Architecture("openai/whisper-tiny", loader="AutoModelForSpeechSeq2Seq", held_out=True),
-    "qwen3-moe": Architecture(
-        "qwen3_moe", {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 64}, held_out=True
-    ),
     "deepseek-v2": Architecture("deepseek_v2", _MLA | {"q_lora_rank": None}, held_out=True),
+    "glm4-moe": Architecture(
+        "glm4_moe", {"n_routed_experts": 16, "first_k_dense_replace": 1, **_EXPERTS}, held_out=True
+    ),
+    "olmoe": Architecture("olmoe", {"num_experts": 16, "num_experts_per_tok": 4}, held_out=True),
+    "cohere2": Architecture("cohere2", _WINDOWS, held_out=True),
     "phi3": Architecture("phi3", held_out=True),
     "olmo2": Architecture("olmo2", held_out=True),
 }

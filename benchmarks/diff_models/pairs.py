@@ -29,10 +29,12 @@ class WideProducts(TorchFunctionMode):
 
 
 def _inputs(model: Any, prompts: list[list[int]]) -> dict[str, torch.Tensor]:
-    """Return a padded batch, or for Whisper the features of a second of noise."""
+    """Return a padded batch, or for Whisper the features of noise that lasts as long as each prompt."""
     if model.main_input_name == "input_features":
-        features = torch.full((1, 80, 3000), -0.6)
-        features[..., :100] = torch.randn(80, 100, generator=torch.Generator().manual_seed(0)) * 0.4
+        features = torch.full((len(prompts), 80, 3000), -0.6)
+        for clip, prompt in zip(features, prompts, strict=True):
+            frames, generator = 5 * len(prompt), torch.Generator().manual_seed(len(prompt))
+            clip[:, :frames] = torch.randn(80, frames, generator=generator) * 0.4
         return {"input_features": features.to(model.dtype)}
     side = "right" if model.config.is_encoder_decoder else "left"
     rows = [torch.tensor(prompt) for prompt in prompts]

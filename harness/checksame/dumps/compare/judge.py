@@ -37,6 +37,7 @@ class Judge:
         self._layer_by_layer = pairing.layer_by_layer
         self.routing = Routing.of(pairing)
         self._drift = Drift(pairing.layer_by_layer)
+        self._forks, self._sound = pairing.forks, True  # until a pair diverges
         self._latest_precision: str | None = None
         self._baseline_noise: dict[Any, float] = defaultdict(float)
         self.without_baseline = 0
@@ -44,10 +45,25 @@ class Judge:
     def compare(self, pair: Pair) -> Comparison:
         wide_flip = self.routing.visit(pair) if self.routing else None
         if wide_flip:
-            return _diverged(self._compare(pair), "unequal", wide_flip)
-        if self.routing and not pair.a.is_float and not self._options.tolerance(pair.key.name, pair.a.file):
-            pair = _without(pair, list(self.routing.reach.flipped))
-        return self._compare(pair)
+            item = _diverged(self._compare(pair), "unequal", wide_flip)
+        elif self.routing and not pair.a.is_float and not self._options.tolerance(pair.key.name, pair.a.file):
+            item = self._compare(_without(pair, [*self.routing.reach.flipped, *self._forked_by_flips(pair)]))
+        else:
+            item = self._compare(pair)
+        self._sound &= item.status != "diverged"
+        return item
+
+    def _forked_by_flips(self, pair: Pair) -> list[int]:
+        """Return the tokens that differ because expert flips moved their logits, which have passed the rule."""
+        for at, fork in enumerate(self._forks if self._sound and names.is_token_ids(pair.key.name) else ()):
+            if (
+                fork.greedy
+                and fork.step == pair.key.step
+                and self.routing
+                and self.routing.reach.has_reached(fork.request)
+            ):
+                self._forks[at] = replace(fork, near_tie=True)
+        return [fork.token for fork in self._forks if fork.near_tie]
 
     def _compare(self, pair: Pair) -> Comparison:
         item = Comparison(pair)

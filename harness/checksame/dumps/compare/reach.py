@@ -51,7 +51,7 @@ class Reach:
         if layer is None or step not in self._run.grids or not self.largest:
             return
         grid, entering = self._run.grids[step], self._entering[layer]
-        entering[grid] = self._own[grid]
+        entering[grid] = self._own[grid] / _MARGIN**self._has_inputs
         for request in {self._run.request[token] for token in grid[grid >= 0].tolist()}:
             tokens = np.array(self._run.requests[request])
             errors = entering[tokens]
@@ -65,7 +65,12 @@ class Reach:
         context = np.array([self._context.get(token, (0.0, 0.0)) for token in unique.tolist()])
         own = np.where(np.isin(unique, list(self.flipped)), math.inf, self._own[unique])
         # Halved, since attention averages the keys' errors where a layer's other parts amplify their input's.
-        return Carried(np.maximum(own, context[:, 0] / 2)[inverse], np.maximum(own, context[:, 1])[inverse])
+        worst, typical = np.maximum(own, context[:, 0] / 2), np.maximum(own, context[:, 1])
+        heads = len(unique) < len(tokens)  # a single head strays further than all of a token's do together
+        return Carried(worst[inverse] * _MARGIN**heads, typical[inverse])
+
+    def has_reached(self, request: int) -> bool:
+        return bool(self._own[self._run.requests[request]].any())
 
     def add(self, key: Key, tokens: np.ndarray, errors: np.ndarray) -> None:
         """Count the errors of reached rows.

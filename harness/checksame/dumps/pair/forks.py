@@ -22,6 +22,7 @@ class TokenFork:
     ids: tuple[int, int]
     margins: tuple[float, float] | None  # each side's logit for its own choice, less that for the other's
     near_tie: bool  # both choices are close to the largest logit on both sides, so rounding decides
+    greedy: bool = False  # each side took its own largest logit
 
 
 def measured_forks(a: Dump, b: Dump, matching: Matching) -> list[TokenFork]:
@@ -35,17 +36,18 @@ def measured_forks(a: Dump, b: Dump, matching: Matching) -> list[TokenFork]:
 
 def _measured(fork: Fork, a: TokenIndex, b: TokenIndex, followed: bool) -> TokenFork:
     token, ids = fork.tokens[0], (a.run.ids[fork.tokens[0]], b.run.ids[fork.tokens[1]])
-    margins, near_tie = None, False
+    margins, near_tie, greedy = None, False, False
     if fork.before and (a.run.decoded[token] or b.run.decoded[fork.tokens[1]]):
         own, other = _logits(a, fork.before[0], ids), _logits(b, fork.before[1], ids)
         if own and other:
             (x, _), (y, _) = own, other
             margins = float(x[ids[0]] - x[ids[1]]), float(y[ids[1]] - y[ids[0]])
             near = max(own[1], other[1])
-            greedy = min(margins[followed:]) >= 0  # a run that follows repeats its earlier choices
-            near_tie = greedy and all(row.max() - row[list(ids)].min() <= near for row in (x, y))
+            greedy = bool(x[ids[0]] == x.max() and y[ids[1]] == y.max())
+            ranked = min(margins[followed:]) >= 0  # a run that follows repeats its earlier choices
+            near_tie = ranked and all(row.max() - row[list(ids)].min() <= near for row in (x, y))
     return TokenFork(
-        token, a.run.step[token], a.run.request[token], a.run.position[token], ids, margins, near_tie
+        token, a.run.step[token], a.run.request[token], a.run.position[token], ids, margins, near_tie, greedy
     )
 
 
