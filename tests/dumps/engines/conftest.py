@@ -45,7 +45,7 @@ class Runs:
         return folder
 
     def sglang(self, edit=lambda engine: None, ranks=2):
-        """The engine as SGLang's forward hook dumps it: leaf modules alone, and a file for each rank and pass."""
+        """The engine as SGLang's forward hook dumps it: leaf modules, in a file for each rank and pass."""
         engine, folder, found, passes = self._engine(self.model), next(self._folders), {}, itertools.count()
         for layer in engine.model.layers:
             layer.self_attn.rotary_emb = engine.model.layers[0].self_attn.rotary_emb

@@ -54,7 +54,7 @@ class Judge:
         return item
 
     def _forked_by_flips(self, pair: Pair) -> list[int]:
-        """Return the tokens that differ because expert flips moved their logits, which have passed the rule."""
+        """Return the tokens that differ because flips moved their logits, which have passed the rule."""
         for at, fork in enumerate(self._forks if self._sound and names.is_token_ids(pair.key.name) else ()):
             if (
                 fork.greedy

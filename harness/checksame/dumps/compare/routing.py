@@ -7,6 +7,7 @@ outputs. A tie is near if the two sides' own logits, which have passed the rule,
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ from checksame.dumps.entries import Entry, Key
 from checksame.dumps.pair import experts
 from checksame.dumps.pair.pairing import Pair, Pairing
 from checksame.dumps.pair.requests import Run
+from checksame.dumps.read.formats import DAMAGE
 
 _MOST_CHOSEN, _MOST_EXPERTS = 16, 1024
 _GROUP_COUNTS = (2, 4, 8, 16)  # DeepSeek's routers first choose among groups of experts
@@ -31,6 +33,18 @@ _EVIDENCE = 8  # tokens that show a router to be a plain top-k
 class _Router:
     logits: Pair | None = None
     choice: Pair | None = None
+    scores: Pair | None = None  # weights that are 0 for all but the chosen experts, as Llama 4's
+
+    def take(self, pair: Pair) -> None:
+        """Take the layer's next floating-point tensor."""
+        if self.scores and not self.logits and pair.key.name == f"{self.scores.key.name}.1":
+            self.logits = pair if pair.a.shape == self.scores.a.shape else None
+        elif not (self.logits or self.scores) and _holds_logits(pair.a):
+            with suppress(*DAMAGE):
+                if (pair.a.numbers() == 0).mean() >= 0.5:
+                    self.scores = pair
+                else:
+                    self.logits = pair
 
 
 class Routing:
@@ -53,8 +67,8 @@ class Routing:
         for pair in pairing.pairs:
             if experts.is_choice(pair.a) and _fits(pair):
                 routers[pair.key[:2]].choice = pair
-            elif _holds_logits(pair.a) and _fits(pair):
-                routers[pair.key[:2]].logits = routers[pair.key[:2]].logits or pair
+            elif pair.a.is_float and (pair.key[:2] in routers or _holds_logits(pair.a)) and _fits(pair):
+                routers[pair.key[:2]].take(pair)
         return (
             cls(routers, pairing.matching.a, pairing.chosen_count) if routers and pairing.matching else None
         )
@@ -77,7 +91,7 @@ class Routing:
         # The logits must pass the rule in every row, so flips count from the tensor after them.
         follows = self._latest is router.logits is not None and not router.choice
         is_choice = router.choice and pair.a.shape == router.choice.a.shape and pair is not router.logits
-        if not self._place and (follows or is_choice):
+        if not self._place and (follows or is_choice or pair is router.scores):
             self._place = pair.key[:2]
             self._read(router)
         self._latest = pair

@@ -1,5 +1,6 @@
 """Prepares the tensors of mixture-of-experts layers: a token's experts are a set, in whatever order."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -45,11 +46,30 @@ def drop_grouped_rows(a: Dump, b: Dump) -> list[Entry]:
 
     They stay if the layer has no later tensor that would show a fault in them.
     """
-    inside = [e for dump in (a, b) for e in dump.entries if names.is_inside_experts(e.key.name)]
-    outer = {e.key.layer for e in a.entries if inside and names.is_after_experts(e.key.name)}
-    dropped = [entry for entry in inside if entry.key.layer in outer]
-    for dump in (a, b) if dropped else ():
-        dump.entries = [
-            e for e in dump.entries if not (e.key.layer in outer and names.is_inside_experts(e.key.name))
-        ]
+    if not any("experts" in entry.key.name for dump in (a, b) for entry in dump.entries):
+        return []
+    dropped = []
+    outer = {e.key.layer for e in a.entries if names.is_after_experts(e.key.name) and not _ends_experts(e)}
+    for dump in (a, b):
+        # The experts' own result is grouped too if it has more rows than the router's.
+        tokens = {e.key[:2]: _rows(e) for e in dump.entries if names.is_router_logits(e.key.name)}
+        grouped = {
+            id(e)
+            for e in dump.entries
+            if names.is_inside_experts(e.key.name)
+            or (_ends_experts(e) and _rows(e) > tokens.get(e.key[:2], math.inf))
+        }
+        if grouped:
+            later = outer | {e.key.layer for e in dump.entries if _ends_experts(e) and id(e) not in grouped}
+            grouped &= {id(e) for e in dump.entries if e.key.layer in later}
+            dropped += [e for e in dump.entries if id(e) in grouped]
+            dump.entries = [e for e in dump.entries if id(e) not in grouped]
     return dropped
+
+
+def _ends_experts(entry: Entry) -> bool:
+    return entry.key.name.endswith(".experts")
+
+
+def _rows(entry: Entry) -> int:
+    return math.prod(entry.shape[:-1])
