@@ -39,6 +39,7 @@ _SHORT_NAMES = {
     "bf16": "bfloat16",
     "fp16": "float16",
     "fp32": "float32",
+    "fp8": "float8_e4m3fn",
     "fp64": "float64",
     "e4m3": "float8_e4m3fn",
     "e5m2": "float8_e5m2",

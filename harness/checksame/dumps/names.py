@@ -122,6 +122,7 @@ def key_by_pattern(path: str, patterns: list[re.Pattern[str]]) -> Key | None:
     return None
 
 
+@lru_cache(maxsize=4096)
 def natural(text: str) -> tuple:
     """Sorts numbers as numbers."""
     parts = re.split(r"(\d{1,18})", text)
@@ -178,10 +179,12 @@ def stack_of(key: Key) -> str:
     return match[0] if match else ""
 
 
+@lru_cache(maxsize=4096)
 def is_token_ids(name: str) -> bool:
     return bool(_TOKEN_IDS.search(name.lower()))
 
 
+@lru_cache(maxsize=4096)
 def is_lse(name: str) -> bool:
     return bool(re.search(r"(?<![a-z])(?:lse|logsumexp)(?![a-z])", name.lower()))
 
@@ -234,5 +237,6 @@ def is_after_experts(name: str) -> bool:
     return not is_inside_experts(name) and ("experts" in name or role(name)[0] >= len(_ROLES) - 1)
 
 
+@lru_cache(maxsize=4096)
 def last_word(name: str) -> str:
     return re.split(r"[./]", name)[-1].lower()

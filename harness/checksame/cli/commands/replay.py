@@ -38,7 +38,7 @@ def replay(
     ] = None,
     causal: shared.Causal = False,
     precision: Annotated[
-        str | None, option("TYPE", "What a wider dump was computed in, such as bf16.", shared.RECOMPUTING)
+        str | None, option("TYPE", "What the kernel computed in, such as bf16 or fp8.", shared.RECOMPUTING)
     ] = None,
     assume: shared.Assume = None,
     strict: shared.Strict = False,

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from checksame.dumps.attention import InvalidCall, Lacking, NotReplayable
+from checksame.dumps.call_verdict import CallVerdict
 from checksame.dumps.compare.results import Comparison, DiffResult, Divergence
 from checksame.dumps.entries import DumpProblem, Side, Site
-from checksame.dumps.judgement import Judgement
 from checksame.dumps.read.calls import read_call
 from checksame.dumps.read.formats import Unreadable
 from checksame.dumps.read.producers import Progress
@@ -25,7 +25,7 @@ _SIDES: tuple[Side, Side] = ("a", "b")
 class Blame:
     def __init__(self, report: DiffResult) -> None:
         self._report, self._options = report, report.options
-        self._judged: dict[Site, Judgement] = {}
+        self._judged: dict[Site, CallVerdict] = {}
         self._call_options: dict[Site, Mapping[str, Any]] = {}  # with those that were inferred
         self._asked = self._options.scale or self._options.length or self._options.kv_caches
         self._complaints: set[str] = set()
@@ -78,20 +78,20 @@ class Blame:
         one_is_right = any(found.cleared for found in sides)
         return any(found.explained or one_is_right or self._asked or self._options.strict for found in faults)
 
-    def _both(self, item: Comparison) -> tuple[Judgement | None, Judgement | None]:
+    def _both(self, item: Comparison) -> tuple[CallVerdict | None, CallVerdict | None]:
         a, b = (
-            max((self._judge(site, side) for site in entry.sites), key=lambda j: j.gravity, default=None)
+            max((self._judge(site, side) for site in entry.sites), key=lambda j: j.severity, default=None)
             for entry, side in zip((item.pair.a, item.pair.b), _SIDES, strict=True)
         )
         return a, b
 
-    def _judge(self, site: Site, side: Side, explain: bool = False) -> Judgement:
+    def _judge(self, site: Site, side: Side, explain: bool = False) -> CallVerdict:
         known = self._judged.get(site)
         if known and (known.cause or not (explain and known.faulty)):
             return known
         found = self._load(site, side)
-        if not isinstance(found, Judgement):
-            from checksame.dumps.replay.whole import judge_dumped
+        if not isinstance(found, CallVerdict):
+            from checksame.dumps.replay.run import judge_dumped
 
             reference, found = judge_dumped(found, self._options, explain or self._explaining > 0)
             self._call_options[site] = reference.call.dumped.settings
@@ -99,7 +99,7 @@ class Blame:
         self._judged[site] = found
         return found
 
-    def _load(self, site: Site, side: Side) -> "Loaded | Judgement":
+    def _load(self, site: Site, side: Side) -> "Loaded | CallVerdict":
         try:
             dumped = read_call(site)
             dumped = replace(dumped, settings=self._call_options.get(site, dumped.settings))
@@ -109,13 +109,13 @@ class Blame:
 
             return load(dumped, torch.device("cpu"), self._options.precision)
         except InvalidCall as error:
-            return Judgement("invalid", str(error))
+            return CallVerdict("invalid", str(error))
         except (NotReplayable, Unreadable) as error:
             failed = isinstance(error, Lacking | Unreadable) and self._asked
             if failed and str(error) not in self._complaints:
                 self._complaints.add(str(error))
                 self._report.problems.append(DumpProblem(side, site.file, str(error)))
-            return Judgement("not replayed", str(error))
+            return CallVerdict("not replayed", str(error))
 
     def _add_notes(self) -> None:
         skipped = Counter(found.cause for found in self._judged.values() if found.standing == "not replayed")
@@ -132,7 +132,7 @@ class Blame:
             return
         entries = dict(zip(_SIDES, (item.pair.a, item.pair.b), strict=True))
         sites = {
-            side: max(entry.sites, key=lambda site: self._judge(site, side).gravity)
+            side: max(entry.sites, key=lambda site: self._judge(site, side).severity)
             for side, entry in entries.items()
             if entry.sites
         }
@@ -157,14 +157,14 @@ class Blame:
         if len(a) != len(b) or len(a) > 1:
             return "each for its own inputs", 0.0
         first, second = self._load(a[0], "a"), self._load(b[0], "b")
-        assert not isinstance(first, Judgement)
-        assert not isinstance(second, Judgement)
+        assert not isinstance(first, CallVerdict)
+        assert not isinstance(second, CallVerdict)
         return difference(first, second)
 
     def _save(self, first: Divergence, sites: dict[Side, Site]) -> None:
         for side, site in sites.items():
-            if self._options.save is not None and not isinstance(call := self._load(site, side), Judgement):
-                from checksame.dumps.replay.whole import saved
+            if self._options.save is not None and not isinstance(call := self._load(site, side), CallVerdict):
+                from checksame.dumps.replay.run import saved
 
                 first.saved.append(saved(call, site, self._options.save, side))
 
@@ -173,7 +173,7 @@ def _part(item: Comparison) -> str:
     return item.pair.a.part if item.pair.a.sites else item.pair.b.part
 
 
-def _cause(judged: dict[Side, Judgement], wrong: list[Side]) -> str:
+def _cause(judged: dict[Side, CallVerdict], wrong: list[Side]) -> str:
     causes = {side: judged[side].cause for side in wrong}
     if wrong[1:] and causes["a"] == causes["b"]:
         return f"both are wrong, and for each: {causes['a']}"

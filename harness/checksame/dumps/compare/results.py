@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from checksame.dumps.call_verdict import CallVerdict
 from checksame.dumps.compare.drift import Allowance
 from checksame.dumps.compare.rule import Tolerance
 from checksame.dumps.entries import Dump, DumpProblem, Key
-from checksame.dumps.judgement import Judgement
 from checksame.dumps.options import Options
 from checksame.dumps.pair.caches import UnusedSlots
 from checksame.dumps.pair.forks import TokenFork
@@ -63,7 +63,7 @@ class Comparison:
     unused: UnusedSlots | None = None
     remarks: tuple[str, ...] = ()
     details: Details | None = None
-    recomputed: tuple[Judgement | None, Judgement | None] | None = None  # the attention call of A, and of B
+    recomputed: tuple[CallVerdict | None, CallVerdict | None] | None = None  # A's attention call, and B's
 
     @property
     def key(self) -> Key:

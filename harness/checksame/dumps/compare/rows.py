@@ -87,16 +87,16 @@ class Rows:
     def precision(self) -> str | None:
         """The coarser type that the values were computed in; None for integers."""
         a, b = (
-            (widened_from(self.sample(t).reshape(-1)[:4096]) if t.dtype in ("float32", "float64") else None)
+            (widened_from(sample.reshape(-1)[:4096]) if t.dtype in ("float32", "float64") else None)
             or t.dtype
-            for t in (self.a, self.b)
+            for t, sample in zip((self.a, self.b), self.samples, strict=True)
         )
         return coarser(a, b)
 
     @cached_property
     def floor(self) -> float:
         """The least norm that an error is held against: small rows carry the rounding of large ones."""
-        medians = [self._median_norm(tensor) for tensor in (self.a, self.b)]
+        medians = [_median_norm(sample) for sample in self.samples]
         stored = coarser(self.a.dtype, self.b.dtype) or "float64"
         subnormal = 2.0 ** FLOATS[stored].min_exponent * math.sqrt(self.width)
         return max(min(medians) / 4, subnormal)
@@ -175,8 +175,9 @@ class Rows:
         short = -len(flat) % self.width
         return (np.pad(flat, (0, short)) if short else flat).reshape(-1, self.width)
 
-    def sample(self, tensor: Tensor) -> np.ndarray:
-        """Rows from all over the tensor. The golden ratio keeps them out of step with the heads."""
+    @cached_property
+    def samples(self) -> tuple[np.ndarray, np.ndarray]:
+        """Rows from all over each tensor. The golden ratio keeps them out of step with the heads."""
         count = self.size // self.width
         wanted = min(_SAMPLED_ROWS, max(_CHUNK // self.width, 5))
         picks = (
@@ -184,22 +185,26 @@ class Rows:
             if count <= wanted
             else (np.arange(wanted) * 0.6180339887 % 1 * count).astype(int)
         )
+        return self._picked(self.a, picks), self._picked(self.b, picks)
+
+    def _picked(self, tensor: Tensor, picks: np.ndarray) -> np.ndarray:
+        count = self.size // self.width
         if tensor.raw.flags.c_contiguous:
             raw = tensor.flat(0, count * self.width).reshape(count, self.width)[picks]
         else:
             raw = np.stack([tensor.flat(row * self.width, (row + 1) * self.width) for row in picks.tolist()])
         return decode(raw, tensor.dtype)
 
-    def _median_norm(self, tensor: Tensor) -> float:
-        """Of the sampled rows that hold something: unused ones are often zero or NaN."""
-        sample = self.sample(tensor)
-        norms = np.sqrt(_row_squares(sample)) if sample.dtype == np.float32 else None
-        if norms is None or not _SMALLEST_FAST_NORM < norms.min() <= norms.max() < -_MASK * 0.99:
-            sizes = abs(sample.astype(np.result_type(sample, np.float64)))
-            sizes[~np.isfinite(sizes) | (sample.real <= _MASK)] = 0
-            peaks = sizes.max(axis=1)
-            norms = np.linalg.norm(sizes[peaks > 0] / peaks[peaks > 0, None], axis=1) * peaks[peaks > 0]
-        return min(float(np.sort(norms)[(len(norms) - 1) // 2]), 1e300) if len(norms) else 0.0
+
+def _median_norm(sample: np.ndarray) -> float:
+    """Return the median norm of the rows that hold something: unused ones are often zero or NaN."""
+    norms = np.sqrt(_row_squares(sample)) if sample.dtype == np.float32 else None
+    if norms is None or not _SMALLEST_FAST_NORM < norms.min() <= norms.max() < -_MASK * 0.99:
+        sizes = abs(sample.astype(np.result_type(sample, np.float64)))
+        sizes[~np.isfinite(sizes) | (sample.real <= _MASK)] = 0
+        peaks = sizes.max(axis=1)
+        norms = np.linalg.norm(sizes[peaks > 0] / peaks[peaks > 0, None], axis=1) * peaks[peaks > 0]
+    return min(float(np.sort(norms)[(len(norms) - 1) // 2]), 1e300) if len(norms) else 0.0
 
 
 class _Buffers(threading.local):

@@ -37,8 +37,10 @@ def fault_in(rows: Rows, found: Measure, allowed: Allowance) -> Fault | None:
         which = "the typical row" if found.differing_rows > 1 else "a row"
         return _jump(which, found.typical, allowed.typical_drift, allowed.typical_limit, allowed)
     for size, least in _STRAY.items():
-        worth_a_look = found.error * (rows.width / size) ** 0.5 > least / 2 and rows.width >= 16 * size
-        if worth_a_look and (channel := _stray_channels(rows, found.worst_row, size, allowed)) is not None:
+        least = max(least, _STRAY_OVER_NOISE * max(allowed.drift, allowed.roundoff))
+        # All of the row's error would have to lie in so few channels, and no error exceeds 2.
+        worth_a_look = min(found.error * (rows.width / size) ** 0.5, 2) > least and rows.width >= 16 * size
+        if worth_a_look and (channel := _stray_channels(rows, found.worst_row, size, least)) is not None:
             which = f"channels from {channel} on are" if size > 1 else "one element is"
             return Fault("spike", f"{which} far off, while the rest of the row agrees", 0.9999 * found.error)
     return None
@@ -89,7 +91,7 @@ def _is_tail(rows: Rows, found: Measure, allowed: Allowance) -> bool:
     return bool((by_token > allowed.limit / _THINNING).sum() >= _THINNING * (by_token > allowed.limit).sum())
 
 
-def _stray_channels(rows: Rows, start: int, size: int, allowed: Allowance) -> int | None:
+def _stray_channels(rows: Rows, start: int, size: int, least: float) -> int | None:
     """Return where a run of `size` channels is far off while the rest agree. A long row's norm hides it."""
     a, b = (side[: len(side) // size * size] for side in rows.row(start))
     if len(a) < size:
@@ -100,19 +102,22 @@ def _stray_channels(rows: Rows, start: int, size: int, allowed: Allowance) -> in
     sizes = np.maximum(size_a, size_b)
     errors = gaps / np.maximum(sizes, max(float(np.linalg.norm(sizes)), rows.floor) / len(sizes) ** 0.5)
     at = int(errors.argmax())
-    noise = max(allowed.drift, allowed.roundoff, float(np.median(errors)))
     alone = size > 1 or gaps[at] ** 2 > 0.9 * (gaps @ gaps)  # sparse activations have many such elements
-    return at * size if alone and errors[at] > max(_STRAY[size], _STRAY_OVER_NOISE * noise) else None
+    stray = alone and errors[at] > least and errors[at] > _STRAY_OVER_NOISE * np.median(errors)
+    return at * size if stray else None
 
 
 def _common_factor(rows: Rows, found: Measure, allowed: Allowance) -> Fault | None:
     """Look for a factor from A to B that most elements share. Noise has no direction, and gives none."""
     if found.typical <= allowed.factor_limit or "c" in (rows.a.raw.dtype.kind, rows.b.raw.dtype.kind):
         return None
-    a, b = (rows.sample(tensor).ravel() for tensor in (rows.a, rows.b))
+    a, b = (sample.ravel() for sample in rows.samples)
     stride = len(a) // _RATIOS[1] | 1
     ratios = b[::stride].astype(np.float64) / a[::stride]
     if len(ratios := ratios[np.isfinite(ratios)]) < _RATIOS[0]:
+        return None
+    one_sided = (ratios > 1 + allowed.factor_limit, ratios < 1 - allowed.factor_limit)
+    if 2 * max(map(np.count_nonzero, one_sided)) < len(ratios):  # much quicker than the medians
         return None
     factor = float(np.median(ratios))
     spread = float(np.median(abs(ratios - factor)))

@@ -1,4 +1,4 @@
-"""A whole diff: read, pair, judge, and pick what to report."""
+"""A whole diff: read, pair, compare, and pick what to report."""
 
 import os
 from collections import defaultdict
@@ -10,9 +10,9 @@ import numpy as np
 from checksame.dumps import names
 from checksame.dumps.compare.blame import Blame
 from checksame.dumps.compare.causes import input_cause
+from checksame.dumps.compare.comparer import Comparer
 from checksame.dumps.compare.coverage import add_caveats
 from checksame.dumps.compare.details import details_of
-from checksame.dumps.compare.judge import Judge
 from checksame.dumps.compare.report import DiffReport
 from checksame.dumps.compare.results import Comparison, Details, Divergence
 from checksame.dumps.entries import Dump, DumpProblem, Entry, Key, Side
@@ -45,11 +45,11 @@ def compare(a: PathLike, b: PathLike, options: Options, progress: Progress | Non
             write_mapping(options.save_mapping, pairing.links)
         blame = Blame(report) if options.replay else None
         baseline = _baseline(report, dumps[2]) if dumps[2:] else None
-        judge = Judge(options, pairing, baseline, blame.clears if blame else lambda item: False)
-        _judge_all(report, judge, pairing.pairs, progress)
+        comparer = Comparer(options, pairing, baseline, blame.clears if blame else lambda item: False)
+        _compare_all(report, comparer, pairing.pairs, progress)
     if blame:
         blame.check_results(progress)
-    _summarise(report, judge)
+    _summarise(report, comparer)
     add_caveats(report, pairing)
     if blame and report.first_divergence:
         blame.name_culprit(report.first_divergence)
@@ -104,7 +104,9 @@ def _baseline(report: DiffReport, third: Dump) -> dict[Key, Entry]:
     return {pair.key: pair.b for pair in pairing.pairs}
 
 
-def _judge_all(report: DiffReport, judge: Judge, pairs: list[Pair], progress: Progress | None) -> None:
+def _compare_all(
+    report: DiffReport, comparer: Comparer, pairs: list[Pair], progress: Progress | None
+) -> None:
     for done, pair in enumerate(pairs):
         if progress:
             progress("comparing", done, len(pairs))
@@ -112,7 +114,7 @@ def _judge_all(report: DiffReport, judge: Judge, pairs: list[Pair], progress: Pr
             report.set_aside[AFTER_FORK] += pair.selected
             continue
         try:
-            item = judge.compare(pair)
+            item = comparer.compare(pair)
         except DAMAGE as error:
             if not pair.selected:
                 continue
@@ -138,8 +140,8 @@ def _judge_all(report: DiffReport, judge: Judge, pairs: list[Pair], progress: Pr
     report.set_aside = +report.set_aside
 
 
-def _summarise(report: DiffReport, judge: Judge) -> None:
-    items, report.expert_flips = report.comparisons, judge.routing.flips if judge.routing else []
+def _summarise(report: DiffReport, comparer: Comparer) -> None:
+    items, report.expert_flips = report.comparisons, comparer.routing.flips if comparer.routing else []
     if (at := next((at for at, item in enumerate(items) if item.status == "diverged"), None)) is not None:
         report.first_divergence = _divergence(items[at], items[:at])
     remarked: dict[str, list[Key]] = defaultdict(list)
@@ -148,9 +150,9 @@ def _summarise(report: DiffReport, judge: Judge) -> None:
             remarked[remark].append(item.key)
     for remark, keys in remarked.items():
         report.notes.append(f"{remark}: {keys[0]}" + (f", and {len(keys) - 1:,} more" if keys[1:] else ""))
-    if judge.without_baseline:
+    if comparer.without_baseline:
         report.notes.append(
-            f"pairs that the baseline lacks, held to its noise so far: {judge.without_baseline}"
+            f"pairs that the baseline lacks, held to its noise so far: {comparer.without_baseline}"
         )
     report.notes += _argument_notes(report.a, report.b)
 

@@ -60,14 +60,14 @@ class _Layer:
 
 
 def names_differ(a: Dump, b: Dump) -> bool:
-    """Return whether each side has a floating-point tensor that the other lacks, or fuses one of its."""
-    widths: list[dict[str, int]] = []
+    """Return whether a side has a floating-point tensor whose name the other lacks in all layers."""
+    held = []
     for dump in (a, b):
-        tensors = (e for e in dump.entries if e.is_float and not e.call and len(e.shape) > 1)
-        widths.append(
-            {template(e): e.shape[-1] for e in tensors if not names.is_attention_weights(e.key.name, e.shape)}
+        tensors = {e.key[1:3]: e for e in dump.entries if e.is_float and not e.call and len(e.shape) > 1}
+        held.append(
+            {template(e) for e in tensors.values() if not names.is_attention_weights(e.key.name, e.shape)}
         )
-    return widths[0].keys() != widths[1].keys()
+    return held[0] != held[1]
 
 
 def find_mapping(a: Dump, b: Dump, matching: Matching) -> list[Link]:

@@ -208,10 +208,10 @@ def _pair_lone_tensors(a: Dump, b: Dump) -> None:
 
 def _pair_first_items(a: Dump, b: Dump) -> None:
     """Give the first item of a module's tuple the module's name, where the other side has only that."""
-    held = [{entry.key.name for entry in dump.entries} for dump in (a, b)]
-    for dump, own, other in ((a, *held), (b, *reversed(held))):
-        items = {name for name in own - other if name.endswith(".0") and name[:-2] in other}
-        for entry in dump.entries if (items := {name for name in items if name[:-2] not in own}) else ():
+    in_a, in_b = ({entry.key.name for entry in dump.entries} for dump in (a, b))
+    for dump, own, other in ((a, in_a - in_b, in_b - in_a), (b, in_b - in_a, in_a - in_b)):
+        items = {name for name in own if name.endswith(".0") and name[:-2] in other}
+        for entry in dump.entries if items else ():
             if entry.key.name in items:
                 entry.key = entry.key._replace(name=entry.key.name[:-2])
 

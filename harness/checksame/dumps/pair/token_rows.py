@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -21,6 +21,10 @@ _ENCODER = ("encoder", "model.encoder")
 class TokenRows:
     axes: tuple[int, ...]  # that run over tokens; the other axes make up a row
     tokens: np.ndarray  # the number of each row's token, or -1 for padding
+
+    @cached_property
+    def has_padding(self) -> bool:
+        return bool((self.tokens < 0).any())
 
     def row_shape(self, shape: Shape) -> Shape:
         return tuple(size for axis, size in enumerate(shape) if axis not in self.axes)

@@ -51,7 +51,8 @@ def _mark_padding(entry: Entry, rows: TokenRows | None, run: Run) -> None:
     """Mark the rows that are padding: by their tokens, or else by a mask over keys or an encoder's tokens."""
     shape = entry.shape
     if rows and not (entry.key.layer is None and "mask" in entry.key.name):
-        _mark(entry, rows, rows.tokens >= 0)
+        entry.tokens = rows.spread(rows.tokens, shape)
+        entry.left_out = entry.tokens < 0 if rows.has_padding else None
         return
     for mask in run.steps[entry.key.step].key_masks if entry.is_float else ():
         for axis in range(1, min(len(shape) - 1, 3)):

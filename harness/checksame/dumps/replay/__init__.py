@@ -1,5 +1,5 @@
 """Recomputes dumped attention calls from their own inputs, in float64. Importing this imports torch."""
 
-from checksame.dumps.replay.whole import replay
+from checksame.dumps.replay.run import replay
 
 __all__ = ["replay"]

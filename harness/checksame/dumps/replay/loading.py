@@ -14,6 +14,7 @@ from checksame.attention.stored import without_unlisted
 from checksame.basics.tensors import FP8, bits, offsets, ragged, widen
 from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, indexed
 from checksame.dumps.dtypes import FLOATS, RAW16, coarser, widened_from
+from checksame.dumps.dtypes import FP8 as FP8_TYPES
 from checksame.dumps.page_table import Pages
 from checksame.dumps.tensors import Tensor
 from checksame.errors import CaseError
@@ -240,12 +241,17 @@ def _rounding(dumped: Dumped, k: torch.Tensor, precision: str | None) -> Roundin
             own = widened_from(tensor.flat(0, 4096)) or own
         dtype = coarser(dtype, own if own in _QUERY_TYPES else dtype) or dtype
     rounded_inside = precision in _QUERY_TYPES and coarser(dtype, precision) != dtype
+    quantised = (
+        k.dtype == FP8 or bool(dumped.settings.get("cache_format")) or dumped.settings.get("v_scale", 1) != 1
+    )
+    # A kernel that is given its queries in fp8 multiplies in fp8.
+    fp8_products = quantised and any(
+        own in FP8_TYPES for own in (precision, *(q.dtype for q in dumped.q.values()))
+    )
     return Rounding(
         getattr(torch, precision if precision and rounded_inside else dtype),
-        "low" if rounded_inside else "fp32",
-        quantised=k.dtype == FP8
-        or bool(dumped.settings.get("cache_format"))
-        or dumped.settings.get("v_scale", 1) != 1,
+        "fp8" if fp8_products else "low" if rounded_inside else "fp32",
+        quantised=quantised,
     )
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from checksame.dumps.call_verdict import STANDINGS, CallVerdict
 from checksame.dumps.entries import Dump, DumpProblem, Site
-from checksame.dumps.judgement import STANDINGS, Judgement
 from checksame.dumps.lines import Line, saved_line, spelled_out
 
 DUMPED = "dumped"
@@ -17,11 +17,11 @@ _LISTED = 10
 @dataclass
 class Replayed:
     site: Site
-    judgements: dict[str, Judgement]  # of the dumped result, under DUMPED, and of each backend's
+    judgements: dict[str, CallVerdict]  # of the dumped result, under DUMPED, and of each backend's
     saved: Path | str | None = None  # the case file, or why there is none
 
     @property
-    def faults(self) -> dict[str, Judgement]:
+    def faults(self) -> dict[str, CallVerdict]:
         return {who: found for who, found in self.judgements.items() if found.faulty}
 
 
@@ -40,6 +40,9 @@ class ReplayReport:
             return f"{self.problems[0].file}: {self.problems[0].cause}{more}"
         if self.first_wrong:
             return None
+        for call in self.calls:
+            if found_here := [found for found in call.judgements.values() if found.standing == "unverified"]:
+                return f"{call.site.key}: {found_here[0].cause}"
         for who in self.backends or [DUMPED]:
             found = [call.judgements[who] for call in self.calls if who in call.judgements]
             if not any(judgement.cleared for judgement in found):
@@ -133,5 +136,5 @@ class ReplayReport:
         yield from (Line(f"note: {note}", "aside") for note in self.dump.notes)
 
 
-def _subject(who: str, found: Judgement) -> str:
+def _subject(who: str, found: CallVerdict) -> str:
     return who if who != DUMPED else "the call" if found.standing == "invalid" else "the dumped result"

@@ -63,7 +63,7 @@ def _tensor(item: Comparison) -> list[Any]:
 
 
 def _row(key: Any, mark: str, error: float | None, limit: float | None, lines: list[str]) -> list[Any]:
-    """The script unpacks it in this order."""
+    """Return one tensor's fields for the page, in the order in which diff.js reads them."""
     name = printable(str(key._replace(step=None, layer=None)))
     figures = [_short(error), _short(limit), list(map(printable, lines))]
     return [key.step, key.layer, name, mark, *figures, names.stack_of(key)]

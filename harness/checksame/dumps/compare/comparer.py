@@ -22,7 +22,7 @@ from checksame.dumps.pair.pairing import Pair, Pairing
 from checksame.dumps.tensors import Lazy
 
 
-class Judge:
+class Comparer:
     def __init__(
         self,
         options: Options,

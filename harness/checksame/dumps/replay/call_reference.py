@@ -5,17 +5,19 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from checksame.dumps.judgement import Judgement
+from checksame.dumps.call_verdict import CallVerdict
 from checksame.dumps.replay.loading import Loaded
 from checksame.judge.explain.evidence import UNEXPLAINED
 from checksame.judge.explain.finding import paging_of
 from checksame.judge.explain.words import named
 from checksame.judge.tensors import Ruling, cached_truth, judge_tensors
+from checksame.judge.verdict import DECLARE_FP8
 from checksame.problem import Batch
 from checksame.reference import Precision
 from checksame.reference.call import describe_call
 
 _SYMPTOMS = (UNEXPLAINED, "nan", "zeros", "empty-rows", "misplaced-output")
+_GIVE_FP8 = "products in fp8 could cause an error of this size; give --precision fp8 if they are meant"
 
 
 class Reference:
@@ -34,7 +36,7 @@ class Reference:
 
     def judge(
         self, out: Tensor, lse: Tensor | None, explain: bool = True, precision: Precision | None = None
-    ) -> Judgement:
+    ) -> CallVerdict:
         """Judge an output and an LSE in base e. Without `explain`, a plainly wrong output gets no cause."""
         evidence = replace(self.call.evidence, out=out, lse=lse)
         evidence = evidence.at_precision(precision) if precision else evidence
@@ -48,7 +50,7 @@ class Reference:
         return replace(found, call=described(self.call))
 
 
-def _in_words(ruling: Ruling) -> Judgement:
+def _in_words(ruling: Ruling) -> CallVerdict:
     output, lse, found = ruling.output, ruling.lse, ruling.explanation
     explained = found is not None and found.cause not in _SYMPTOMS
     cause, more = (f"it {found.summary}", found.lines) if found else (None, ())
@@ -57,13 +59,14 @@ def _in_words(ruling: Ruling) -> Judgement:
     if output.fault and output.wrong:
         if ruling.only_imprecise:
             cause = "it is less precise than fp32 scores allow, and no hypothesis explains it"
-        return Judgement(
-            "wrong", cause, (*output.fault.split("\n"), *more), output.share, explained=explained
-        )
+        lines = output.fault.replace(DECLARE_FP8, _GIVE_FP8).split("\n")
+        return CallVerdict("wrong", cause, (*lines, *more), output.share, explained=explained)
     if lse and lse.wrong:
         cause = cause if explained else "its output is right, but its LSE is not"
-        return Judgement("wrong", cause, more, lse.share, "lse", explained)
-    return Judgement("lower precision" if output.lower_precision else "right", share=output.share)
+        return CallVerdict("wrong", cause, more, lse.share, "lse", explained)
+    if ruling.unchecked:
+        return CallVerdict("unverified", ruling.unchecked.replace("\n", "; "), share=output.share)
+    return CallVerdict("lower precision" if output.lower_precision else "right", share=output.share)
 
 
 def described(call: Loaded) -> str:

@@ -1,14 +1,14 @@
 """What recomputing one attention call showed."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
-Standing = Literal["right", "lower precision", "wrong", "invalid", "not replayed"]
-STANDINGS: tuple[Standing, ...] = ("right", "lower precision", "wrong", "invalid", "not replayed")
+Standing = Literal["right", "lower precision", "unverified", "wrong", "invalid", "not replayed"]
+STANDINGS: tuple[Standing, ...] = get_args(Standing)
 
 
 @dataclass(frozen=True)
-class Judgement:
+class CallVerdict:
     standing: Standing
     cause: str | None = None  # a sentence: "it leaves out the newest key", or why it was not replayed
     lines: tuple[str, ...] = ()
@@ -27,7 +27,7 @@ class Judgement:
         return self.standing in ("right", "lower precision")
 
     @property
-    def gravity(self) -> tuple[bool, bool, int, float]:
+    def severity(self) -> tuple[bool, bool, int, float]:
         return self.faulty, self.explained, STANDINGS.index(self.standing), self.share or 0.0
 
     def __str__(self) -> str:

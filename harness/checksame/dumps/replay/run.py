@@ -13,14 +13,14 @@ from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError
 from checksame.backends.registry import choose_device, resolve
 from checksame.dumps.attention import InvalidCall, Lacking, NotReplayable
+from checksame.dumps.call_verdict import CallVerdict
 from checksame.dumps.entries import Dump, DumpProblem, Site
-from checksame.dumps.judgement import Judgement
 from checksame.dumps.options import Options, PathLike
 from checksame.dumps.read.calls import find_sites, read_call
 from checksame.dumps.read.formats import Unreadable
 from checksame.dumps.read.producers import Progress, read_dump
+from checksame.dumps.replay.call_reference import Reference
 from checksame.dumps.replay.cases import as_case, save
-from checksame.dumps.replay.judging import Reference
 from checksame.dumps.replay.loading import Loaded, load
 from checksame.dumps.replay.results import DUMPED, Replayed, ReplayReport
 from checksame.dumps.replay.unknown_options import candidates
@@ -90,14 +90,14 @@ def _replay(
     return result
 
 
-def refusal(error: NotReplayable | InvalidCall) -> Judgement:
-    return Judgement("invalid" if isinstance(error, InvalidCall) else "not replayed", str(error))
+def refusal(error: NotReplayable | InvalidCall) -> CallVerdict:
+    return CallVerdict("invalid" if isinstance(error, InvalidCall) else "not replayed", str(error))
 
 
-def judge_dumped(call: Loaded, options: Options, explain: bool) -> tuple[Reference, Judgement]:
+def judge_dumped(call: Loaded, options: Options, explain: bool) -> tuple[Reference, CallVerdict]:
     """Judge the dumped result. Options that the dump cannot show get the values that fit it best."""
 
-    def judged(inferred: dict[str, Any], explain: bool) -> tuple[Reference, Judgement]:
+    def judged(inferred: dict[str, Any], explain: bool) -> tuple[Reference, CallVerdict]:
         changed = replace(dumped, settings={**dumped.settings, **inferred})
         own = load(changed, call.evidence.out.device, options.precision) if inferred else call
         reference = Reference(own, options.strict)
@@ -108,7 +108,7 @@ def judge_dumped(call: Loaded, options: Options, explain: bool) -> tuple[Referen
     dumped = call.dumped
     if dumped.out is None:
         cause = "it has no result: the run may have died in it"
-        return Reference(call, options.strict), Judgement("not replayed", cause)
+        return Reference(call, options.strict), CallVerdict("not replayed", cause)
     if not dumped.unknown:
         return judged({}, explain)
     if (by_default := judged({}, False))[1].standing == "right":
@@ -131,7 +131,7 @@ def saved(call: Loaded, site: Site, folder: PathLike, side: str = "") -> Path | 
         return str(error)
 
 
-def _judge_backend(reference: Reference, backend: Backend, explain: bool) -> Judgement:
+def _judge_backend(reference: Reference, backend: Backend, explain: bool) -> CallVerdict:
     contract = backend.contract
     try:
         case, tokens = as_case(reference.call)
@@ -143,9 +143,9 @@ def _judge_backend(reference: Reference, backend: Backend, explain: bool) -> Jud
         backend.plan(batch)
         result = backend.run(batch)
     except (NotReplayable, Unsupported, Unavailable) as error:
-        return Judgement("not replayed", str(error) or "declined")
+        return CallVerdict("not replayed", str(error) or "declined")
     except KernelError as error:
-        return Judgement("wrong", str(error))
+        return CallVerdict("wrong", str(error))
     nats = math.log(2) if contract.lse_base == "2" else 1.0
     lse = None if result.lse is None else result.lse.double() * nats
     return reference.on_pages_of(batch).judge(result.out, lse, explain, contract.precision_for(batch.case))
