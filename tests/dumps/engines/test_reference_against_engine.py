@@ -108,8 +108,8 @@ def test_transformers_continuous_batching_passes_against_generate(llama, tmp_pat
     with checksame.record(tmp_path, llama.model):
         llama.model.generate_batch(llama.prompts, greedy, sizes, progress_bar=False)
     report = checksame.diff(llama.a, tmp_path)
-    assert report.ok, str(report)
-    assert report.share_compared > 0.5
+    assert (report.ok, report.caveats) == (True, ["1 request ran only in B"]), str(report)  # its warm-up
+    assert sum(item.key.name == "lm_head" for item in report.comparisons) == 3
 
 
 def test_following_the_engine_judges_each_module_alone(llama):

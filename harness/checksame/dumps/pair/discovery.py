@@ -75,7 +75,7 @@ def find_mapping(a: Dump, b: Dump, matching: Matching) -> list[Link]:
     layers = _sampled_layers(TokenIndex(a, matching.a), TokenIndex(b, matching.b), matching)
     for layer in layers:
         _measure(layer)
-    candidates, links = _unrivalled_links(layers), list[Link]()
+    candidates, links = _unrivalled_links(layers, not b.followed, not a.followed), list[Link]()
     _choose(candidates, "a", links)
     _choose([link for link in candidates if not link.a.plain], "b", links)
     differ = any(link.a != link.b for link in links)
@@ -172,10 +172,11 @@ def _combined(samples: dict[str, _Sample]) -> Iterator[Term]:
             yield Term((first, second), "+")
 
 
-def _unrivalled_links(layers: list[_Layer]) -> list[Link]:
+def _unrivalled_links(layers: list[_Layer], for_a: bool, for_b: bool) -> list[Link]:
     """Return the links that hold in some layer, less those with a term that fits something else better.
 
     Tensors can be alike by chance, as a norm's result and its input are. Copies of a tensor fit equally well.
+    Links compete for A's terms and for B's, but not for those that a run followed: it holds their copies.
     """
     sound = [layer for layer in layers if layer.agreeing()]
     candidates = list(dict.fromkeys(link for layer in sound for link in layer.agreeing()))
@@ -188,7 +189,11 @@ def _unrivalled_links(layers: list[_Layer]) -> list[Link]:
     kept = [
         link
         for link in candidates
-        if not any(loses(link, rival) for rival in candidates if rival.a == link.a or rival.b == link.b)
+        if not any(
+            loses(link, rival)
+            for rival in candidates
+            if (for_a and rival.a == link.a) or (for_b and rival.b == link.b)
+        )
     ]
     return sorted(kept, key=lambda link: -np.isfinite(errors[link]).sum())  # those of most layers first
 

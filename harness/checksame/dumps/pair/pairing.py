@@ -17,7 +17,7 @@ from checksame.dumps.pair.mapping import Link, apply_mapping, read_mapping
 from checksame.dumps.pair.repeats import order_repeated_calls
 from checksame.dumps.pair.requests import Matching, match_tokens
 from checksame.dumps.pair.shards import gather_ranks, join_unpaired_ranks
-from checksame.dumps.pair.steps import steps_of
+from checksame.dumps.pair.steps import describes_the_batch, steps_of
 from checksame.dumps.pair.tokens import BY_CUT, align_tokens
 from checksame.dumps.read.formats import DAMAGE, cause_of
 from checksame.dumps.read.producers import number_occurrences
@@ -125,7 +125,7 @@ def _pair_by_meaning(
         paired = {entry.key.name for entry in a.entries if entry.tokens is not None}
         result.logits_aside = any(
             names.is_logits(e.key.name)
-            and e.is_float
+            and not describes_the_batch(e)
             and e.key.name not in paired
             and options.selects(e.key, e.file)
             for e, reason in cut

@@ -125,4 +125,4 @@ def describes_the_batch(entry: Entry) -> bool:
     """Return whether this tensor only says how the step was put together, as masks and slot mappings do."""
     if names.is_token_ids(entry.key.name):
         return False
-    return not entry.is_float or not math.prod(entry.shape) or "mask" in names.last_word(entry.key.name)
+    return not entry.is_float or not math.prod(entry.shape) or "mask" in entry.key.name

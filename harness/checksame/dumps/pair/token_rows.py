@@ -90,7 +90,7 @@ class TokenIndex:
         live = flat[flat >= 0]
         last = np.array(list({run.request[token]: token for token in live.tolist()}.values()), int)
         following = [run.following(token) for token in last.tolist()]
-        layouts = {"flat": flat, "live": live}
+        layouts = {"flat": flat, "live": live, "asked": flat}  # a warm-up step may ask for no particular rows
         if asked is not None and asked.ndim == 1 and ((asked >= 0) & (asked < len(flat))).all():
             layouts["asked"] = flat[asked]
         layouts["last"] = grid[:, -1] if len(grid) > 1 else last
