@@ -145,6 +145,19 @@ def test_fp8_products_must_be_declared():
     assert plain.Fp8Products.contract.precision_for(Case(REQUESTS)) == "fp32"
 
 
+@pytest.mark.parametrize("factor", [0, -1, 1.2])
+def test_a_wrong_factor_is_not_taken_for_fp8_rounding(factor):
+    batch = Batch(Case((Request(1, 4096),), q_heads=4, kv_heads=1, fp8_cache=True, dtype="bf16"))
+    table = checksame.PageTable.from_block_table(batch.block_table, batch.kv_lens, qo_lens=[1], page_size=16)
+    out, tensors = plain.Fp8Products().run(batch)[0], (batch.q, batch.k_cache, batch.v_cache, table)
+    checksame.assert_paged_attention(out, *tensors, precision="fp8")
+    with pytest.raises(WrongAttention, match="times the reference throughout"):
+        checksame.assert_paged_attention(out * factor, *tensors, precision="fp8")
+    with pytest.raises(WrongAttention) as undeclared:
+        checksame.assert_paged_attention(out * factor, *tensors)
+    assert "declare precision" not in str(undeclared.value)
+
+
 class LosesOneKey(plain.Fp8Products):
     def seen(self, batch, request):
         seen = batch.mask(request)

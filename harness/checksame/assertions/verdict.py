@@ -15,7 +15,7 @@ from checksame.judge.verdict import LSE_PER_NAT
 
 __tracebackhide__ = True
 _LOW = '16-bit scores would explain this; pass precision="low" if they are meant'
-_SMALLER = "test with smaller scores, or use assert_backend, which reruns such a case with equal scores"
+_SMALLER = "use assert_backend, which reruns such a case with equal scores, or test with smaller scores"
 
 
 class WrongAttention(AssertionError):

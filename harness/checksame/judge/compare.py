@@ -35,6 +35,13 @@ class Comparison:
         share, largest = torch.stack([errors.div_(self.bound).max(), error]).tolist()
         return share, largest
 
+    def fitted_factor(self) -> tuple[float, float]:
+        """Fit result = factor * reference. Return the factor, and the RMS left over / the reference's."""
+        energy = self.want.square().sum()
+        factor = (self.got * self.want).sum() / energy
+        left = ((self.got - factor * self.want).square().sum() / energy).sqrt()
+        return float(factor), float(left)
+
     def describe(self, what: str, qo_lens: Sequence[int]) -> str:
         """Return two lines: the rows and heads that are out of bounds, and the worst element."""
         shares = (self.errors() / self.bound).nan_to_num_(nan=math.inf, posinf=math.inf)

@@ -15,6 +15,7 @@ from checksame.reference import Precision, Truth
 LSE_PER_NAT = {"e": 1.0, "2": math.log2(math.e)}  # an LSE in base e, times this, is in that base
 DECLARE_FP8 = 'products in fp8 could cause an error of this size; declare precision="fp8" if they are meant'
 _GROSS_ERROR, _VAST_BOUND = 0.25, 16.0  # in units of a row's largest exact output
+_FP8_FACTOR = 0.1  # equal weights share one rounding of up to 2^-4, and the short accumulator adds 2^-6
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,13 @@ class Judge:
         Rounding a score of -12000 to 16 bits moves it by several units, and its weight by any factor.
         """
         precision: Precision = "low" if measure.lower_precision else self.declared.precision
+        if precision == "fp8":
+            factor, noise = self.compare_output(out, precision).fitted_factor()
+            if abs(factor - 1) > max(_FP8_FACTOR, 4 * noise):
+                return (
+                    f"the output cannot be verified: it is {factor:.3g} times the reference throughout\n"
+                    "the bound for products in fp8 allows that here, but rounding is unlikely to cause it"
+                )
         size = self.truth(precision).out.abs().amax(-1, keepdim=True)
         if not (self.truth(precision).out_bound > _GROSS_ERROR * size).any():
             return None
@@ -93,11 +101,12 @@ class Judge:
             return None
         place = tuple(torch.unravel_index((errors * where).argmax(), errors.shape))
         got, want, bound = (float(x[place]) for x in (used.got, used.want, used.bound))
-        width = {"fp32": 32, "fp8": 8}.get(precision, 16)
+        cause = f"at scores this large, rounding them to {32 if precision == 'fp32' else 16} bits"
+        if precision == "fp8":
+            cause = "on these values, the bound for products in fp8"
         return (
             f"the output cannot be verified: query {int(place[0])}, head {int(place[1])} has {got:.6g}, "
-            f"expected {want:.6g}\nat scores this large, rounding them to {width} bits "
-            f"allows an error of {bound:.2g}, which checks nothing"
+            f"expected {want:.6g}\n{cause} allows an error of {bound:.2g}, which checks nothing"
         )
 
     def lse(self, lse: Tensor) -> Measure:
@@ -121,9 +130,19 @@ class Judge:
             if wider <= 1:
                 return replace(measure, share=wider, lower_precision=True)
         undeclared = self.quantised and self.declared.precision != "fp8" and math.isfinite(share)
-        if undeclared and compare("fp8").largest()[0] <= 1:
+        if undeclared and _looks_like_fp8_rounding(compare("fp8")):
             return replace(measure, fault=f"{measure.fault}\n{DECLARE_FP8}")
         return measure
+
+
+def _looks_like_fp8_rounding(comparison: Comparison) -> bool:
+    """Return whether the errors are within the fp8 bound, and an output's are noise, not a common factor."""
+    if comparison.largest()[0] > 1:
+        return False
+    if comparison.got.ndim == 2:  # an LSE
+        return True
+    factor, noise = comparison.fitted_factor()
+    return noise < 0.5 and abs(factor - 1) <= max(noise, 2.0**-4)
 
 
 def _with_empty_rows(
