@@ -87,6 +87,19 @@ class ScalesOfThePagesFirstToken(plain.TopK):
         return super().ds_scales(cache, page, offset * 0)
 
 
+class CountsARepeatedKeyOnce(plain.TopK):
+    def valid(self, slots, lens):
+        return super().valid(slots, lens) & ~(slots[:, :, None] == slots[:, None]).tril(-1).any(-1)
+
+
+class PlanKeepsTheScales(plain.Paged):
+    def plan(self, batch):
+        self.kept = batch.k_scales, batch.v_scales
+
+    def scales(self, batch):
+        return self.kept
+
+
 class KeyScalesForBoth(plain.Paged):
     def scales(self, batch):
         return batch.k_scales, batch.k_scales
@@ -101,6 +114,12 @@ class KeyScalesForBoth(plain.Paged):
         (IgnoresLengths, V4, "ignores the lists' lengths"),
         (ScalesOfThePagesFirstToken, DS_MLA, "scales are equal"),
         (KeyScalesForBoth, PER_TOKEN, "scales are equal"),
+        (PlanKeepsTheScales, replace(PER_TOKEN, checks=("plan-reuse",)), "at other addresses"),
+        (
+            CountsARepeatedKeyOnce,
+            Case((Request(1, 9),), kind="mla", top_k=3, topk_lists=((4, 4, 1),)),
+            "left out",
+        ),
         (GatherScalesUnpadded, V4, "right on the same values in a plain cache"),
     ],
 )
@@ -135,6 +154,18 @@ def test_a_kernel_cannot_empty_the_lists_that_the_reference_reads():
             return torch.zeros(batch.out_shape, dtype=batch.dtype)
 
     assert "left out entries" in failure(Wipes, DS_MLA)
+
+
+def test_an_assertion_says_when_it_compares_nothing():
+    q, cache, out = (
+        torch.randn(1, 8, 576).half(),
+        torch.randn(4, 16, 576).half(),
+        torch.ones(1, 8, 512).half(),
+    )
+    with pytest.raises(ValueError, match="past the 64 slots"):
+        checksame.assert_topk_attention(out, q, cache, torch.tensor([[100, -1]]), sm_scale=0.1)
+    with pytest.warns(UserWarning, match="nothing was compared"):
+        checksame.assert_topk_attention(out, q, cache, torch.tensor([[-1, -1]]), sm_scale=0.1)
 
 
 def test_fp8_products_must_be_declared():

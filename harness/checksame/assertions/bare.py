@@ -183,7 +183,7 @@ def evidence_of(
     heads = f"q_heads ({q.shape[1]}) must be a multiple of kv_heads ({v.shape[1]})"
     require(v.shape[1] and q.shape[1] % v.shape[1] == 0, heads)
     require(
-        not features["causal"] or features.get("window_right", 0) <= 0,
+        not features.get("causal") or features.get("window_right", 0) <= 0,
         "a causal mask hides every key that window_right would show; pass causal=False",
     )
     if (sinks := features.get("sinks")) is not None:

@@ -47,13 +47,15 @@ def _result(what: str, value: Any, shape: Sequence[int], device: torch.device, p
 
 def require_right(evidence: Evidence, strict: bool, title: str, hints: Sequence[str] = ()) -> float:
     """Raise WrongAttention unless the result is in bounds. Return the output's largest error / bound."""
-    ruling = judge_tensors(evidence, cached_truth(evidence))
+    ruling = judge_tensors(evidence, truth := cached_truth(evidence))
     worst = max(filter(None, (ruling.output, ruling.lse)), key=lambda measure: measure.severity[:2])
     if worst.fault and (worst.wrong or strict):
         more = ruling.explanation.lines if ruling.explanation else (_LOW,)
         raise WrongAttention("\n  ".join([title, *worst.fault.split("\n"), *more, *hints]))
     if ruling.unchecked:
         raise WrongAttention("\n  ".join([title, *ruling.unchecked.split("\n"), _SMALLER, *hints]))
+    if (empty := truth(evidence.rounding.precision).empty) is not None and empty.all():
+        warnings.warn(f"nothing was compared, since no query sees a key: {title}", stacklevel=3)
     if worst.lower_precision:
         warnings.warn(f"past the bound for fp32 scores: {_LOW}", LowerPrecisionWarning, stacklevel=3)
     return ruling.output.share or 0.0

@@ -30,7 +30,8 @@ class CacheFormat(Feature):
         """Return how many channels share a scale that the token itself holds, or 0 if it holds none."""
         return 0
 
-    def negated(self, stored: Tensor) -> Tensor:
+    def of_another_layer(self, stored: Tensor) -> Tensor:
+        """Return stored values that all differ from these: their negatives."""
         return (bits(stored) ^ 0x80).view(FP8) if stored.dtype == FP8 else -stored
 
     @property

@@ -37,11 +37,15 @@ def named_rows(
         pages = _pages(f"{prefix}cache", cache, dim, cache_format)
         flat = slots.flatten(0, -2) if isinstance(slots, Tensor) and slots.ndim > 2 else slots
         listed = integer_array(f"{prefix}topk_slots", flat, (tokens, None))
-        valid = (listed >= 0) & (listed < pages.shape[0] * pages.shape[1])
+        valid, pool_slots = listed >= 0, pages.shape[0] * pages.shape[1]
         if lens is not None:
-            valid &= (
-                np.arange(listed.shape[1]) < integer_array(f"{prefix}topk_lens", lens, (tokens,))[:, None]
-            )
+            lengths = integer_array(f"{prefix}topk_lens", lens, (tokens,))
+            valid &= np.arange(listed.shape[1]) < lengths[:, None]
+        require(
+            not valid.any() or (listed[valid] < pool_slots).any(),
+            f"every slot in {prefix}topk_slots lies past the {pool_slots} slots of {prefix}cache",
+        )
+        valid &= listed < pool_slots
         named = np.unique(listed[valid])
         arguments[f"{prefix}topk_indices"] = torch.from_numpy(
             np.where(valid, before + named.searchsorted(listed), -1)

@@ -89,7 +89,9 @@ class Batch:
 
     def _lay_out_lists(self) -> None:
         """Turn top-k lists into slots, and fill the second pool if there is one."""
-        self.topk_slots = self.extra_topk_slots = self.extra_cache = None
+        self.topk_slots: Any = None  # like the next two, a tensor in the cases that have one
+        self.extra_topk_slots: Any = None
+        self.extra_cache: Any = None
         self._extra: tuple[Cache, Placement] | None = None
         for own in self.case.attention.lists:
             case, host = second_pool_of(self.case) if own.prefix else (self.case, self.host)

@@ -96,8 +96,9 @@ class Tokens:
 
     def of_another_layer(self, case: Case) -> "Tokens":
         """Return new queries, with q, K and V all negated. Every value changes; the score pattern stays."""
-        k = case.attention.cache.negated(self.k)
-        v = k[..., : case.v_dim] if case.kind == "mla" else case.attention.cache.negated(self.v)
+        other = case.attention.cache.of_another_layer
+        k = other(self.k)
+        v = k[..., : case.v_dim] if case.kind == "mla" else other(self.v)
         return replace(self, q=-self.with_other_queries(case).q, k=k, v=v)
 
 

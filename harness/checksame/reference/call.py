@@ -99,5 +99,5 @@ def describe_call(call: Call, page_size: int | None, mla: bool = False) -> str:
     if page_size:
         parts.append(f"page {page_size}")
     parts += [str(q.dtype).removeprefix("torch."), f"scale {call.attention.scale:.4g}"]
-    used = (item for kind in OPTIONAL for item in kind.off().items() if settings[item[0]] != item[1])
-    return ", ".join([*parts, *(describe_setting(key, settings[key]) for key, _ in used)])
+    used = {key: None for kind in OPTIONAL for key, off in kind.off().items() if settings[key] != off}
+    return ", ".join([*parts, *(describe_setting(key, settings[key]) for key in used)])

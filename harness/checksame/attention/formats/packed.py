@@ -80,8 +80,9 @@ class PackedCache(CacheFormat):
     def scale_group(self, dim: int) -> int:
         return self.group or dim
 
-    def negated(self, stored: Tensor) -> Tensor:
-        return self.repacked(-stored)
+    def of_another_layer(self, stored: Tensor) -> Tensor:
+        """Halve the values as well, so that the scales change too."""
+        return self.repacked(stored * -0.5)
 
     def repacked(self, values: Tensor) -> Tensor:
         """Round values to what the format holds."""

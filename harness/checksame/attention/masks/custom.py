@@ -23,7 +23,7 @@ from checksame.basics.hashing import hash_places
 from checksame.basics.tensors import offsets
 from checksame.errors import require
 
-Pattern = Literal["random", "dense", "sparse", "blocks", "empty-rows"]
+Pattern = Literal["random", "dense", "sparse", "blocks", "empty-rows", "off-diagonal"]
 Listed = tuple[tuple[str, ...], ...]  # each request's rows
 
 # The rows and keys of a block that is seen or hidden as one, and how many blocks in 16 are seen.
@@ -33,6 +33,7 @@ _PATTERNS = {
     "sparse": (1, 1, 1),
     "blocks": (16, 64, 6),
     "empty-rows": (1, 1, 8),
+    "off-diagonal": (1, 1, 8),
 }
 _MOST_LISTED = 4096  # booleans that shrinking writes out
 
@@ -129,7 +130,15 @@ class CustomMask(Mask):
 
     @classmethod
     def draw(cls, draw: Draw) -> "CustomMask":
-        patterns: list[Pattern] = ["random", "random", "dense", "sparse", "blocks", "blocks"]
+        patterns: list[Pattern] = [
+            "random",
+            "off-diagonal",
+            "off-diagonal",
+            "dense",
+            "sparse",
+            "blocks",
+            "blocks",
+        ]
         return cls(pick(draw.between, [*patterns, "empty-rows"] if draw.empty_rows else patterns))
 
     def simpler(self, shape: Shape) -> Iterator["CustomMask"]:
@@ -177,7 +186,10 @@ def _written(matrix: np.ndarray) -> tuple[str, ...]:
 
 
 def _generate(pattern: str, shape: Shape, request_id: int, queries: int, keys: int) -> np.ndarray:
-    """Hash each position and key. Every row sees its own key, except a quarter of them in "empty-rows"."""
+    """Hash each position and key.
+
+    Every row sees its own key, or in "off-diagonal" the one before. "empty-rows" then empties one in four.
+    """
     block_rows, block_keys, sixteenths = _PATTERNS[pattern]
     position = np.arange(keys - queries, keys)
     of_row = hash_places(shape.seed, "mask rows", np.array(request_id), position // block_rows).view(
@@ -186,7 +198,8 @@ def _generate(pattern: str, shape: Shape, request_id: int, queries: int, keys: i
     of_key = hash_places(shape.seed, "mask keys", np.arange(keys) // block_keys).view(np.uint32)
     matrix = (of_row[:, None] ^ of_key) * np.uint32(0x9E3779B1) >> np.uint32(28) < sixteenths
     if keys:
-        matrix[np.arange(queries), position.clip(0)] = True
+        always_seen = position - 1 if pattern == "off-diagonal" else position
+        matrix[np.arange(queries), always_seen.clip(0)] = True
     if pattern == "empty-rows":
         matrix[of_row % 4 == 0] = False
     return matrix & _allowed(queries, keys, shape.causal)

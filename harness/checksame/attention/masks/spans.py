@@ -160,7 +160,10 @@ def _generate(between: Between, queries: int, keys: int) -> tuple[Span, ...]:
             case where:
                 return 0 if where == "first" else keys - 1
 
-    ends = sorted({position() for _ in range(pick(between, (0, 2, 2, 3, 4, 4, 6, 8)))})
+    chosen = {position() for _ in range(pick(between, (0, 2, 2, 3, 4, 4, 6, 8)))}
+    if rarely(between, 5):  # a prompt with many images: more spans than a kernel's fixed array may hold
+        chosen |= {between(0, keys - 1) for _ in range(pick(between, (12, 40, 80)))}
+    ends = sorted(chosen)
     spans = list(zip(ends[len(ends) % 2 :: 2], ends[len(ends) % 2 + 1 :: 2], strict=True))
     for at in range(1, len(spans)):
         if rarely(between, 3):

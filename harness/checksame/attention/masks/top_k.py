@@ -194,7 +194,7 @@ class TopK(Mask):
             fitting = [width for width in widths if width <= max(128, draw.keys)]
             return pick(draw.between, fitting), pick(draw.between, _STYLES), rarely(draw.between, 3)
 
-        first = pool((64, 128, 128, 1, 7, 33, 100, 192, 256, 512, 2048, 2048))
+        first = pool((64, 128, 128, 1, 7, 33, 100, 192, 256, 512, 2048, 2048, 2176, 4096))
         second = draw.earlier.get("extra_top_k")  # known when only the lists are drawn again
         if not (draw.declares("extra_pool") and rarely(draw.between, 2) if second is None else second):
             return cls(*first)

@@ -85,6 +85,7 @@ class Tree(Mask):
     def from_arguments(cls, arguments: Mapping[str, Any], shape: Shape) -> Mapping[str, Any]:
         parents, queries = arguments["tree_parents"], sum(shape.qo_lens)
         require(len(parents) == queries, f"tree_parents has {len(parents)} entries for {queries} queries")
+        require(not torch.as_tensor(parents).is_floating_point(), "tree_parents must hold integers")
         return {"tree": parents}
 
     def arrays(self) -> tuple[np.ndarray, ...]:

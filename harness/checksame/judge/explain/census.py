@@ -85,16 +85,25 @@ def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> T
     return torch.cat(parts, dim=1)[:, : suspect.keys]
 
 
+def _times_due(census: Census, suspect: Suspect) -> Tensor:
+    """Return how often each row should read each key: once, unless a top-k list repeats it."""
+    if not (lists := suspect.evidence.attention.lists):
+        return census.expected.float()
+    listed = torch.cat([torch.tensor(own.valid[suspect.query_span]) for own in lists], dim=1) + 1
+    due = torch.zeros(len(listed), 1 + suspect.keys).scatter_add_(1, listed, torch.ones(listed.shape))
+    return due[:, 1:].to(census.counts.device)
+
+
 def read_census(census: Census, suspect: Suspect) -> Explanation | None:
     """Say which rows saw the wrong keys, or return None if none did."""
-    counts, expected = census.counts, census.expected
-    differs = (counts != expected).any(1) | (False if census.others is None else census.others > 0)
+    counts, expected, due = census.counts, census.expected, _times_due(census, suspect)
+    differs = (counts != due).any(1) | (False if census.others is None else census.others > 0)
     if not suspect.evidence.judge_empty_rows:
         differs &= expected.any(1)
     rows = differs.nonzero().flatten().tolist()
     if not rows:
         return None
-    missing, extra = ((counts == 0) & expected)[differs], (counts > expected)[differs]
+    missing, extra = (counts < due)[differs], (counts > due)[differs]
     verb = "attend" if len(rows) > 1 else "attends"
     lines = [f"{named('row', rows)} of request {suspect.request} {verb} to the wrong keys"]
     first_with_keys = next((row for row in rows if expected[row].any()), rows[0])
@@ -105,9 +114,11 @@ def read_census(census: Census, suspect: Suspect) -> Explanation | None:
     return Explanation(cause, "attends to the wrong keys", tuple(lines), seen)
 
 
-def confirms(census: Census, suspect: Suspect, guess: Guess) -> bool:
+def confirms(census: Census, suspect: Suspect, guess: Guess, right_rows_too: bool = False) -> bool:
     """Return whether a kernel with this fault would show the counted keys to the wrong rows."""
-    rows = rows_to_draw(suspect.wrong[:, suspect.head].nonzero().flatten().tolist(), queries=0)
+    wrong = suspect.wrong[:, suspect.head].nonzero().flatten().tolist()
+    rows = rows_to_draw(wrong, suspect.queries if right_rows_too else 0)
+    rows = [row for row in rows if row in wrong or census.expected[row].any()]
     chosen = [torch.tensor(numbers, device=suspect.got.device) for numbers in (rows, [suspect.head])]
     seen = ~guess.edit(suspect.excerpt(*chosen)).hidden
     return torch.equal(seen[:, : suspect.keys], census.counts[rows] > 0)

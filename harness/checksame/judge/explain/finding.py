@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain
 from typing import TypeVar
 
 import torch
 
+from checksame.attention import Keeps
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
 from checksame.judge.explain.census import (
@@ -111,7 +112,10 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
             counted, "a key census shows this, but those keys alone do not give the wrong output"
         )
     elif census:
-        if not symptom and controls.case.values not in _EVEN_WEIGHTS:
+        even = controls.case.values in _EVEN_WEIGHTS and not controls.case.attention.lacking(
+            Keeps.ZERO_SCORES
+        )
+        if not symptom and not even:
             # Where a few keys hold all the weight, the loss of many others fits almost any small error.
             found, symptom = unexplained(suspect), True
         found = _with_line(found, "in a key census, with q = 0, every row saw the right keys")
@@ -125,13 +129,22 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
 
 
 def _held_to_census(found: Explanation, census: Census, suspect: Suspect) -> Explanation | None:
-    """Return the explanation if the census bears it out, or else the masks that it does bear out."""
-    named = (guess for guess in all_guesses(suspect) if guess.summary == found.summary)
-    if all(confirms(census, suspect, guess) for guess in islice(named, 1)):
+    """Explain by the wrong masks that the census bears out: in all rows if any, else in the wrong rows."""
+    named = next((guess for guess in all_guesses(suspect) if guess.summary == found.summary), None)
+    if named is None or named.cause not in KEY_CAUSES:
         return found
-    masks = (guess for guess in all_guesses(suspect) if guess.cause in KEY_CAUSES)
-    held = list(islice((g for g in masks if confirms(census, suspect, g) and suspect.reproduced_by(g)), 4))
-    return explanation_of(suspect, held) if held else None
+    masks = (guess for guess in chain([named], all_guesses(suspect)) if guess.cause in KEY_CAUSES)
+    fitting = {g.summary: g for g in masks if confirms(census, suspect, g) and suspect.reproduced_by(g)}
+    everywhere = [g for g in fitting.values() if confirms(census, suspect, g, right_rows_too=True)]
+    held = everywhere or list(fitting.values())
+    if not held:
+        return None
+    if held[0].summary == found.summary:  # other inputs have ruled out some rivals, and those stay out
+        refuted = tuple(summary for summary in fitting if all(summary != g.summary for g in held))
+        explained = replace(found, lines=tuple(line for line in found.lines if not line.endswith(refuted)))
+    else:
+        explained = explanation_of(suspect, held)
+    return explained if everywhere else _with_line(explained, "only these rows: the others do not fit that")
 
 
 def _with_line(explanation: Explanation, line: str) -> Explanation:

@@ -20,9 +20,12 @@ def explain_score_sums(evidence: Evidence, rerun: Callable[[Tokens], Evidence]) 
     if not fits_score_sums(evidence):
         return None
     q = evidence.tokens.q
-    one_channel = torch.zeros_like(q)
-    one_channel[..., 0] = q.float().norm(dim=-1).clamp(max=torch.finfo(q.dtype).max)  # scores keep their size
-    for queries in (one_channel, torch.zeros_like(q)):
+    size = q.float().norm(dim=-1).clamp(max=torch.finfo(q.dtype).max)  # so that scores keep their size
+    # One channel at a time, from parts of K that a kernel may read in different ways.
+    probes = [torch.zeros_like(q) for _ in range(4)]
+    for probe, channel in zip(probes, (0, q.shape[-1] // 2, -1), strict=False):
+        probe[..., channel] = size
+    for queries in probes:  # the last is all zeros
         if not _is_within(rerun(replace(evidence.tokens, q=queries)), "low"):
             return None
     line = f"within the bound for a kernel that {_SUMMARY}, and right when q has only one nonzero channel"
