@@ -19,6 +19,7 @@ from checksame.fuzz.tally import Summary, Tally
 from checksame.problem import Case
 from checksame.problem.describe import count
 from checksame.running.conclusion import why_inconclusive
+from checksame.running.isolation import IsolatedRunner
 from checksame.running.pool import run_all
 from checksame.running.runner import Runner
 
@@ -44,7 +45,7 @@ class Campaign:
         An IsolatedRunner shares the cases among `jobs` worker processes. The `earlier` cases, failures of
         another campaign, run first if this one could have drawn them.
         """
-        self._only, self._jobs = only, jobs
+        self._only, self._jobs = only, jobs if isinstance(runner, IsolatedRunner) else 1
         self._runner, self._budget, self._on_progress = runner, budget, on_progress
         self._scope = scope or Scope()
         self._limits = limits or Limits.on(runner.device.type, runner.free_bytes, jobs)
@@ -84,7 +85,8 @@ class Campaign:
         """Draw and check cases until the budget is spent. An interruption or error keeps the findings."""
         summary, self._start = self.summary, time.monotonic()
         try:
-            self._explore()
+            with self._supply.drawing_for(self._jobs):
+                self._explore()
         except (KeyboardInterrupt, ChecksameError) as error:
             if isinstance(error, ChecksameError) and not (summary.groups or self._triage.unsorted):
                 raise

@@ -1,10 +1,12 @@
 """Hands each worker of a campaign its next case: of a new specialisation, or of one that it has compiled."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from checksame.checks import CaseResult
+from checksame.fuzz.drawers import Drawers
 from checksame.fuzz.pacing import Pace, Visited
 from checksame.fuzz.stream import Round, Rounds, Source
 from checksame.problem import Case
@@ -12,6 +14,7 @@ from checksame.running.runner import Runner
 
 _MOST_REPEATS = 300  # in a row, before the cases count as used up
 _MOST_REVISITED = 200  # of the latest specialisations of a worker
+_JOBS_WITHOUT_DRAWERS = 2  # this process draws fast enough for so many workers
 _Drawn = tuple[Case, Visited | None]  # a failure of an earlier campaign has no specialisation
 
 
@@ -43,7 +46,16 @@ class CaseSupply:
         self._new: deque[_Drawn] = deque((case, None) for case in first)  # for any worker
         self._seen: set[int] = set()
         self._repeats = 0
+        self._drawers = Drawers(0)
+        self._being_drawn: deque[tuple[Source, Round, bool]] = deque()
         self.specialisations = 0
+
+    @contextmanager
+    def drawing_for(self, jobs: int) -> Iterator[None]:
+        """Keep as many helper processes drawing as `jobs` workers need."""
+        self._drawers = Drawers(jobs if jobs > _JOBS_WITHOUT_DRAWERS else 0)
+        with closing(self._drawers):
+            yield
 
     @property
     def used_up(self) -> bool:
@@ -124,14 +136,25 @@ class CaseSupply:
         return min(fruitful, key=lambda visited: visited.drawn, default=None)
 
     def _draw_new(self) -> None:
-        source, planned, retry = self._rounds.new(costly=any(pace.compiles for pace in self.paces))
-        self._new += self._drawn(Visited(source, planned.specialisation), planned, retry)
+        costly = any(pace.compiles for pace in self.paces)
+        while self._drawers.idle and len(self._workers) > 1:  # they load while the first worker runs alone
+            self._being_drawn.append(plan := self._rounds.new(costly))
+            self._drawers.start(plan[1])
+        if self._being_drawn:
+            (source, planned, retry), cases = self._being_drawn.popleft(), self._drawers.collect()
+        else:
+            source, planned, retry = self._rounds.new(costly)
+            cases = planned.draw()
+        self._new += _wanted(Visited(source, planned.specialisation), planned, cases, retry)
 
     def _draw_further(self, worker: _Worker, visited: Visited) -> None:
-        worker.waiting += self._drawn(visited, self._rounds.further(visited.source, visited.specialisation))
+        planned = self._rounds.further(visited.source, visited.specialisation)
+        worker.waiting += _wanted(visited, planned, planned.draw())
 
-    def _drawn(self, visited: Visited, planned: Round, retry: bool = False) -> list[_Drawn]:
-        cases = [case for case in planned.draw() if retry or not visited.source.declines.avoids(case)]
-        visited.drawn += planned.count
-        visited.not_passed += not cases
-        return [(case, visited) for case in cases]
+
+def _wanted(visited: Visited, planned: Round, cases: list[Case], retry: bool = False) -> list[_Drawn]:
+    """Count a round for its specialisation, and drop the cases that the backend would likely decline."""
+    cases = [case for case in cases if retry or not visited.source.declines.avoids(case)]
+    visited.drawn += planned.count
+    visited.not_passed += not cases
+    return [(case, visited) for case in cases]

@@ -1,6 +1,7 @@
 """Chooses which features a specialisation has. Each feature draws its own values."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import combinations
 
 from checksame.attention import OPTIONAL, Feature
@@ -14,7 +15,12 @@ Kinds = Sequence[type[Feature]]
 
 def causal_choices(contract: Contract, chosen: Kinds) -> list[bool]:
     """List the values of `causal` that both the contract and the chosen features allow."""
-    return [c for c in declared(contract, causal=True, non_causal=False) if conflict(chosen, c) is None]
+    return [c for c in declared(contract, causal=True, non_causal=False) if _go_together(tuple(chosen), c)]
+
+
+@cache
+def _go_together(chosen: tuple[type[Feature], ...], causal: bool) -> bool:
+    return conflict(chosen, causal) is None
 
 
 def offered(contract: Contract, case_kind: str | None = None) -> list[type[Feature]]:

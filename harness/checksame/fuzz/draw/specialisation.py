@@ -71,7 +71,8 @@ def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> 
     served = [
         k for k in features.offered(contract, fixed["kind"]) if not pinned or k.mla_dims in (None, pinned)
     ]
-    served = [k for k in served if features.causal_choices(contract, [k, *kinds_with(contract.own_features)])]
+    always = kinds_with(contract.own_features)
+    served = [k for k in served if features.causal_choices(contract, [k, *always])]
     required = list(_switched_on(fixed))
     for each in insisted:
         if each in served and each not in required and features.causal_choices(contract, [*required, each]):
@@ -84,7 +85,7 @@ def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> 
     chosen = features.choose_features(between, contract, choices, at_once, required, wish.features)
     for dims in filter(None, (each.mla_dims for each in chosen)):
         fixed |= {"head_dim": dims[0], "v_head_dim": dims[1]}
-    if any(issubclass(each, PackedCache) for each in (*chosen, *kinds_with(contract.own_features))):
+    if any(issubclass(each, PackedCache) for each in (*chosen, *always)):
         fixed = {"pools": 1 if fixed["kind"] == "mla" else 2, **fixed}
     keys = _draw_engine_settings(between, space, fixed, wish.largest_page)
     keys["causal"] = pick(between, features.causal_choices(contract, chosen) or [_needed_causal(chosen)])
@@ -124,8 +125,9 @@ def _needed_causal(chosen: Kinds) -> bool:
 def _draw_kind(between: Between, contract: Contract, *needs: Kinds) -> Kind:
     """Choose paged attention or MLA, so as to have the features of each of `needs` in turn, where one can."""
     choices = kinds(contract)
-    for needed in needs:
-        choices = [kind for kind in choices if {*needed} <= {*features.offered(contract, kind)}] or choices
+    for needed in filter(None, needs):
+        served = [kind for kind in set(choices) if {*needed} <= {*features.offered(contract, kind)}]
+        choices = [kind for kind in choices if kind in served] or choices
     return pick(between, choices)
 
 

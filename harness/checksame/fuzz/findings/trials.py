@@ -20,10 +20,6 @@ class Trials:
     history: deque[Case] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
     _standby: IsolatedRunner | None = None
 
-    @property
-    def can_start_afresh(self) -> bool:
-        return self._standby is not None
-
     def prepare(self) -> None:
         """Start loading a fresh worker. A runner without a worker process has none."""
         if self._standby is None and isinstance(self.runner, IsolatedRunner):
