@@ -67,7 +67,7 @@ def test_a_plan_cached_by_shape_is_caught_and_its_finding_holds_both_calls(case,
     ],
 )
 def test_a_batch_without_any_query(fault, message):
-    @checksame.backend(no_queries=True, no_keys=True)
+    @checksame.backend(idle_batches=True, no_keys=True)
     def kernel(batch, out):
         fault(batch, out)
         out.copy_(plain(batch))
@@ -79,8 +79,9 @@ def test_a_batch_without_any_query(fault, message):
 
 def test_an_idle_batch_is_given_only_to_a_backend_that_declares_it():
     case = replace(CASE, checks=("no-queries",))
-    assert result_of(plain, case).skipped["no-queries"] == "does not declare no_queries"
-    declare = checksame.backend(no_queries=True, declines=lambda c: None if c.total_queries else "idle")
+    requests_only = checksame.backend(no_queries=True)(lambda b: plain(b))
+    assert result_of(requests_only, case).skipped["no-queries"] == "does not declare idle_batches"
+    declare = checksame.backend(idle_batches=True, declines=lambda c: None if c.total_queries else "idle")
     assert result_of(declare(lambda b: plain(b)), case).skipped["no-queries"] == "idle"
 
 
@@ -158,7 +159,9 @@ def test_a_campaign_draws_what_is_declared(flag):
 
 
 def test_the_named_cases_pass_a_right_kernel_that_declares_everything():
-    @checksame.backend(no_queries=True, no_keys=True, padded_q=True, unaligned=True, same_bits="chunks")
+    @checksame.backend(
+        no_queries=True, idle_batches=True, no_keys=True, padded_q=True, unaligned=True, same_bits="chunks"
+    )
     def kernel(batch):
         return in_float64(batch).to(batch.dtype)
 

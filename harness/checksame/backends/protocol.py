@@ -123,6 +123,7 @@ class Contract:
     lse_sinks: bool = True  # the LSE counts the sinks; if not, it is over the keys alone
     padded_q: bool = False  # q may have rows past qo_indptr[-1], as under a CUDA graph
     unaligned: bool = False  # q, the caches and `out` may start at addresses that are no multiple of 16
+    idle_batches: bool = False  # a batch may have no query at all, as on an idle data-parallel rank
     mla_dims: Collection[tuple[int, int]] = ((576, 512),)  # the widths of K, and of its first part that is V
     mla_options: Collection[str] = ()  # flags above, such as "sinks", that hold in MLA too, or there alone
     cache_formats: Collection[str] = ()  # packed formats; each name is also a flag

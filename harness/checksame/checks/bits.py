@@ -19,10 +19,17 @@ def rows_at(result: Output, rows: slice | Tensor) -> Output:
     return Output(out, None if result.lse is None else result.lse[rows])
 
 
+def differing(a: Tensor, b: Tensor, signed_zeros: bool) -> Tensor:
+    """Mark the elements whose bits differ. All NaNs are equal, and so are 0 and -0 unless `signed_zeros`."""
+    a, b = a.double(), b.double()
+    differs = (a != b) & ~(a.isnan() & b.isnan())
+    return differs | (a == 0) & (a.signbit() != b.signbit()) if signed_zeros else differs
+
+
 def changed_bits(trial: Trial, own: Output, other: Output) -> str | None:
     """Describe where two results differ, or return None. `own` is the trial's output, or its first rows.
 
-    NaN equals NaN. 0 equals -0, because a masked key's weight of 0 takes the sign of any value in its slot.
+    0 equals -0, because a masked key's weight of 0 takes the sign of any value in its slot.
     """
     for what, a, b, of_empty_rows in (
         ("output", own.out, other.out, trial.contract.empty_out),
@@ -30,7 +37,7 @@ def changed_bits(trial: Trial, own: Output, other: Output) -> str | None:
     ):
         if a is None or b is None or torch.equal(a := a.float(), b := b.float()):
             continue
-        differs = (a != b) & ~(a.isnan() & b.isnan())
+        differs = differing(a, b, signed_zeros=False)
         if of_empty_rows is None:
             empty = trial.problem.truth(trial.contract.precision_for(trial.problem.case)).empty_rows
             differs[to_device(empty[empty < len(a)], a.device)] = False

@@ -1,4 +1,7 @@
-"""Deals specialisations so that pairs of their settings come up early, and kinds of batch in turn."""
+"""Chooses what a campaign tries next: which specialisation, and which kind of batch.
+
+Independent random draws would leave some pairs of settings untried for long, so the choices take turns.
+"""
 
 import random
 from collections import Counter
@@ -16,20 +19,20 @@ from checksame.fuzz.draw.space import Space
 from checksame.fuzz.draw.specialisation import Specialisation, Wish, draw_specialisation
 
 _T = TypeVar("_T")
-_CANDIDATES = 4  # for each specialisation that is dealt
+_CANDIDATES = 4  # drawn for each specialisation that is chosen
 _MOST_TRIES = 10  # to find candidates that are wanted
 _FEW_PAIRS = 3  # of features; chance alone brings up so few often enough
 _GIANT_SPACING = 50  # the nth giant comes after 50 n^2 cases, since each takes seconds
 
 
 class Dealer:
-    """Deals for one space. `steps` is the share of batches that are a server's steps."""
+    """Chooses for one backend. `steps` is the share of batches that are sequences of a server's steps."""
 
     def __init__(self, space: Space, dice: random.Random, steps: float, graphs: bool) -> None:
         self._space, self._dice, self._steps, self._graphs = space, dice, steps, graphs
-        self._decks: dict[str, list[Any]] = {}
+        self._waiting: dict[str, list[Any]] = {}  # by kind of choice: the options whose turn has not come
         self._covered = Counter[tuple[str, str]]()  # pairs of settings
-        self._paired = Counter[str]()  # features, by how often they were dealt in a pair
+        self._paired = Counter[str]()  # features, by how often they came up in a pair
         self._pairs_left: list[Kinds] = []
         self._dealt = self._turns = self._cases = self._giants = 0
         self._steps_due = dice.random()
@@ -53,9 +56,9 @@ class Dealer:
     def specialisation(
         self, batches: Batches, costly: bool, wanted: Callable[[Specialisation], bool]
     ) -> Specialisation:
-        """Deal one that suits the batches: of several candidates, the one with the rarest pairs of settings.
+        """Draw several that suit the batches, and return the one whose pairs of settings were tried least.
 
-        Where each is `costly` to compile, few will be dealt, so most of them get two features.
+        Where each is `costly` to compile, few will be tried, so most of them get two features.
         """
         self._dealt += 1
         for _ in range(_MOST_TRIES):
@@ -97,12 +100,12 @@ class Dealer:
         self._paired.update(kind.name for kind in pair)
         return pair
 
-    def _next(self, deck: str, cards: Sequence[_T]) -> _T:
-        """Take the cards in shuffled turns, so that none waits long by bad luck."""
-        if not (left := self._decks.setdefault(deck, [])):
-            left += cards
-        card: _T = left.pop(self._dice.randrange(len(left)))
-        return card
+    def _next(self, choice: str, options: Sequence[_T]) -> _T:
+        """Pick a random option, but repeat none before all have had their turn."""
+        if not (left := self._waiting.setdefault(choice, [])):
+            left += options
+        option: _T = left.pop(self._dice.randrange(len(left)))
+        return option
 
     def _rarity(self, specialisation: Specialisation) -> float:
         pairs = _pairs(specialisation)

@@ -12,7 +12,7 @@ def _any_length(holds: Callable[[int, int], bool]) -> Callable[[Case], bool]:
 
 
 def _last_page(case: Case) -> int:
-    """As if no page were shared."""
+    """Estimate the highest page id in use, counting a shared page once for each request."""
     return case.first_page + sum(-(-keys // case.page_size) for keys in case.kv_lens) - 1
 
 

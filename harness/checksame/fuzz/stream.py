@@ -12,11 +12,13 @@ from checksame.fuzz.draw.space import Space
 from checksame.fuzz.draw.specialisation import Specialisation
 from checksame.problem import Case
 
-# Parts of the limits for the first rounds, so that a slow kernel shows its pace before a large case.
+# The size limits are divided by these in the first rounds,
+# so that a slow kernel shows its pace before a large case.
 _WARM_UP = (64, 64, 16, 16, 16, 4, 4, 4)
-_ROUNDS_OF_A_SIZE = 300  # short rounds meet specialisations sooner, and long ones are cheaper to draw
+# Rounds grow by one case after so many: short ones meet specialisations sooner, long ones draw faster.
+_ROUNDS_OF_A_SIZE = 300
 _FURTHER_LAYOUTS = 4  # in a round that returns to a specialisation
-_RETRY_ONE_IN = 25  # rounds may have what the backend keeps declining
+_RETRY_ONE_IN = 25  # rounds may have settings that the backend keeps declining
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Round:
     batches: Batches
     count: int
     seed: int
-    part: int = 1  # of the limits
+    part: int = 1  # the size limits are divided by this
 
     def draw(self) -> list[Case]:
         specialisation = self.specialisation
@@ -63,7 +65,11 @@ class Rounds:
         self._dealers = {id(s): Dealer(s.space, self._dice, s.share_of_steps, s.graphs) for s in sources}
 
     def new(self, costly: bool = False) -> tuple[Source, Round, bool]:
-        """Plan a round on a new specialisation. The last value says whether it may have what is avoided."""
+        """Plan a round on a new specialisation.
+
+        Return its source, the round, and whether it is a retry, which may have settings that the backend
+        has always declined so far.
+        """
         source, number = self._dice.choice(self._sources), self._planned
         self._planned += 1
         dealer, retry = self._dealers[id(source)], self._planned % _RETRY_ONE_IN == 0

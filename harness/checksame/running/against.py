@@ -9,6 +9,7 @@ from torch import Tensor
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
 from checksame.basics.tensors import bits, ragged
+from checksame.checks.bits import differing
 from checksame.checks.results import AGAINST, Finding, Result
 from checksame.checks.trial import Problem, Trial
 from checksame.judge.verdict import Measure
@@ -62,7 +63,7 @@ def _difference(own: Run, baseline: Run) -> str | None:
             continue
         if a.dtype != b.dtype:
             return f"the {what} is {a.dtype}, but {b.dtype} in {_name(baseline)}".replace("torch.", "")
-        differs = (bits(a) != bits(b)) & ~(a.float().isnan() & b.float().isnan())
+        differs = differing(a, b, signed_zeros=True)  # both versions had the same bytes in every slot
         if None in of_empty_rows and (empty := own.problem.truth(contracts[0].precision).empty) is not None:
             differs[empty] = False
         if differs.any():

@@ -39,6 +39,7 @@ class OwnKernels:
         return Contract(
             head_dims=tuple(dims for dims in ck.HEAD_DIMS if kernel != "sm90" or dims[1] <= 256),
             **ANY_LENGTHS,
+            idle_batches=True,
             mla=True,
             mla_dims=ck.MLA_DIMS[: 2 if kernel == "sm90" else None],
             mla_options=("sinks",) if kernel == "sm90" else ("sinks", "fp8_cache", "window", "soft_cap"),

@@ -35,6 +35,7 @@ class TorchSdpa:
             dtypes=("fp16", "bf16", "fp32"),
             head_dims=(*range(1, 513), (192, 128)),
             **ANY_LENGTHS,
+            idle_batches=True,
             mla=True,
             **EVERY_MASK,
             alibi=True,

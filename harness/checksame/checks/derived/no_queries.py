@@ -10,8 +10,6 @@ from checksame.errors import ChecksameError
 from checksame.judge.verdict import Measure
 from checksame.problem import Case
 
-_OPT_OUT = "if callers never pass such a batch, raise Unsupported for it"
-
 
 class _IdleCase(Case):
     """A case without a query. It has no result to judge, so only this check builds one."""
@@ -23,8 +21,8 @@ class _IdleCase(Case):
 def check(trial: Trial) -> Measure:
     """Run the case's requests without their queries, and then without their keys too."""
     case = trial.problem.case
-    if not trial.contract.no_queries:
-        raise NotApplicable("does not declare no_queries")
+    if not trial.contract.idle_batches:
+        raise NotApplicable("does not declare idle_batches")
     same = _IdleCase(**{item.name: getattr(case, item.name) for item in fields(Case)})
     calls = {
         "no query": tuple(replace(r, queries=0) for r in case.requests),
@@ -34,7 +32,7 @@ def check(trial: Trial) -> Measure:
     for what, requests in calls.items():
         idle = same.edit(requests=requests, checks=(), steps=(), serving=None, tensors="")
         try:
-            if refusal := trial.contract.refusal(idle):
+            if refusal := replace(trial.contract, no_queries=True).refusal(idle):
                 raise Unsupported(refusal)
             fault = _fault(Trial(Problem(idle, trial.problem.device), trial.backend))
         except (Unsupported, ChecksameError) as error:  # a `declines` may divide by the number of queries
@@ -43,7 +41,7 @@ def check(trial: Trial) -> Measure:
         except KernelError as error:
             fault = str(error)
         if fault:
-            return Measure(f"in a batch with {what} at all, {fault}\n{_OPT_OUT}")
+            return Measure(f"in a batch with {what} at all, {fault}")
     if len(declined) == len(calls):
         raise NotApplicable(declined[0])
     return Measure()

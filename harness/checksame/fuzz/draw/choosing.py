@@ -13,7 +13,7 @@ _BASE = 64
 _DIGITS = [st.integers(0, most) for most in range(_BASE)]  # building one costs more than drawing from it
 
 # After ten examples, Hypothesis follows each new one with several near copies, which cover ground slowly.
-MOST_IN_A_ROUND = 8
+MOST_IN_A_ROUND = 8  # examples from one run of Hypothesis
 
 
 def drawing(draw: Callable[[st.SearchStrategy[int]], int]) -> Between:
@@ -33,7 +33,10 @@ def drawing(draw: Callable[[st.SearchStrategy[int]], int]) -> Between:
 
 
 def examples_of(strategy: st.SearchStrategy[_T], count: int, seed: int) -> list[_T]:
-    """Run Hypothesis for `count` examples. Its first, always the simplest, comes on top and is left out."""
+    """Return `count` examples of a strategy.
+
+    Hypothesis always starts with the simplest example, so one more is drawn and that first one is dropped.
+    """
     drawn: list[_T] = []
 
     @hypothesis.seed(seed)

@@ -13,7 +13,7 @@ from checksame.problem import Case, Request
 from checksame.problem.case import Values
 from checksame.problem.size import flops, memory_needed
 
-# Most faults show in small cases, which cost less. Only few heads get the whole limits as a rule.
+# Most faults show in small cases, which cost less. A case's size limits are divided by one of these.
 _PARTS_OF_THE_LIMITS = (16, 16, 16, 16, 16, 8, 8, 4, 2, 1)
 _FOR_GIANTS: list[Values] = ["offset", "needle", "flat"]  # other patterns hide errors in very long rows
 _FEW_CHANNELS = 8 * 256  # query heads times the QK and V dims

@@ -37,7 +37,10 @@ def request_lists(
 
 
 def _scale(between: Between, scales: tuple[int, ...], most: int, one_in: int) -> int:
-    """Choose a scale. One time in `one_in` it lies past those listed, where all doublings are alike."""
+    """Choose an upper limit for a batch's lengths, from `scales`.
+
+    One time in `one_in`, double the largest of them a random number of times, up to `most`.
+    """
     if most > scales[-1] and rarely(between, one_in):
         return min(most, scales[-1] << between(1, (most // scales[-1]).bit_length()))
     return min(most, pick(between, scales))
@@ -147,7 +150,10 @@ def _related(between: Between, requests: list[Request], page_size: int) -> tuple
 def past_reach(
     between: Between, requests: tuple[Request, ...], reach: int, page_size: int, most: int
 ) -> tuple[Request, ...]:
-    """Often lengthen contexts by a feature's `reach`, so that it hides keys, and does so from an edge on."""
+    """Often lengthen a few requests by `reach`, the number of keys from which a window or chunk hides any.
+
+    Some get a length at which the first visible key lies on or beside the start of a page.
+    """
     way = pick(between, ("as drawn", "as drawn", "shifted", "page", "page"))
     if way == "as drawn":
         return requests
@@ -166,7 +172,10 @@ def past_reach(
 def fit(
     requests: tuple[Request, ...], *, pairs: float, keys: int, queries: int, keep_keys: bool = False
 ) -> tuple[Request, ...]:
-    """Cut a batch down to so many query-key pairs, keys and queries in all. A cut keeps a length's edge."""
+    """Cut a batch down to so many query-key pairs, keys and queries in all.
+
+    Lengths shrink by powers of two, so one that lay just past a tile's edge still does.
+    """
 
     def cut(length: int) -> int:
         step = 1 << max(0, (length // 2).bit_length() - 1)

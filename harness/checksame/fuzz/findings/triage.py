@@ -81,7 +81,7 @@ class Triage:
         return group.count <= _FIRST_REPEATS or self._sorting < self._elapsed() / 4
 
     def _needing_earlier_calls(self, trials: Trials, finding: Finding) -> Group | None:
-        """Return the backend's group that needs earlier calls, unless the failure shows without any."""
+        """Return the backend's group for stale state, if it has one and this failure also needs that."""
         groups = (g for g in self._groups if g.finding.backend == finding.backend and g.finding.case.after)
         if (group := next(groups, None)) is None or finding.subject.after or not self._may_spend_on(group):
             return None if self._group_of(finding) not in (None, group) else group
@@ -90,7 +90,7 @@ class Triage:
         return group if afresh is None or afresh.subject.after else None
 
     def _explained(self, trials: Trials, finding: Finding) -> Finding:
-        """Explain a failure that fits a group, since only that can tell whether it has another cause."""
+        """Rerun and explain a failure that looks like a repeat of a group's: it may have another cause."""
         group = self._group_of(finding)
         if not group or finding.cause or not self._may_spend_on(group):
             return finding

@@ -51,9 +51,10 @@ def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Exp
 
 
 def _other_values(case: Case) -> Iterator[Case]:
-    """Yield cases whose values suit this one's pages, without twins: its own pattern and two plain ones.
+    """Yield the same layout with other values: its own pattern, a shifted V, and standard normals.
 
-    A fault of large scores may not show on fresh values, so the same ones also come a little stronger.
+    Twin requests get different values. A fault of large scores may not show under a new seed, so the first
+    case keeps the seed and changes only the magnitude.
     """
     first_free = max(request.id for request in case.requests) + 1
     ids = [request.id for request in case.requests]

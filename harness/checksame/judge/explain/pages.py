@@ -40,7 +40,10 @@ def leaks(suspect: Suspect) -> Iterator[Guess]:
 def _leak(
     paging: Paging, page: int, first: int, slots: int, later: int | None
 ) -> Callable[[Excerpt], Excerpt]:
-    """Add unused slots as keys, masked as if the queries were `later` positions on, or with None unmasked."""
+    """Return an edit that appends `slots` unused slots of a page as keys.
+
+    The masks then apply as if the queries were `later` positions later. With None, all rows see those slots.
+    """
 
     def edit(excerpt: Excerpt) -> Excerpt:
         k, v = (x[page - paging.first_page, first : first + slots, excerpt.kv_head] for x in _pools(paging))
