@@ -51,6 +51,19 @@ class SinkOutsideTheMaximum(Right):
         return top + ((scores - top[..., None]).exp().sum(-1) + (sinks - top).exp()).log()
 
 
+class KeepsSpansWithinATile(Right):
+    def masked(self, scores, seen):
+        queries, keys = seen.shape
+        return super().masked(
+            scores, seen & (torch.arange(keys) // 16 <= torch.arange(keys - queries, keys)[:, None] // 16)
+        )
+
+
+class IgnoresSpans(Right):
+    def masked(self, scores, seen):
+        return super().masked(scores, seen.tril(seen.shape[1] - seen.shape[0]))
+
+
 class KeepsTheFirstScale(Right):
     def __init__(self):
         self.by_shape = {}

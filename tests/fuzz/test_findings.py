@@ -48,6 +48,16 @@ def test_a_fault_of_large_scores_gets_its_cause_and_its_threshold(kernel, fields
     assert float(said.replace(",", "")) == pytest.approx(threshold, rel=0.12)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "always"), [(kernels.IgnoresSpans, True), (kernels.KeepsSpansWithinATile, False)]
+)
+def test_a_mistake_that_similar_inputs_refute_needs_a_further_condition(kernel, always):
+    case = Case((Request(2, 17),), **HEADS, spans=(((15, 16),),))
+    (result,) = Runner([kernel], "cpu").run(case).results.values()
+    assert "ignores the spans" in result.finding.message
+    assert ("needs a further condition" in result.finding.message) != always
+
+
 def test_a_stale_cache_gives_one_finding_whose_saved_case_fails_in_a_new_process(tmp_path):
     name, limits = f"{KERNELS}:KeepsTheFirstScale", Limits(keys=8, queries=2, requests=1)
     with IsolatedRunner([name], "cpu") as runner:

@@ -69,7 +69,7 @@ def coverage_line(coverages: Iterable[Coverage]) -> str:
     words = {
         "outside": "outside the contract",
         "declined": "declined inside it",
-        "too_large": "too large here",
+        "too_large": "too large for the free memory",
     }
     others = [f"{number:,} {words.get(name, name)}" for name, number in total.items() if name != "compared"]
     if same := sum(coverage.same_bits for coverage in coverages):

@@ -5,7 +5,9 @@ looks like a constant factor while all of V has one mean.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, islice
 
 import torch
 
@@ -17,11 +19,13 @@ from checksame.judge.explain.masks import KEY_CAUSES
 from checksame.judge.explain.search import all_guesses, explanation_of, fitting_guesses, unexplained
 from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.problem import Case, Tokens
+from checksame.problem.describe import describe_lengths
 from checksame.problem.values import WITH_STRENGTH
 from checksame.reference import rounding_of, truth_of
 
 Run = Callable[[Case, Tokens], Evidence]  # runs the kernel on a case with these values
 _LARGER = ((3, 7), (9, 40), (0, 5))  # queries and keys to add to a request
+_MOST_SIMPLER = 4
 
 
 def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Explanation | None:
@@ -39,15 +43,53 @@ def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Exp
             found = (guess for other in others if other.share > 1 for guess in fitting_guesses(other))
             held = [guess for guess in found if _holds(guess, suspect, others)][:1]
         guesses = [_own(guess, suspect) or guess for guess in held]
-    for larger in _larger_requests(case, contract, suspect) if len(guesses) > 1 else ():
-        other = _rerun(larger, larger, suspect, run)
+    for _, other in _on_similar_inputs(case, contract, suspect, run) if len(guesses) > 1 else ():
         if other.share > 1:
             guesses = [guess for guess in guesses if _reproduces(guess, other)] or guesses
+        else:
+            guesses = [guess for guess in guesses if not _is_refuted(guess, other)] or guesses
         if len(guesses) == 1:
             break
     # Masks that no input tells apart describe the same lost keys. Other rivals leave the cause open.
     causes = {"keys" if guess.cause in KEY_CAUSES else guess.cause for guess in guesses}
     return explanation_of(suspect, guesses) if len(causes) == 1 else unexplained(suspect, tested=True)
+
+
+def qualified(found: Explanation, case: Case, contract: Contract, suspect: Suspect, run: Run) -> Explanation:
+    """Say so if the kernel is right on a similar input, on which the named mistake would make it wrong."""
+    if not suspect.keys or (guess := _named(found.summary, suspect)) is None:
+        return found
+    for how, other in _on_similar_inputs(case, contract, suspect, run):
+        if other.share <= 1 and _is_refuted(guess, other):
+            line = f"the fault needs a further condition: it is right with {how}, where that kernel is not"
+            return replace(found, lines=(*found.lines, line))
+    return found
+
+
+def _on_similar_inputs(
+    case: Case, contract: Contract, suspect: Suspect, run: Run
+) -> Iterator[tuple[str, Suspect]]:
+    """Run the kernel on longer requests and simpler masks. Yield what was changed, and the result."""
+    longer = ((describe_lengths(c.qo_lens, c.kv_lens), c) for c in _larger_requests(case, suspect))
+    for how, near in chain(longer, islice(_with_simpler_lists(case), _MOST_SIMPLER)):
+        if not contract.refusal(near):
+            yield how, _rerun(near, near, suspect, run)
+
+
+def _is_refuted(guess: Guess, right: Suspect) -> bool:
+    """Return whether the hypothesis would spoil some row of a request that the kernel got right."""
+    right.wrong = torch.ones_like(right.wrong)  # a hypothesis is tested on the rows that are marked wrong
+    return bool(right.keys) and (own := _own(guess, right)) is not None and not right.agrees_with(own)
+
+
+def _with_simpler_lists(case: Case) -> Iterator[tuple[str, Case]]:
+    """Yield the case with simpler listed data, such as one span fewer. Other changes could compile anew."""
+    for feature in case.attention.features:
+        for simpler in feature.simpler(case.shape):
+            changed = {key: x for key, x in simpler.settings().items() if feature.settings()[key] != x}
+            if changed and all(isinstance(x, tuple) for x in changed.values()):
+                with suppress(CaseError):
+                    yield f"simpler {' and '.join(changed)}", case.edit(**changed)
 
 
 def _other_values(case: Case) -> Iterator[Case]:
@@ -70,17 +112,13 @@ def _other_values(case: Case) -> Iterator[Case]:
     yield from dict.fromkeys([fresh, other_mean, replace(fresh, values="normal", strength=1.0)])
 
 
-def _larger_requests(case: Case, contract: Contract, suspect: Suspect) -> Iterator[Case]:
+def _larger_requests(case: Case, suspect: Suspect) -> Iterator[Case]:
     for queries, keys in _LARGER:
         requests = list(case.requests)
         old = requests[suspect.request]
         requests[suspect.request] = replace(old, queries=old.queries + queries, keys=old.keys + keys)
-        try:
-            larger = case.edit(requests=tuple(requests), tensors="")
-        except CaseError:
-            continue
-        if not contract.refusal(larger):
-            yield larger
+        with suppress(CaseError):
+            yield case.edit(requests=tuple(requests), tensors="")
 
 
 def _rerun(case: Case, values: Case, suspect: Suspect, run: Run) -> Suspect:
@@ -106,7 +144,11 @@ def _rerun(case: Case, values: Case, suspect: Suspect, run: Run) -> Suspect:
 
 def _own(guess: Guess, suspect: Suspect) -> Guess | None:
     """Return the same hypothesis for another suspect. Some hold the tensors that they were made for."""
-    return next((own for own in all_guesses(suspect) if own.summary == guess.summary), None)
+    return _named(guess.summary, suspect)
+
+
+def _named(summary: str, suspect: Suspect) -> Guess | None:
+    return next((guess for guess in all_guesses(suspect) if guess.summary == summary), None)
 
 
 def _reproduces(guess: Guess, suspect: Suspect) -> bool:

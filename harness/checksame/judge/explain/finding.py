@@ -21,7 +21,7 @@ from checksame.judge.explain.census import (
     read_census,
     take_census,
 )
-from checksame.judge.explain.confirm import confirmed
+from checksame.judge.explain.confirm import confirmed, qualified
 from checksame.judge.explain.controls import Controls
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
 from checksame.judge.explain.lse import explain_lse
@@ -85,8 +85,12 @@ def explain(
         found = _with_line(found, "the bound is here the one for 16-bit scores")
     if found.cause not in (*_SYMPTOMS, *KEY_CAUSES):
         saturated = found.cause == "scale" and case.values == "shifted"  # equal weights fit a scale near 0
-        return (_tried(controls.ordinary_values) if saturated else None) or found
-    return _by_experiment(controls, found, time.monotonic() + seconds)
+        found = (_tried(controls.ordinary_values) if saturated else None) or found
+    else:
+        found = _by_experiment(controls, found, time.monotonic() + seconds)
+    if found.cause in _SYMPTOMS:
+        return found
+    return _tried(partial(qualified, found, case, backend.contract, suspect, rerun)) or found
 
 
 def _unlisted(suspect: Suspect) -> Explanation:
