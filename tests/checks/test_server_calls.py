@@ -67,7 +67,7 @@ def test_a_plan_cached_by_shape_is_caught_and_its_finding_holds_both_calls(case,
     ],
 )
 def test_a_batch_without_any_query(fault, message):
-    @checksame.backend(idle_batches=True, no_keys=True)
+    @checksame.backend(no_queries=True, no_keys=True)
     def kernel(batch, out):
         fault(batch, out)
         out.copy_(plain(batch))
@@ -79,8 +79,13 @@ def test_a_batch_without_any_query(fault, message):
 
 def test_an_idle_batch_is_given_only_to_a_backend_that_declares_it():
     case = replace(CASE, checks=("no-queries",))
-    requests_only = checksame.backend(no_queries=True)(lambda b: plain(b))
-    assert result_of(requests_only, case).skipped["no-queries"] == "does not declare idle_batches"
+    assert "declares neither" in result_of(plain, case).skipped["no-queries"]
+
+    def joining(**flags):
+        return checksame.backend(**flags)(lambda b: torch.cat(list(plain(b)[:, None])))
+
+    assert "run raised" in result_of(joining(no_queries=True), case).skipped["no-queries"]
+    assert "no query at all, run raised" in result_of(joining(idle_batches=True), case).finding.message
     declare = checksame.backend(idle_batches=True, declines=lambda c: None if c.total_queries else "idle")
     assert result_of(declare(lambda b: plain(b)), case).skipped["no-queries"] == "idle"
 

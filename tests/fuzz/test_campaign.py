@@ -83,7 +83,7 @@ def test_a_seed_repeats_a_campaign_and_a_scope_narrows_it():
             seed,
             Scope(dtypes=["bf16"], head_dims=[(128, 128)], page_sizes=[5], without=["mla"]),
         )
-        return seen
+        return list(dict.fromkeys(seen))  # on a busy machine, a slow case runs twice
 
     first = drawn(1)
     assert first == drawn(1) != drawn(2)

@@ -29,7 +29,7 @@ def rotation(abilities: Collection[str] = ("append", "workspace"), gpu: bool = F
 def declared_checks(contract: Contract) -> tuple[str, ...]:
     """List the checks to add to the rotation, because only they test something that the contract declares."""
     checks = [name for promise in contract.same_bits for name in _TESTS_OF_A_PROMISE.get(promise, ())]
-    if contract.idle_batches:
+    if contract.idle_batches or contract.no_queries:
         checks.append("no-queries")
     return tuple(name for name in checks if name in CHECKS)
 

@@ -1,6 +1,6 @@
 """Chooses which features a specialisation has. Each feature draws its own values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import combinations
 
@@ -11,16 +11,14 @@ from checksame.basics.choices import Between, pick, rarely
 from checksame.fuzz.draw.space import declared, kinds
 
 Kinds = Sequence[type[Feature]]
+_conflict: Callable[[Kinds, bool], str | None] = cache(conflict)  # asked hundreds of times in each draw
 
 
 def causal_choices(contract: Contract, chosen: Kinds) -> list[bool]:
     """List the values of `causal` that both the contract and the chosen features allow."""
-    return [c for c in declared(contract, causal=True, non_causal=False) if _go_together(tuple(chosen), c)]
-
-
-@cache
-def _go_together(chosen: tuple[type[Feature], ...], causal: bool) -> bool:
-    return conflict(chosen, causal) is None
+    return [
+        c for c in declared(contract, causal=True, non_causal=False) if _conflict(tuple(chosen), c) is None
+    ]
 
 
 def offered(contract: Contract, case_kind: str | None = None) -> list[type[Feature]]:

@@ -85,7 +85,8 @@ def explain(
         found = _with_line(found, "the bound is here the one for 16-bit scores")
     if found.cause not in (*_SYMPTOMS, *KEY_CAUSES):
         saturated = found.cause == "scale" and case.values == "shifted"  # equal weights fit a scale near 0
-        found = (_tried(controls.ordinary_values) if saturated else None) or found
+        by_values = _tried(controls.ordinary_values) if saturated else None
+        found = by_values or found
     else:
         found = _by_experiment(controls, found, time.monotonic() + seconds)
     if found.cause in _SYMPTOMS:
