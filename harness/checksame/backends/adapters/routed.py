@@ -23,10 +23,13 @@ _AROUND_ATTENTION = ("flashinfer-fa2", "checksame")  # for RoPE and the append, 
 class Routed:
     def __init__(self, device: torch.device) -> None:
         self.contract = replace(self.declare(), emulated=device.type == "cpu")
-        self.version = version_of("checksame")
         self.route = ""  # of the current plan: the backend that serves it, and why earlier ones declined
         self._device = device
         self._members: dict[str, Any] = {}  # an adapter, or why it cannot run
+        try:  # flashinfer serves most steps, so its known faults show here too
+            self.version = f"flashinfer {self._member('flashinfer-fa2').version}"
+        except Unavailable:
+            self.version = version_of("checksame")
 
     @staticmethod
     def declare() -> Contract:
