@@ -18,6 +18,7 @@ class CacheFormat(Feature):
 
     family = "cache format"
     quantised: ClassVar[bool] = False  # it holds codes of 8 bits or fewer, with scales
+    integer_codes: ClassVar[bool] = False  # which no product in fp8 can take
 
     def dtype(self, plain: torch.dtype) -> torch.dtype:
         return plain

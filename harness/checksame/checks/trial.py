@@ -41,11 +41,12 @@ class Problem:
 
     def judge(self, contract: Contract) -> Judge:
         keys_alone = self.tokens.sinks is not None and not contract.lse_sinks
+        cache = self.case.attention.cache
         return Judge(
             self._truth_without_sinks_in_lse if keys_alone else self.truth,
             self.case.qo_lens,
             contract.for_case(self.case),
-            self.case.attention.cache.quantised,
+            cache.quantised and not cache.integer_codes,
         )
 
     def _truth_without_sinks_in_lse(self, precision: Precision) -> Truth:

@@ -60,7 +60,7 @@ def judge_tensors(
         truth,
         evidence.qo_lens,
         Contract(precision=declared, empty_out=None, empty_lse=None),
-        evidence.rounding.quantised,
+        evidence.rounding.quantised and not evidence.attention.cache.integer_codes,
     )
 
     def suspect(precision: Precision) -> Suspect:

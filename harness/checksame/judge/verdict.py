@@ -53,7 +53,7 @@ class Judge:
     truth: Callable[[Precision], Truth]  # called repeatedly, so it should cache
     qo_lens: Sequence[int]  # to name rows by their request
     declared: Contract  # for the precision, the LSE's base, and what rows without keys hold
-    quantised: bool = False  # the cache is, so that a kernel may multiply in fp8
+    fp8_codes: bool = False  # the cache holds codes that a kernel may multiply in fp8
 
     def compare_output(self, out: Tensor, precision: Precision) -> Comparison:
         truth = self.truth(precision)
@@ -129,7 +129,7 @@ class Judge:
             wider, _ = compare("low").largest()
             if wider <= 1:
                 return replace(measure, share=wider, lower_precision=True)
-        undeclared = self.quantised and self.declared.precision != "fp8" and math.isfinite(share)
+        undeclared = self.fp8_codes and self.declared.precision != "fp8" and math.isfinite(share)
         if undeclared and _looks_like_fp8_rounding(compare("fp8")):
             return replace(measure, fault=f"{measure.fault}\n{DECLARE_FP8}")
         return measure
@@ -142,7 +142,7 @@ def _looks_like_fp8_rounding(comparison: Comparison) -> bool:
     if comparison.got.ndim == 2:  # an LSE
         return True
     factor, noise = comparison.fitted_factor()
-    return noise < 0.5 and abs(factor - 1) <= max(noise, 2.0**-4)
+    return noise < 0.5 and abs(factor - 1) <= max(noise, 2.0**-6)
 
 
 def _with_empty_rows(

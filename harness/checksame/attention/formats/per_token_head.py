@@ -51,6 +51,7 @@ class Int8PerTokenHead(_PerTokenHead):
     name = "int8_per_token_head"
     example: ClassVar = {"cache_format": name}
     codes = INT8
+    integer_codes = True
 
     def mistakes(self, scale: float) -> Iterator[Mistake]:
         yield from super().mistakes(scale)
