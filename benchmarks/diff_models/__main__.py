@@ -32,7 +32,9 @@ def score(name: str, folder: Path, glob: str) -> Counter:
         report = checksame.diff(folder / a, folder / b, allow_missing=b.startswith(("engine", "renamed")))
         first = report.first_divergence
         good = report.ok if layer is None else bool(first and first.layer == layer)
-        counts.update({"right": 1, "alarms": not good} if layer is None else {"faults": 1, "located": good})
+        counts.update(
+            {"right": 1, "alarms": 1 - good} if layer is None else {"faults": 1, "located": int(good)}
+        )
         if not good or (report.ok and report.caveats):
             kind = "right" if layer is None else f"fault in layer {layer}"
             print(f"  {name} {pair} ({kind}): {str(report).splitlines()[0]}")

@@ -85,6 +85,7 @@ ARCHITECTURES = {
     "smollm2": Architecture("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "pythia": Architecture("EleutherAI/pythia-70m"),
     "t5": Architecture("google-t5/t5-small", loader="AutoModelForSeq2SeqLM"),
+    "whisper": Architecture("openai/whisper-tiny", loader="AutoModelForSpeechSeq2Seq"),
     "granite-moe": Architecture("ibm-granite/granite-3.1-1b-a400m-instruct", {"num_hidden_layers": 6}),
     "mixtral": Architecture("mixtral", {"num_local_experts": 8}),
     "gpt-oss": Architecture("gpt_oss", {"num_local_experts": 16, **_WINDOWS}),
@@ -92,7 +93,7 @@ ARCHITECTURES = {
     "gemma3": Architecture("gemma3_text", {"query_pre_attn_scalar": 32, **_WINDOWS}),
     "qwen3-moe": Architecture("qwen3_moe", {"num_experts": 32, **_EXPERTS}),
     "gpt2": Architecture("openai-community/gpt2", held_out=True),
-    "whisper": Architecture("openai/whisper-tiny", loader="AutoModelForSpeechSeq2Seq", held_out=True),
+    "flan-t5": Architecture("google/flan-t5-small", loader="AutoModelForSeq2SeqLM", held_out=True),
     "deepseek-v2": Architecture("deepseek_v2", _MLA | {"q_lora_rank": None}, held_out=True),
     "glm4-moe": Architecture(
         "glm4_moe", {"n_routed_experts": 16, "first_k_dense_replace": 1, **_EXPERTS}, held_out=True

@@ -87,3 +87,22 @@ def test_a_call_that_is_right_on_both_sides_leaves_the_headline_to_a_later_fault
     a, b = run("a", 0, 1), run("b", 0.01, 2)
     assert where(checksame.diff(a, b, replay=False)) == (0, "attention.out")
     assert where(checksame.diff(a, b)) == (1, "mlp")
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1, None), (1.1, (1, "decoder.layers.0.self_attn"))])
+def test_an_encoders_drift_counts_only_in_cross_attention(dump, randn, noisy, factor, found):
+    errors = {
+        "encoder_outputs": 0.3,
+        "decoder.layers.0.self_attn": 0.005,
+        "decoder.layers.1.encoder_attn": 0.2,
+    }
+    encoder = {f"encoder.layers.{n}": error for n, error in enumerate((0.02, 0.05, 0.13, 0.3))}
+
+    def run(noise, factor):
+        steps = [
+            {name: noisy(randn(16, 64), noise * e) for name, e in own.items()} for own in (encoder, errors)
+        ]
+        steps[1]["decoder.layers.0.self_attn"] *= factor
+        return dump({f"step{at}.pt": tensors for at, tensors in enumerate(steps)})
+
+    assert where(checksame.diff(run(0, 1), run(1, factor))) == found

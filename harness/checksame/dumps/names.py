@@ -180,6 +180,26 @@ def stack_of(key: Key) -> str:
 
 
 @lru_cache(maxsize=4096)
+def is_cross_attention(name: str) -> bool:
+    return bool(
+        re.search(r"encoder_attn(?!_layer)|encdecattention|cross_?att(?:n|ention)(?!_layer)", name.lower())
+    )
+
+
+@lru_cache(maxsize=4096)
+def is_from_encoder(name: str) -> bool:
+    """Return whether this depends on an encoder alone, as the keys and values of cross-attention do too."""
+    if is_cross_attention(name):
+        return last_word(name).removesuffix("_proj") in ("k", "v", "key", "value")
+    return bool(re.search(r"(?:^|[./])encoder(?!_attn)", name))
+
+
+@lru_cache(maxsize=4096)
+def is_norm(name: str) -> bool:
+    return bool(re.search(r"norm|^ln", last_word(name.removesuffix(".0"))))
+
+
+@lru_cache(maxsize=4096)
 def is_token_ids(name: str) -> bool:
     return bool(_TOKEN_IDS.search(name.lower()))
 

@@ -21,6 +21,8 @@ from checksame.dumps.pair.caches import unused_slots
 from checksame.dumps.pair.pairing import Pair, Pairing
 from checksame.dumps.tensors import Lazy
 
+_ENCODER = "encoder"  # a stage that lasts through all steps
+
 
 class Comparer:
     def __init__(
@@ -35,6 +37,8 @@ class Comparer:
         types = {entry.dtype for pair in pairing.pairs for entry in (pair.a, pair.b)}
         self._in_16_bits = bool(types & {"bfloat16", "float16"})
         self._layer_by_layer = pairing.layer_by_layer
+        crosses = any(names.is_cross_attention(pair.key.name) for pair in pairing.pairs)
+        self._encoder_apart = crosses and not pairing.layer_by_layer
         self.routing = Routing.of(pairing)
         self._drift = Drift(pairing.layer_by_layer)
         self._forks, self._sound = pairing.forks, True  # until a pair diverges
@@ -114,7 +118,14 @@ class Comparer:
     def _allowance(self, pair: Pair, precision: str, found: Measure) -> Allowance:
         if self._baseline is not None:
             return by_baseline(precision, self._baseline_noise[self._stage(pair)])
-        return self._drift.allowance(self._stage(pair), pair.key, precision, found)
+        stages = [self._stage(pair)]
+        if self._encoder_apart and names.is_cross_attention(pair.key.name):
+            stages.append(_ENCODER)
+        each = (self._drift.allowance(stage, pair.key, precision, found) for stage in stages)
+        allowed = max(each, key=lambda allowed: (allowed.limit, allowed.typical_limit))
+        if allowed.drift > UNRELATED / 2 and names.is_attention_weights(pair.key.name, pair.a.shape):
+            return replace(allowed, limit=2.0, ceiling=2.0)  # any row: a sharp head may pick another key
+        return allowed
 
     def _by_rule(self, item: Comparison, rows: Rows, found: Measure, tokens: np.ndarray | None) -> Measure:
         assert item.allowance
@@ -184,7 +195,12 @@ class Comparer:
         return bool(precision and self._drift.worst(self._stage(pair)) > rounding_of(precision))
 
     def _stage(self, pair: Pair) -> Any:
-        """Return what the pair shares its drift with: its step, or its logged plan, or only its layer."""
+        """Return what the pair shares its drift with: its step, or its logged plan, or only its layer.
+
+        An encoder drifts on its own, and that reaches the decoder only through cross-attention.
+        """
+        if self._encoder_apart and names.is_from_encoder(pair.key.name):
+            return _ENCODER
         call = pair.a.call
         return pair.key.step, pair.key.layer if self._layer_by_layer else call and call.plan
 

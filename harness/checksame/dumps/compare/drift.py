@@ -101,11 +101,13 @@ class Drift:
         luck = max(found.differing_rows, 1) ** -0.5  # how far the median of so many rows may stray
         # A softmax scale that is rounded to 16 bits sharpens every row alike, which gives a small factor.
         least_factor = rounding if names.is_attention_result(key.name) else 2 * roundoff
+        # A norm's weights can shrink the few huge channels that made its input's error look small.
+        growth = WORST_GROWTH if names.is_norm(key.name) else TYPICAL_GROWTH
         return Allowance(
             rounding,
             limit=min(limit, ceiling),
             drift=step.worst,
-            typical_limit=min(max((TYPICAL_GROWTH + luck) * noise, slack), max(UNRELATED / 2, excused)),
+            typical_limit=min(max((growth + luck) * noise, slack), max(UNRELATED / 2, excused)),
             typical_drift=seen,
             factor_limit=max((0.5 + 1.5 * luck) * noise, least_factor),
             roundoff=roundoff,

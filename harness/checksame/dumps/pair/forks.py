@@ -21,8 +21,8 @@ class TokenFork:
     position: int
     ids: tuple[int, int]
     margins: tuple[float, float] | None  # each side's logit for its own choice, less that for the other's
-    near_tie: bool  # both choices are close to the largest logit on both sides, so rounding decides
-    greedy: bool = False  # each side took its own largest logit
+    near_tie: bool  # the two logits are close on both sides, so rounding decides
+    greedy: bool = False  # each side took the one that its own logits prefer
 
 
 def measured_forks(a: Dump, b: Dump, matching: Matching) -> list[TokenFork]:
@@ -42,10 +42,9 @@ def _measured(fork: Fork, a: TokenIndex, b: TokenIndex, followed: bool) -> Token
         if own and other:
             (x, _), (y, _) = own, other
             margins = float(x[ids[0]] - x[ids[1]]), float(y[ids[1]] - y[ids[0]])
-            near = max(own[1], other[1])
-            greedy = bool(x[ids[0]] == x.max() and y[ids[1]] == y.max())
-            ranked = min(margins[followed:]) >= 0  # a run that follows repeats its earlier choices
-            near_tie = ranked and all(row.max() - row[list(ids)].min() <= near for row in (x, y))
+            # Neither need be the largest logit, since a sampler may suppress tokens.
+            greedy = min(margins[followed:]) >= 0  # a run that follows repeats its earlier choices
+            near_tie = greedy and max(map(abs, margins)) <= max(own[1], other[1])
     return TokenFork(
         token, a.run.step[token], a.run.request[token], a.run.position[token], ids, margins, near_tie, greedy
     )

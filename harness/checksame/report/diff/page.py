@@ -59,7 +59,8 @@ def _tensor(item: Comparison) -> list[Any]:
     if any(item.nans):
         lines.append("NaN: {:,} in A, {:,} in B".format(*item.nans))
     lines += [*item.remarks, "file: " + " and ".join(dict.fromkeys((item.pair.a.file, item.pair.b.file)))]
-    return _row(item.key, mark_of(item), item.error, item.allowance.limit if item.allowance else None, lines)
+    limit = item.limit_broken or (item.allowance.limit if item.allowance else None)
+    return _row(item.key, mark_of(item), item.error, limit, lines)
 
 
 def _row(key: Any, mark: str, error: float | None, limit: float | None, lines: list[str]) -> list[Any]:
