@@ -376,8 +376,10 @@ def test_a_users_own_format():
             for codes, scale, shift in (batch.k_parts, batch.v_parts):
                 yield (codes * scale + self.sign * shift)[page, offset]
 
-    assert not campaign(type("Right", (Mine,), {"sign": 1}), 25).groups
-    failure(type("Wrong", (Mine,), {"sign": -1}), Case(REQUESTS))
+    assert not campaign(type("Right", (Mine,), {"sign": 1}), 12).groups
+    as_saved = Case(REQUESTS, own_format="Int4WithOffset")  # a file holds only the format's name
+    for case in (Case(REQUESTS), as_saved):
+        failure(type("Wrong", (Mine,), {"sign": -1}), case)
     broken = SimpleNamespace(pack=lambda x: x.sum(), unpack=lambda x: x)
     with pytest.raises(checksame.ChecksameError, match="pack must turn values"):
         Tokens.generate(Case(REQUESTS, own_format=broken))

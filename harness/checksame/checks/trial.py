@@ -31,8 +31,12 @@ class Problem:
 
     def __init__(self, case: Case, device: torch.device, tokens: Tokens | None = None) -> None:
         self.case, self.device = case, device
-        self.tokens = tokens or Tokens.generate(case, device)
+        self._given = tokens
         self._truths: dict[Precision, Truth] = {}
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return self._given or Tokens.generate(self.case, self.device)
 
     def truth(self, precision: Precision) -> Truth:
         if precision not in self._truths:

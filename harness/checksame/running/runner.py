@@ -253,13 +253,12 @@ def _required(specs: Sequence[Any], loaded: list[str]) -> list[list[str]]:
 
 
 def _as_computed_by(backend: Backend, problem: Problem) -> Problem:
-    """Add the backend's own mods. The reference runs first, so that a bad mod is not blamed on the kernel."""
+    """Add the backend's own mods or format, and make the values, so that no error there is the kernel's."""
     if not backend.contract.own_features:
+        _ = problem.tokens
         return problem
     case = backend.contract.applied_to(problem.case)
-    own = Problem(
-        case, problem.device, problem.tokens if case.attention.cache == problem.case.attention.cache else None
-    )
+    own = Problem(case, problem.device, None if case.attention.cache.from_backend else problem.tokens)
     own.truth(backend.contract.precision_for(case))
     return own
 
