@@ -29,6 +29,7 @@ BUILT_IN: dict[str, BuiltIn] = {
     "flashinfer-decode": _entry(_FLASHINFER, "decode on CUDA cores", kernel="decode"),
     "flashinfer-decode-tc": _entry(_FLASHINFER, "decode on tensor cores", kernel="decode-tc"),
     "flashinfer-xqa": _entry("flashinfer.xqa:Xqa", "XQA: decode and speculative decode"),
+    "flashinfer-top-k": _entry("flashinfer.top_k:FlashinferTopK", "top-k on its dense MLA, as pages of 1"),
     "flash-attn": _entry(_FLASH, "the first installed of the four builds below, paged"),
     "flash-attn-unpaged": _entry(_FLASH, "the same, on K and V read back from the cache", paged=False),
     "flash-attn-vllm-fa3": _entry(_FLASH, "vllm.vllm_flash_attn, FA3", False, build="vllm-fa3"),
