@@ -21,7 +21,9 @@ PARTIAL_ROW_BYTES = 4 * (MLA_LATENT_DIM + 8)  # of PartialRows in csrc/common/pa
 
 _HOPPER_SHARED_BYTES = 227 * 1024
 MAX_SPLITS = 32
-_MERGE_NS, _PARTIAL_RATE = 2000.0, 1500.0  # bytes a nanosecond, written and read again
+# Fitted to an H100 and an H200. A step of keys of 576 channels, by the heads in a tile: plain, and packed.
+_STEP_NS = {8: (1250, 1650), 16: (1300, 1800), 32: (1880, 2400), 64: (1700, 2250)}
+_MERGE_NS, _SPLIT_NS, _PARTIAL_RATE = 600.0, 100.0, 2500.0  # bytes a nanosecond, written and read again
 
 
 class CacheFormat(NamedTuple):
@@ -56,7 +58,6 @@ class TopkOperands:
             "ELEMENT": ELEMENT_NAMES[self.dtype],
             "QK_DIM": self.dim,
             "FORMAT": self.cache_format or "plain",
-            "BULK": 1,
             "PACKED": int(bool(self.cache_format)),
         }
         return Specialisation(source, threads, shared_bytes, tuple((shared | defines).items()))
@@ -104,7 +105,7 @@ def family_for(kernel: str, chip: Chip, sm_scale: float = 1.0) -> str:
     obstacle = hopper_obstacle(chip, sm_scale)
     if kernel == "sm90" and obstacle:
         raise ValueError(f'kernel is "sm90", but {obstacle}')
-    return kernel if kernel != "auto" else "sm80"
+    return kernel if kernel != "auto" else "sm80" if obstacle or chip.arch == HOST else "sm90"
 
 
 def variants_for(operands: TopkOperands, heads: int, family: str, chip: Chip) -> list[TopkVariant]:
@@ -112,7 +113,7 @@ def variants_for(operands: TopkOperands, heads: int, family: str, chip: Chip) ->
     if family == "sm80":
         return [_sm80(operands, chip)]
     tiles = [rows for rows in HOPPER_ROWS if min(heads, 16) <= rows < 2 * max(heads, 8)]
-    return [_wide(operands, chip) if rows == 64 else _narrow(operands, rows, chip) for rows in tiles]
+    return [_hopper(operands, rows, chip) for rows in tiles]
 
 
 def best_schedule(
@@ -132,9 +133,10 @@ def estimate(
     """Returns the nanoseconds of a run, less its launch, if all lists are full."""
     tickets = tokens * -(-heads // variant.rows) * splits
     waves, steps = -(-tickets // variant.workers), -(-keys // (variant.keys * splits))
+    blocks = waves * (steps * variant.step_ns + variant.ticket_ns)
     memory = tokens * keys * operands.key_bytes / (MEMORY_RATE * variant.workers)
-    attention = max(waves * steps * variant.step_ns, memory) + waves * variant.ticket_ns
-    merge = _MERGE_NS + tokens * heads * splits * PARTIAL_ROW_BYTES / _PARTIAL_RATE
+    attention: float = (blocks**4 + memory**4) ** 0.25  # where the two are close, each slows the other
+    merge = _MERGE_NS + splits * (_SPLIT_NS + tokens * heads * PARTIAL_ROW_BYTES / _PARTIAL_RATE)
     return attention + (merge if splits > 1 else 0.0)
 
 
@@ -152,32 +154,28 @@ def _sm80(operands: TopkOperands, chip: Chip) -> TopkVariant:
     return TopkVariant(kernel, _merge_kernel(operands, False), 16, 32, workers, 3000.0, 3000.0)
 
 
-def _narrow(operands: TopkOperands, rows: int, chip: Chip) -> TopkVariant:
-    stages = 3 if rows == 8 and not operands.cache_format else 2
-    warps = 8 if operands.cache_format else 4
-    loading = {"LOADING_WARPS": warps, "PART_PANELS": 9, "WIDEN_AHEAD": 4}
-    kernel = operands.specialise(
-        "sm90/topk_narrow.cu", 128 + 32 * warps, _HOPPER_SHARED_BYTES, ROWS=rows, STAGES=stages, **loading
-    )
-    step_ns = 1200.0 + 10.0 * rows
-    return TopkVariant(kernel, _merge_kernel(operands, True), rows, 64, chip.multiprocessors, step_ns, 1500.0)
-
-
-def _wide(operands: TopkOperands, chip: Chip) -> TopkVariant:
+def _hopper(operands: TopkOperands, rows: int, chip: Chip) -> TopkVariant:
     packed = bool(operands.cache_format)
-    kernel = operands.specialise(
-        "sm90/topk_wide.cu",
-        512 if packed else 384,
-        _HOPPER_SHARED_BYTES,
-        ROWS=64,
-        STAGES=2 if packed else 3,
-        HELD_STEPS=20 if packed else 31 if operands.dim == 576 else 28,
-        GATHERING_REGISTERS=48,
-        LOADING_WARPS=4 if packed else 8,
-        PART_PANELS=9 if packed else 3,
-        WIDEN_AHEAD=3,
-        DEFERS=int(not packed),
-        LAST_STEPS=12,
-        PREFETCH=1,
-    )
-    return TopkVariant(kernel, _merge_kernel(operands, True), 64, 64, chip.multiprocessors, 1800.0, 3000.0)
+    kernel = _wide(operands) if rows == 64 else _narrow(operands, rows)
+    step_ns = _STEP_NS[rows][packed] * operands.dim / 576
+    ticket_ns = 3500.0 if rows == 64 else 800.0 + 25.0 * rows
+    merge = _merge_kernel(operands, True)
+    return TopkVariant(kernel, merge, rows, 64, chip.multiprocessors, step_ns, ticket_ns)
+
+
+def _narrow(operands: TopkOperands, rows: int) -> Specialisation:
+    """Takes as many stages and spare panels as fit beside the queries and any packed keys."""
+    stages, spares = (2, 2) if operands.cache_format else {8: (3, 3), 16: (3, 2), 32: (2, 2)}[rows]
+    warps = 8 if operands.cache_format else 4
+    ring = {"ROWS": rows, "STAGES": stages, "SPARES": spares, "LOADING_WARPS": warps}
+    return operands.specialise("sm90/topk_narrow.cu", 128 + 32 * warps, _HOPPER_SHARED_BYTES, **ring)
+
+
+def _wide(operands: TopkOperands) -> Specialisation:
+    """`held` counts the steps of 16 channels for which the queries stay in registers."""
+    if operands.cache_format:
+        threads, stages, warps, held = 512, 2, 4, 20
+    else:
+        threads, stages, warps, held = 384, 3, 8, 31 if operands.dim == 576 else 28
+    ring = {"ROWS": 64, "STAGES": stages, "SPARES": stages, "LOADING_WARPS": warps}
+    return operands.specialise("sm90/topk_wide.cu", threads, _HOPPER_SHARED_BYTES, HELD_STEPS=held, **ring)

@@ -72,7 +72,7 @@ class OwnKernels:
         shared: dict[str, Any] = {name: getattr(batch, name) for name in names}
         shared |= self._choices | {"splits": splits}
         if batch.case.kind == "mla":
-            dims = {"latent_dim": batch.v_dim, "rope_dim": batch.qk_dim - batch.v_dim}
+            dims: dict[str, Any] = {"latent_dim": batch.v_dim, "rope_dim": batch.qk_dim - batch.v_dim}
             self._mla.plan(page_table(batch), heads=batch.q_heads, **dims, **shared)
             return
         self._paged.plan(

@@ -133,16 +133,6 @@ inline void copy_query_box(void* shared, const TensorMap& map, int channel, int 
   host::copy_rows(shared, map, channel, {head, token, 0, 0}, landed);
 }
 
-inline void copy_bytes_if(bool condition, void* shared, const void* source, int bytes, Barrier& landed) {
-  if (!condition) return;
-  host::check_shared(shared);
-  if ((reinterpret_cast<uintptr_t>(source) | bytes) % 16 != 0) host::fail("a bulk copy is misaligned");
-  memset(shared, 0xff, bytes);
-  host::Transfer transfer = {&landed, {}, true};
-  for (int at = 0; at < bytes; at += 16) transfer.chunks.push_back({static_cast<char*>(shared) + at, static_cast<const char*>(source) + at, 0});
-  host::transfers.push_back(std::move(transfer));
-}
-
 inline void store_if(bool condition, void* global, uint4 x) {
   if (condition && reinterpret_cast<uintptr_t>(global) % 16 != 0) host::fail("a store is misaligned");
   if (condition) memcpy(global, &x, 16);

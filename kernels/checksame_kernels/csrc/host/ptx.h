@@ -11,7 +11,8 @@ inline uint32_t load_if(bool condition, const int32_t* constant, uint32_t word =
 
 // The target turns to NaN at once and the data lands only at the wait, so a missing wait or barrier shows.
 template <int Bytes>
-void copy_exactly(void* shared, const void* source, bool live) {
+void copy_exactly(void* shared, const void* source, bool live, bool condition = true) {
+  if (!condition) return;
   host::check_shared(shared, Bytes);
   if (live && reinterpret_cast<uintptr_t>(source) % Bytes != 0) host::fail("an asynchronous copy is misaligned");
   memset(shared, 0xff, Bytes);

@@ -46,11 +46,12 @@ DEVICE void copy_async(void* shared, const void* source, bool live) {
 }
 
 // The same for 16 or 8 bytes of a row that is not aligned to cache lines: L2 does not fetch the rest of the line.
+// Does nothing unless `condition`.
 template <int Bytes>
-DEVICE void copy_exactly(void* shared, const void* source, bool live) {
+DEVICE void copy_exactly(void* shared, const void* source, bool live, bool condition = true) {
 #define COPY(cache) \
-  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" \
-               :: "r"(shared_address(shared)), "l"(source), "n"(Bytes), "r"(live ? Bytes : 0) : "memory")
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p cp.async." cache ".shared.global [%0], [%1], %2, %3; }" \
+               :: "r"(shared_address(shared)), "l"(source), "n"(Bytes), "r"(live ? Bytes : 0), "r"(int{condition}) : "memory")
   if constexpr (Bytes == 16) COPY("cg");
   else COPY("ca");
 #undef COPY

@@ -21,14 +21,9 @@ class KeyGatherer {
  public:
   DEVICE_MEMBER explicit KeyGatherer(SharedMemory& shared) : stages(shared.loop.ring.stages) {}
 
-  DEVICE_MEMBER void copy(const TopkParams& p, const ListStep& step, int parity) const {
-    if constexpr (kPacked) {
-      packed().copy_rows(p, step, 0), packed().copy_scales(p, step, 0);
-    } else {
-      const PlainKeys<kGatheredKeys> keys(p, step);
-#pragma unroll
-      for (int panel = 0; panel < kDim / 64; ++panel) keys.copy(stages[parity].k, warp * kGatheredKeys, panel);
-    }
+  DEVICE_MEMBER void copy(const ListStep& step, int parity) const {
+    if constexpr (kPacked) packed().copy(step, 0);
+    else PlainKeys<kGatheredKeys>(step).copy<0, kDim / 64>(stages[parity].k, warp * kGatheredKeys);
     commit_copies();
   }
 
@@ -37,7 +32,7 @@ class KeyGatherer {
     wait_copies<0>();
     if constexpr (!kPacked) return stages[parity].k;
     __syncthreads();  // the last step's keys are no longer in use
-    widen_key<2>(packed().rows[threadIdx.x % 8], stages[0].k, warp * kGatheredKeys + threadIdx.x % 8);
+    packed().widen<2>(stages[0].k, stages[0].k.chunk(0, kCodes / 8), warp * kGatheredKeys);
     return stages[0].k;
   }
 };
@@ -51,16 +46,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) topk(const __grid_constan
   OnlineSoftmax softmax;
   output.clear();
 
-  copy_queries<0>(p.attention, work, shared.loop.q);
+  copy_queries(p.attention, work, shared.loop.q);
   ListWalk<kKeys, kGatheredKeys> walk(p);
   ListStep step = walk.next();
-  gatherer.copy(p, step, 0);
-  for (int parity = 0; step.list >= 0; parity ^= 1) {
+  gatherer.copy(step, 0);
+  for (int parity = 0; step.exists; parity ^= 1) {
     auto& keys = gatherer.await(parity);
     notes[parity].write<kGatheredKeys>(step);
     __syncthreads();
     step = walk.next();
-    if (step.list >= 0) gatherer.copy(p, step, parity ^ 1);
+    if (step.exists) gatherer.copy(step, parity ^ 1);
 
     Scores scores;
     float decay[2];

@@ -125,13 +125,6 @@ DEVICE void copy_query_box(void* shared, const TensorMap& map, int channel, int 
                : "memory");
 }
 
-// A bulk copy without a tensor map. Addresses and size are multiples of 16 bytes.
-DEVICE void copy_bytes_if(bool condition, void* shared, const void* source, int bytes, Barrier& landed) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0;"
-               " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%4]; }"
-               :: "r"(int{condition}), "r"(shared_address(shared)), "l"(source), "r"(bytes), "r"(landed.address()) : "memory");
-}
-
 DEVICE void store_if(bool condition, void* global, uint4 x) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
                :: "r"(int{condition}), "l"(global), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");

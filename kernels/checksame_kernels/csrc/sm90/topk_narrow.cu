@@ -6,11 +6,11 @@
 #include "sm90/topk_ring.cuh"
 #include "sm90/wgmma_narrow.cuh"
 
-constexpr int kComputingBarrier = 1;
+constexpr int kComputingBarrier = 1, kChains = 2;
 constexpr int kLaneHeads = kRows / 4;  // the columns of an accumulator that a lane holds
 
 struct SharedMemory {
-  Stage stages[kStages];
+  RingTiles tiles;
   Panels<kRows, kDim> q;
   RingState state;
   alignas(16) float by_warp[kRows][4];  // each warp's maximum, or sum, over its keys
@@ -76,24 +76,28 @@ struct ColumnSoftmax {
   }
 };
 
+// Products this narrow would wait for one another on one accumulator, so they take turns on several.
 DEVICE void score(const TopkParams& p, SharedMemory& shared, const Ring& ring, Scores& logits) {
-  const Operand<kKeys> keys(&shared.stages[ring.stage]);
   const Operand<kRows> q(&shared.q);
+  Scores chains[kChains];
+  shared.state.await_keys(ring);
 #pragma unroll
   for (int step = 0; step < kDim / 16; ++step) {
-    shared.state.await_keys(ring, step);
-    if (step == 0) multiply_narrow<false, false>(logits, keys.channels(step), q.channels(step));
-    else multiply_narrow<true, false>(logits, keys.channels(step), q.channels(step));
+    if (step < kChains) multiply_narrow<false, false>(chains[step], shared.tiles.keys(ring, step), q.channels(step));
+    else multiply_narrow<true, false>(chains[step % kChains], shared.tiles.keys(ring, step), q.channels(step));
   }
   commit_products();
   const uint32_t live = shared.state.notes[ring.stage].live_word(warp_row() / 32) >> (warp_row() % 32 + lane_row(0));
   wait_products<0>();
-  pin(logits);
+#pragma unroll
+  for (Scores& chain : chains) pin(chain);
+  logits = chains[0];
+#pragma unroll
+  for (int i = 1; i < kChains; ++i) logits.each([&](float& x, int half, int column) { x += chains[i].values[column / 8][2 * half + column % 2]; });
   logits.each([&](float& x, int half, int) { x = live >> 8 * half & 1 ? __fmul_rn(x, p.attention.score_scale) : minus_infinity(); });
 }
 
-DEVICE void add_values(Stage& stage, Scores& weights, Output& output) {
-  auto& by_head = stage.panels[kWeightsPanel];
+DEVICE void add_values(const Stage& stage, Spare& by_head, Scores& weights, Output& output) {
   weights.each([&](float& x, int half, int column) {
     by_head.at(column + lane_column(), warp_row() + lane_row(half)) = from_float<Element>(x);
   });
@@ -152,7 +156,7 @@ DEVICE void store_results(const AttentionParams& p, const Work& work, const Colu
 }
 
 DEVICE void start_queries(const TopkParams& p, SharedMemory& shared, int ticket) {
-  if (ticket < p.tickets) copy_queries<0>(p.attention, topk_work(p, ticket), shared.q);
+  if (ticket < p.tickets) copy_queries(p.attention, topk_work(p, ticket), shared.q);
   commit_copies();
 }
 
@@ -174,7 +178,7 @@ DEVICE void compute_ticket(const TopkParams& p, SharedMemory& shared, int ticket
 #pragma unroll
       for (auto& panel : output) panel.each([&](float& x, int, int column) { x *= decay[head_index(column)]; });
     }
-    add_values(shared.stages[ring.stage], scores, output);
+    add_values(shared.tiles.stages[ring.stage], shared.tiles.spares[ring.spare()], scores, output);
     shared.state.released[ring.stage].arrive_if(true);
   }
   start_queries(p, shared, ticket + gridDim.x);
@@ -184,11 +188,16 @@ DEVICE void compute_ticket(const TopkParams& p, SharedMemory& shared, int ticket
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) topk_narrow(const __grid_constant__ TopkParams p) {
   SharedMemory& shared = dynamic_shared<SharedMemory>();
-  shared.state.init(kWarpgroup);
+  if (thread_index() == 0) shared.state.init(kWarpgroup);
   __syncthreads();
   admit_next_kernel();
 
-  if (warp_index() >= 4) return KeyLoader(p, shared.stages, shared.state).load_all();
+  constexpr bool kTradesRegisters = THREADS > 2 * kWarpgroup;
+  if (warp_index() >= 4) {
+    if constexpr (kTradesRegisters) lower_registers<128>();
+    return KeyLoader(p, shared.tiles, shared.state).load_all();
+  }
+  if constexpr (kTradesRegisters) raise_registers<248>();
   Ring ring;
   start_queries(p, shared, blockIdx.x);
   for (int ticket = blockIdx.x; ticket < p.tickets; ticket += gridDim.x) compute_ticket(p, shared, ticket, ring);
