@@ -21,7 +21,7 @@ from checksame.fuzz import Budget, Campaign
 from checksame.mutants.faults.gather import GatherScalesUnpadded
 from checksame.problem import Batch, Case, CaseError, Request, Tokens
 from checksame.problem.case_file import read_cases
-from checksame.reference import Call, softmax, truth_of
+from checksame.reference import Call, expected, softmax, truth_of
 from checksame.running.runner import Runner
 
 plain = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("quantised_kernel.py"))))
@@ -187,6 +187,18 @@ def test_a_wrong_factor_is_not_taken_for_fp8_rounding(factor):
     with pytest.raises(WrongAttention) as undeclared:
         checksame.assert_paged_attention(out * factor, *tensors)
     assert "declare precision" not in str(undeclared.value)
+
+
+def test_the_fp8_class_lets_the_newest_keys_meet_an_unrounded_q():
+    """SGLang's extend kernel does that, so that equal scores differ between old and new keys."""
+    case = Case((Request(1, 9),), q_heads=8, kv_heads=1, dtype="bf16", fp8_cache=True, values="level")
+    batch = Batch(case)
+    k, v = (x[:, 0].float() for x in batch.unpaged())
+    q = batch.q[0].float()
+    scores = torch.cat([q.to(torch.float8_e4m3fn).float() @ k[:-1].T, q @ k[-1:].T], 1) * batch.sm_scale
+    errors = (scores.softmax(1) @ v - expected(case).out).abs()
+    assert (errors > expected(case).out_bound).any()
+    assert (errors <= expected(case, precision="fp8").out_bound).all()
 
 
 class LosesOneKey(plain.Fp8Products):

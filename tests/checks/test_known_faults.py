@@ -23,7 +23,7 @@ SINKS = replace(BASE, sinks=True, values="level")
 def outcome(peer, case, fault):
     """`fault(batch, out, lse)` gives what a kernel returns in place of the right result."""
 
-    @checksame.backend(window=True, sinks=True, rope=True, more_queries_than_keys=True)
+    @checksame.backend(window=True, sinks=True, rope=True, fp8_cache=True, more_queries_than_keys=True)
     def kernel(batch):
         truth = expected(batch.case, batch._tokens)
         out, lse = fault(batch, truth.out, truth.lse)
@@ -131,6 +131,27 @@ def test_a_finite_mask_is_known_only_where_it_was_used(version, below, want):
         )
         == want
     )
+
+
+XQA, FLASHMLA = ("flashinfer-xqa", "0.7.8"), ("flashmla-fp8", "vllm 0.35.0")
+LONG = replace(BASE, requests=(Request(1, 2048),), fp8_cache=True, values="offset")
+MANY = replace(BASE, requests=(Request(100, 129),))
+
+
+@pytest.mark.parametrize(
+    ("peer", "case", "fault", "want"),
+    [
+        (XQA, LONG, scaled(0.8, causal), "known"),
+        (XQA, LONG, scaled(1.2, causal), "fail"),
+        (XQA, LONG, scaled(0, causal), "fail"),
+        (XQA, replace(LONG, requests=(Request(1, 300),)), scaled(0.8, causal), "fail"),
+        (FLASHMLA, MANY, masked(lambda p, key: key <= p.clamp(min=63), causal), "known"),
+        (FLASHMLA, MANY, masked(lambda p, key: key <= p + 1, causal), "fail"),
+        (FLASHMLA, MANY, masked(lambda p, key: key <= p - (p < 60).long(), causal), "fail"),
+    ],
+)
+def test_the_faults_of_fp8_kernels_are_told_from_others(peer, case, fault, want):
+    assert outcome(peer, case, fault) == want
 
 
 def test_errors_are_known_by_their_text():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from checksame.backends.adapters import BUILT_IN
 from checksame.goldens import BUILT_IN_GOLDENS, read_folder
 from checksame.goldens.record import with_reduced_variants
 from checksame.goldens.witness import Goldens
@@ -24,8 +25,10 @@ def test_every_golden_has_the_inputs_of_a_named_case():
 
 def test_the_goldens_are_small_and_come_from_each_peer_on_a_gpu():
     recordings = read_folder(BUILT_IN_GOLDENS)
-    assert sum(path.stat().st_size for path in BUILT_IN_GOLDENS.glob("*.safetensors")) <= 5_000_000
-    assert {each.backend for each in recordings} >= {"flashinfer-fa2", "flash-attn", "flashmla"}
+    assert sum(path.stat().st_size for path in BUILT_IN_GOLDENS.glob("*.safetensors")) <= 6_000_000
+    assert {each.backend for each in recordings} >= {
+        name for name, e in BUILT_IN.items() if e.default and name.startswith("flash")
+    }
     assert {each.name.split("/")[0] for each in recordings} == {c.name.split("/")[0] for c in named_cases()}
     assert all(each.device.startswith("NVIDIA") for each in recordings)
 

@@ -52,6 +52,8 @@ def record(runner: Runner, selected: Selected) -> tuple[CaseResult, list[Recordi
     for backend in runner.backends:
         if backend.name in sample.outputs and ran.results[backend.name].outcome == "pass":
             out, dtype, lse = sample.outputs[backend.name]
+            if selected.case.sinks and not backend.contract.lse_sinks:
+                lse = None  # a recorded LSE always counts the sinks
             recordings.append(
                 Recording(
                     backend=backend.name,

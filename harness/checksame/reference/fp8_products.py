@@ -27,7 +27,11 @@ def fp8_terms(
         return torch.zeros_like(size), torch.zeros_like(exact.lse)
     rounds_q = attention.query.dtype(rounding.dtype) != FP8
     error = _score_error(block, attention, rounds_q).masked_fill_(exact.scores.isneginf(), 0)
-    drift = torch.zeros_like(p) if rounding.level_scores else weight_drift(block, exact, error)
+    uneven = error
+    if rounding.level_scores:  # one error for the whole row, unless q stays in 16 bits for the newest keys
+        cached = block.places.key < block.places.keys - block.places.queries
+        uneven = error.masked_fill(cached, 0) if rounds_q else torch.zeros_like(error)
+    drift = weight_drift(block, exact, uneven)
     lost = torch.minimum(p, _VANISHES * top_weight(exact))
     slip = torch.maximum(_U * p, lost)
     # The row sum is taken either before the weights are rounded, or after.

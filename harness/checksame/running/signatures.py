@@ -4,7 +4,7 @@ A known fault names its signature, so that it does not hide another fault on the
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,6 +24,7 @@ from checksame.judge.verdict import LSE_PER_NAT
 from checksame.reference import Call
 
 _SAMPLE = 12  # wrong (row, head) pairs whose keys are fitted
+_LONG_SUM = 2048  # keys; XQA uses about half of the bound when a split has 2,700
 
 
 class _WrongResult:
@@ -40,6 +41,10 @@ class _WrongResult:
         if output.lse is not None:
             own = judge.compare_lse(output.lse, contract.precision)
             self.wrong = self.wrong | (shares(own.got, own.want, own.bound) > 1)
+
+    def of_each_row(self, lengths: Sequence[int]) -> Tensor:
+        """Spread one number for each request over its rows: [queries, 1]."""
+        return torch.tensor(lengths)[ragged(self.case.qo_lens)[0]].to(self.wrong.device)[:, None]
 
     @cached_property
     def before_first_key(self) -> Tensor:
@@ -122,12 +127,34 @@ def _very_negative_scores(result: _WrongResult) -> bool:
     return bool((result.truth.lse[result.wrong] < max(mask, -5e4 * math.log(2)) + 20).all())
 
 
+def _only_early_queries(result: _WrongResult) -> bool:
+    """Test for a causal mask on only the last two tiles of 64 keys: that suffices for 65 queries."""
+    row = torch.from_numpy(ragged(result.case.qo_lens)[1]).to(result.wrong.device)[:, None]
+    late = row >= result.of_each_row(result.case.qo_lens) - 65
+    if (result.wrong & late).any() or not result.are_plausible(result.wrong):
+        return False
+    lse, truth = result.evidence.lse, result.truth
+    return lse is not None and bool((lse >= truth.lse - truth.lse_bound)[result.wrong].all())  # keys only add
+
+
+def _long_sum_falls_short(result: _WrongResult) -> bool:
+    """Test for an accumulator that truncates, and so pulls a long sum towards 0."""
+    got, truth = result.evidence.out, result.truth
+    ratio = (got / truth.out)[(got - truth.out).abs() > truth.out_bound]
+    short = result.of_each_row(result.case.kv_lens) < _LONG_SUM
+    return result.are_plausible(result.wrong) and not (
+        (result.wrong & short).any() or (ratio <= 0).any() or (ratio >= 1).any()
+    )
+
+
 SIGNATURES: dict[str, Callable[[_WrongResult], bool]] = {
     "sees-later-keys": partial(_ends_elsewhere, later=True),
     "misses-last-keys": partial(_ends_elsewhere, later=False),
     "only-negative-positions": _only_negative_positions,
     "sink-overflows-lse": _sink_overflows_lse,
     "very-negative-scores": _very_negative_scores,
+    "only-early-queries": _only_early_queries,
+    "long-sum-falls-short": _long_sum_falls_short,
 }
 
 

@@ -83,7 +83,7 @@ class Flashinfer:
             padded = padding.pad(later)
             try:
                 static.plan(padded)
-            except ValueError as error:
+            except (ValueError, RuntimeError) as error:  # the latter from MLA before 0.7
                 if len(padded.kv_indices) > padding.pages:
                     raise Unsupported(str(error)) from error
                 raise
