@@ -98,5 +98,8 @@ class OutputFormat(Feature):
         return 1.0
 
     def store(self, out: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the stored output before its last rounding, and its bound, given the real ones."""
+        """Convert the reference output and its error bound to the scale in which the kernel writes.
+
+        For fp8, the output is scaled and clamped but not rounded; the bound grows to cover the rounding.
+        """
         return out, bound

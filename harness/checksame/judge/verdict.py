@@ -119,7 +119,10 @@ class Judge:
         return measure
 
     def measure(self, what: str, compare: Callable[[Precision], Comparison]) -> Measure:
-        """Compare at the declared precision. An excess that 16-bit scores explain is `lower_precision`."""
+        """Measure a result's error against the bound for the precision that the backend declares.
+
+        If it fails the fp32 bound but meets that for 16-bit scores, mark it `lower_precision`, not wrong.
+        """
         comparison = compare(self.declared.precision)
         share, error = comparison.largest()
         if share <= 1:

@@ -40,7 +40,10 @@ class _Pages:
         self._held: dict[tuple[int, int], _Holding] = {}  # by id, and by which of its twins
 
     def serve(self, step: Step) -> tuple[list[int], list[int]]:
-        """The step's table of pages, and its arriving keys."""
+        """Free and allocate pages for one step. Return its flat page list, and the keys to write beforehand.
+
+        Those are context keys that no earlier step stored, as indices among all the keys of the batch.
+        """
         for name in [name for name in self._held if name[0] in step.free]:
             self._release(name)
         table: list[int] = []

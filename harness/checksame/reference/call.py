@@ -52,7 +52,10 @@ class Rounding:
 
 
 def rounding_of(case: Case, tokens: Tokens, precision: Precision) -> Rounding:
-    """Return what the bounds may assume about a case's generated values."""
+    """Return the facts about a case's inputs that decide how much rounding error is allowed.
+
+    For example: the dtype, whether the cache is quantised, and whether a row's scores are all equal.
+    """
     attention = case.attention
     return Rounding(
         tokens.q.dtype,

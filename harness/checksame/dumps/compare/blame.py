@@ -65,7 +65,11 @@ class Blame:
         self._add_notes()
 
     def _fails(self, item: Comparison, part: str) -> bool:
-        """A tolerance or a slice is the user's own rule. Two sides that agree are not failed on a doubt."""
+        """Return whether a pair that passed must fail after all, since recomputing shows a wrong result.
+
+        Never if the user set a tolerance or a slice for it. Otherwise only if a known mistake reproduces the
+        result, the other side is right, or the user gave `scale`, `length`, `kv_caches` or `strict`.
+        """
         name, file = item.key.name, item.pair.a.file
         if (
             item.status == "diverged"

@@ -134,7 +134,10 @@ def _mapping(report: DiffResult) -> Iterator[Line]:
 
 
 def _first_nans(report: DiffResult) -> Iterator[Line]:
-    """NaN that both sides share, as in padding, must not hide the first that they do not."""
+    """Yield warnings of the first NaN, and of the first NaN or infinity that only one dump has.
+
+    The two are reported apart, since both dumps may hold harmless NaN, as in padding.
+    """
     if not (first := report.first_nan):
         return
     sides = "both A and B" if all(first.nans) else "A" if first.nans[0] else "B"

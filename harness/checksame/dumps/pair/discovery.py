@@ -246,7 +246,10 @@ def _guessed_links(layers: list[_Layer], found: list[Link], differ: bool) -> lis
 
 
 def _free_channels(linked: list[Term], width: int, samples: dict[str, _Sample]) -> Iterator[Term]:
-    """Yield the first `width` channels that are left in each fused tensor whose other parts are linked."""
+    """Yield candidate slices of fused tensors, such as QKV, that are only partly matched to the other dump.
+
+    Each is the tensor's first `width` unmatched channels, if those are contiguous.
+    """
     for name in dict.fromkeys(term.names[0] for term in linked if term.channels and term.names[0] in samples):
         used = [span for term in linked if term.names == (name,) for span in term.channels]
         left = np.setdiff1d(np.arange(samples[name].rows.shape[1]), np.concatenate(used))[:width]

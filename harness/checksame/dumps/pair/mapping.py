@@ -55,7 +55,10 @@ class Term:
         return f" {self.operator} ".join(self.names) + (f"[{','.join(spans)}]" if self.channels else "")
 
     def of(self, arrays: list[np.ndarray]) -> np.ndarray:
-        """Compute the term from its tensors' values."""
+        """Return the sum or product of two arrays, or the selected channels (by default all) of one.
+
+        `arrays` holds the values of the tensors in `names`, in that order.
+        """
         if self.operator:
             return _OPERATORS[self.operator](*arrays)
         if len(self.channels) == 1:

@@ -91,7 +91,11 @@ def pair_up(first: Dump, second: Dump, options: Options) -> Pairing:
 def _pair_by_meaning(
     a: Dump, b: Dump, options: Options, result: Pairing, other_ranks: bool
 ) -> list[tuple[Entry, str]]:
-    """Match the tokens, map the names, and cut B as A is cut. Return what is set aside, with the reason."""
+    """Line up two dumps whose tensor names or batching differ, so that they can be compared.
+
+    Matches their tokens and tensor names, then regroups B's rows into A's steps. Returns the tensors that
+    are left out of the comparison, each with the reason.
+    """
     search = options.mapping is None and names_differ(a, b)
     guess = search or experts.has_routers(a)
     try:

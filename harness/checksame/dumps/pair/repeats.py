@@ -47,7 +47,10 @@ def _back_to_back(dump: Dump) -> dict[Key, list[Entry]]:
 
 
 def _distance(a: Entry, b: Entry) -> float:
-    """Compare the tensors' last elements: at position 0, all rotary tables are alike."""
+    """Return the L2 distance between two tensors' last `_ELEMENTS` elements, or inf if their sizes differ.
+
+    The first elements would not tell RoPE tables apart, since all are equal at position 0.
+    """
     if (size := math.prod(a.shape)) != math.prod(b.shape):
         return math.inf
     x, y = (decode(entry.load().flat(max(size - _ELEMENTS, 0), size), entry.dtype) for entry in (a, b))

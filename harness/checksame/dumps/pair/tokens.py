@@ -150,7 +150,10 @@ class _Cutter:
     def _pair_by_row(
         self, entry: Entry, rows: TokenRows, other: Series, other_rows: Rows, is_source: bool
     ) -> set[int | None]:
-        """Gather B's rows into the shape of `entry`, and return the steps that they come from."""
+        """Pair dump A's tensor `entry` with the rows of dump B that belong to the same tokens.
+
+        B may have computed those tokens in several steps. Return these steps.
+        """
         wanted = (self._ids_in_b if is_source else self._in_b)[rows.tokens]
         moves = []  # a step of B, rows of `entry`, and rows in that step
         for step in dict.fromkeys(self._b.step[token] for token in wanted[wanted >= 0].tolist()):

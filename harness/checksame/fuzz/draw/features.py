@@ -1,4 +1,7 @@
-"""Chooses which features a specialisation has. Each feature draws its own values."""
+"""Chooses which attention options (window, soft cap, sinks and so on) a fuzzed kernel configuration uses.
+
+Each option's own class picks its parameters, such as the window's size.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache

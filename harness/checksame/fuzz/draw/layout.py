@@ -88,7 +88,11 @@ def _unsuited(specialisation: Specialisation, requests: tuple[Request, ...]) -> 
 
 
 def _completed(between: Between, specialisation: Specialisation, case: Case) -> Case:
-    """Add what depends on the rest of the case: freed pages, a check, high page ids and a serving step."""
+    """Finish a random test case by choosing the options that depend on its other settings.
+
+    These are whether pages that the mask hides are freed, which extra checks run, whether page ids are
+    large, and the settings of the `serving` check.
+    """
     space = specialisation.space
     freed = space.contract.freed_pages and case.attention.frees_pages and rarely(between, 2)
     checks = draw_check(between, space.checks, case, large=flops(case) > space.limits.flops / 8)

@@ -101,7 +101,10 @@ def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> 
 
 
 def feature_draw(between: Between, space: Space, keys: Mapping[str, Any], queries: int, length: int) -> Draw:
-    """Describe the call that a feature draws its values for. Its longest request has `length` keys."""
+    """Collect the sizes and settings from which an option, such as a window, picks its random parameters.
+
+    `keys` holds the case's settings by name. `length` is the KV length of the longest request.
+    """
     sizes = (keys["q_heads"], keys["head_dim"], keys["page_size"])
     return Draw(
         between,

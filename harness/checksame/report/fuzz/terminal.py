@@ -68,7 +68,10 @@ class FuzzReport:
             self._save_script(finding, folder, script)
 
     def save_scripts_of_mods(self, folder: Path) -> None:
-        """Write the scripts that need a backend's own mods. Only its worker has those, so it must be idle."""
+        """Write reproducer scripts for the failures of backends that define a `mask_mod` or `score_mod`.
+
+        Those functions exist only in the backend's worker process, so call this when the worker is idle.
+        """
         with_mods = {info.name for info in self.runner.backends if info.contract.own_features}
         for finding in self.summary.findings:
             if finding.backend in with_mods and _in_one_call(finding):

@@ -14,7 +14,7 @@ def find_sites(dump: Dump, options: Options) -> None:
 
 
 def read_call(site: Site) -> Dumped:
-    """Raises NotReplayable, InvalidCall or Unreadable."""
+    """Load one attention call from a dump. Raises NotReplayable, InvalidCall or Unreadable."""
     try:
         return site.load()
     except DAMAGE as error:
