@@ -64,6 +64,17 @@ class IgnoresSpans(Right):
         return super().masked(scores, seen.tril(seen.shape[1] - seen.shape[0]))
 
 
+@checksame.backend(window=True, alibi=True)
+class AlibiKernelHasNoWindow(Right):
+    def request(self, batch, seen, q, k, v):
+        if batch.alibi_slopes is None:
+            return super().request(batch, seen, q, k, v)
+        age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        scores = torch.einsum("mhd,nhd->hmn", q, k) * batch.sm_scale - batch.alibi_slopes[:, None, None] * age
+        scores = self.masked(scores, age >= 0)
+        return self.mix(scores.softmax(-1), seen, v), scores.logsumexp(-1).T
+
+
 class KeepsTheFirstScale(Right):
     def __init__(self):
         self.by_shape = {}

@@ -5,6 +5,8 @@ import pytest
 from checksame import ChecksameError
 from checksame.backends.loading import load_target
 from checksame.fuzz import Budget, Campaign, Limits, Scope
+from checksame.fuzz.declines import Declines
+from checksame.problem import Case, Request
 from checksame.running.known import KnownFault
 from checksame.running.runner import Runner
 
@@ -121,6 +123,17 @@ def test_an_interrupt_keeps_the_finding():
 
     summary = fuzz([once_only], 50)
     assert ([found.subject for found in summary.findings], summary.cut_short) == (calls[:1], "interrupted")
+
+
+def test_only_what_a_backend_declines_in_many_shapes_is_avoided():
+    declines = Declines()
+    declines.note(Case((Request(1, 1),), head_dim=64), declined=False)
+    for keys in range(1, 20):
+        declines.note(Case((Request(1, keys),), head_dim=64, dtype="bf16", sinks=True), declined=True)
+    assert not declines.avoided()
+    for size in range(1, 7):
+        declines.note(Case((Request(1, 1),), head_dim=64, page_size=size, sinks=True), declined=True)
+    assert declines.avoided() == ["sinks"]
 
 
 def test_a_scope_that_leaves_nothing_is_an_error():

@@ -58,6 +58,12 @@ def test_a_mistake_that_similar_inputs_refute_needs_a_further_condition(kernel, 
     assert ("needs a further condition" in result.finding.message) != always
 
 
+def test_a_window_that_only_the_alibi_kernel_drops_is_named():
+    case = Case((Request(2, 32),), **HEADS, window_left=30, alibi=True)
+    (result,) = Runner([kernels.AlibiKernelHasNoWindow], "cpu").run(case).results.values()
+    assert "by a kernel that ignores the window" in result.finding.message
+
+
 def test_a_stale_cache_gives_one_finding_whose_saved_case_fails_in_a_new_process(tmp_path):
     name, limits = f"{KERNELS}:KeepsTheFirstScale", Limits(keys=8, queries=2, requests=1)
     with IsolatedRunner([name], "cpu") as runner:

@@ -66,7 +66,9 @@ class Dealer:
             drawn = [draw_specialisation(self._dice.randint, self._space, wish) for _ in range(_CANDIDATES)]
             if candidates := list(filter(wanted, drawn)):
                 break
-        best = max(candidates or drawn, key=self._rarity)
+        # Wide heads take several times as long to compile. Whether the first one compiles is not known yet.
+        narrow = self._dealt == 1 or (costly and self._dealt % 3 != 0)
+        best = max(candidates or drawn, key=lambda each: (narrow and _is_narrow(each), self._rarity(each)))
         self._covered.update(_pairs(best))
         return best
 
@@ -110,6 +112,10 @@ class Dealer:
     def _rarity(self, specialisation: Specialisation) -> float:
         pairs = _pairs(specialisation)
         return sum(1 / (1 + self._covered[pair]) for pair in pairs) / len(pairs)
+
+
+def _is_narrow(specialisation: Specialisation) -> bool:
+    return bool(specialisation.keys["head_dim"] <= 128)
 
 
 def _pairs(specialisation: Specialisation) -> list[tuple[str, str]]:

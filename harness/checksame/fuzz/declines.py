@@ -1,6 +1,6 @@
 """Learns which settings a backend keeps declining, so that a campaign can stop drawing them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import combinations
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 from checksame.fuzz.draw.specialisation import Specialisation
 from checksame.problem import Case
 
-Settings = tuple[str, ...]  # one or two, sorted
-_PATIENCE = 6  # declined cases with some settings, and none served, before those are avoided
+Settings = tuple[str, ...]  # sorted; one or two, or for a shape its dtype, dim, page size and group
+_PATIENCE = 6  # shapes declined with some settings, and none served, before those settings are avoided
 
 
 class Declines:
@@ -17,14 +17,17 @@ class Declines:
 
     def __init__(self) -> None:
         self._served: set[Settings] = set()
-        self._declined = Counter[Settings]()
+        self._declined: dict[Settings, set[Settings]] = defaultdict(set)  # the shapes that had them
         self._avoided: set[Settings] = set()
 
     def note(self, case: Case, declined: bool) -> None:
         combined = _combined(_of_case(case))
         if declined:
-            self._declined.update(new := combined - self._served)
-            self._avoided |= {settings for settings in new if self._declined[settings] >= _PATIENCE}
+            for settings in combined - self._served:
+                # Many layouts of one shape count once: they cannot tell which of its settings is the cause.
+                self._declined[settings].add(tuple(_named(vars(case))))
+                if len(self._declined[settings]) >= _PATIENCE:
+                    self._avoided.add(settings)
         else:
             self._served |= combined
             self._avoided -= combined
@@ -43,7 +46,9 @@ class Declines:
         """Name what is avoided, the most often declined first. A pair is left out if one half is named."""
         avoided = self._avoided if self._served else set()
         least = [each for each in avoided if len(each) == 1 or avoided.isdisjoint((one,) for one in each)]
-        return [" with ".join(each) for each in sorted(least, key=lambda each: (-self._declined[each], each))]
+        return [
+            " with ".join(each) for each in sorted(least, key=lambda each: (-len(self._declined[each]), each))
+        ]
 
 
 def _of_case(case: Case) -> list[str]:

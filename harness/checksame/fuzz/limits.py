@@ -27,7 +27,7 @@ class Limits:
     skipped_elements: int = 2**23  # of a pool, below its first page: so few that a kernel may copy them
     vast_bytes: int = 0  # for pools whose first page lies past 2^31 elements
     vast_one_in: int = 25
-    # Only giant cases go past these, up to `keys` and `queries`. Their sole limit on size is `giant_bytes`.
+    # Only giant cases go past these, up to `keys` and `queries`. They must fit in `giant_bytes`.
     usual_keys: int = 131072
     usual_queries: int = 1100
     giant_bytes: int = 0

@@ -9,6 +9,7 @@ from checksame.problem import Case
 
 _SLOW_CALLS = 0.1  # seconds in a case's kernel calls, from which it may have compiled
 _GRACE = 2.0  # seconds of compiling that are always allowed, so that loading a library changes no campaign
+_MOST_LAYOUTS = 300  # of one specialisation, so that one very slow build does not use up a campaign
 _WASTED_SHARE = 0.05  # of the time may go to second runs that show no compiling
 
 
@@ -21,8 +22,15 @@ class Visited:
     taken: bool = False  # and not only drawn ahead
     drawn: int = 0  # cases
     passed: int = 0
-    not_passed: int = 0  # failed or declined
+    failed: int = 0
+    declined: int = 0
     compile_seconds: float = 0.0
+
+    @property
+    def is_worth_more(self) -> bool:
+        """Whether more layouts could show something new, and not just a known failure or a refusal."""
+        mostly_right = self.failed <= self.passed // 8 + 1 and self.declined <= 2 * self.passed + 2
+        return mostly_right and self.drawn < _MOST_LAYOUTS
 
 
 @dataclass

@@ -3,7 +3,9 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from checksame.backends import Contract
 from checksame.fuzz.cases import Batches, layouts
 from checksame.fuzz.dealing import Dealer
 from checksame.fuzz.declines import Declines
@@ -30,6 +32,11 @@ class Source:
     graphs: bool
     steps: bool | None = None  # only sequences of steps, or only single calls; None: both
     declines: Declines = field(default_factory=Declines, compare=False)
+
+    @cached_property
+    def declared(self) -> Contract:
+        """The contract without its `declines`, whose limits a campaign can only learn by trying."""
+        return replace(self.space.contract, declines=None)
 
     @property
     def share_of_steps(self) -> float:

@@ -96,11 +96,14 @@ class CaseSupply:
         worker.pace.note(ran, worker.running)
         for name, result in ran.results.items():
             if source := self._by_name.get(name):
-                if self._avoid_declined and result.outcome != "unavailable" and result.why != "too_large":
+                telling = result.outcome != "unavailable" and result.why != "too_large"
+                # A case that was drawn for another backend may need what this one never declared.
+                if self._avoid_declined and telling and not source.declared.refusal(ran.case):
                     source.declines.note(ran.case, declined=result.outcome == "unsupported")
                 if worker.running and worker.running.source is source:
                     worker.running.passed += result.outcome == "pass"
-                    worker.running.not_passed += result.outcome != "pass"
+                    worker.running.failed += result.outcome in ("fail", "known")
+                    worker.running.declined += result.outcome in ("unsupported", "unavailable")
         return True
 
     def _next(self, worker: _Worker) -> _Drawn | None:
@@ -130,8 +133,7 @@ class CaseSupply:
         fruitful = (
             visited
             for visited in worker.pace.visited
-            if visited.not_passed <= 2 * visited.passed + 2
-            and any(visited.source is s for s in self._sources)
+            if visited.is_worth_more and any(visited.source is s for s in self._sources)
         )
         return min(fruitful, key=lambda visited: visited.drawn, default=None)
 
@@ -156,5 +158,5 @@ def _wanted(visited: Visited, planned: Round, cases: list[Case], retry: bool = F
     """Count a round for its specialisation, and drop the cases that the backend would likely decline."""
     cases = [case for case in cases if retry or not visited.source.declines.avoids(case)]
     visited.drawn += planned.count
-    visited.not_passed += not cases
+    visited.declined += not cases
     return [(case, visited) for case in cases]

@@ -41,7 +41,7 @@ class Graph:
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         rows = batch.case.total_queries
         self._plan(batch)
-        self._static.q[:rows] = batch.q
+        self._static.q[:rows] = batch.q[:rows]  # the batch's own q may be padded too
         bits(self._out).fill_(-1)  # NaN in every dtype: the last replay's output must not pass for this one's
         lse = None if self._lse is None else self._lse.fill_(math.nan)[:rows]
         self._graph.replay()

@@ -16,6 +16,7 @@ from checksame.problem.size import flops, memory_needed
 # Most faults show in small cases, which cost less. A case's size limits are divided by one of these.
 _PARTS_OF_THE_LIMITS = (16, 16, 16, 16, 16, 8, 8, 4, 2, 1)
 _FOR_GIANTS: list[Values] = ["offset", "needle", "flat"]  # other patterns hide errors in very long rows
+_GIANT_FLOPS = 5e12  # 2^16 queries and keys under two heads of dim 128; the reference takes seconds
 _FEW_CHANNELS = 8 * 256  # query heads times the QK and V dims
 
 
@@ -53,7 +54,9 @@ def draw_giant_layout(between: Between, specialisation: Specialisation, axis: ex
     requests = extremes.giant_requests(between, axis, limits, keys["kv_heads"] * keys["head_dim"])
     case = draw_call(between, specialisation, requests)
     case = replace(case, values=pick(between, _FOR_GIANTS), focus=-1, page_gap=0, layers=1, layer=0)
-    while memory_needed(case) > limits.giant_bytes and case.total_keys > 2 * len(case.requests):
+    while case.total_keys > 2 * len(case.requests):
+        if memory_needed(case) <= limits.giant_bytes and flops(case) <= _GIANT_FLOPS:
+            break
         halved = (replace(r, queries=r.queries // 2 + 1, keys=r.keys // 2 + 1) for r in case.requests)
         case = case.edit(requests=tuple(halved))
     return case

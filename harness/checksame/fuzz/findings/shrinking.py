@@ -80,6 +80,7 @@ class Shrinker:
             edits.smaller_with_other_data,
         )
         for may_compile in (False, True):
+            self._improve(self._plainest, may_compile)
             progress = True
             while progress:
                 progress = False
@@ -87,6 +88,12 @@ class Shrinker:
                     while self._improve(kind, may_compile):
                         progress = True
         self.finished = not self._out_of_time()
+
+    def _plainest(self, case: Case) -> Iterator[edits.Edit]:
+        """Go to the smallest specialisation in one step, since each step costs a compilation."""
+        pages = {"page_size": 16, "layout": "NHD", "splits": 0} if self._contract.serves_page_size(16) else {}
+        shape = pages | next(self._narrower(case), {})
+        yield from (shape | {"q_heads": 1, "kv_heads": 1}, shape)
 
     def _narrower(self, case: Case) -> Iterator[edits.Edit]:
         for qk_dim, v_dim in [pair for pair in ((64, 64), (128, 128)) if pair in self._contract.dim_pairs]:

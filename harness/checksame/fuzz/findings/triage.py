@@ -12,7 +12,9 @@ from checksame.fuzz.findings.trials import Trials
 from checksame.problem import Case
 from checksame.running.runner import Runner
 
-_FIRST_REPEATS = 3  # of a group that are explained; later ones, only while that is a small part of the time
+_FIRST_REPEATS = 3  # of a group are examined for another cause, unless that has taken _PATIENCE seconds
+_PATIENCE = 10.0
+_SHARE_FOR_REPEATS = 0.1  # of the campaign's time, for later ones
 
 
 class Triage:
@@ -78,7 +80,8 @@ class Triage:
         return next((group for group in self._groups if group.holds(finding)), None)
 
     def _may_spend_on(self, group: Group) -> bool:
-        return group.count <= _FIRST_REPEATS or self._sorting < self._elapsed() / 4
+        early = group.count <= _FIRST_REPEATS and self._sorting < _PATIENCE
+        return early or self._sorting < self._elapsed() * _SHARE_FOR_REPEATS
 
     def _needing_earlier_calls(self, trials: Trials, finding: Finding) -> Group | None:
         """Return the backend's group for stale state, if it has one and this failure also needs that."""

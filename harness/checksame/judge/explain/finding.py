@@ -117,10 +117,11 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
             counted, "a key census shows this, but those keys alone do not give the wrong output"
         )
     elif census:
-        even = controls.case.values in _EVEN_WEIGHTS and not controls.case.attention.lacking(
-            Keeps.ZERO_SCORES
-        )
-        if not symptom and not even:
+        biased = bool(controls.case.attention.lacking(Keeps.ZERO_SCORES))
+        even = controls.case.values in _EVEN_WEIGHTS
+        if even and biased and found.cause == "extra-keys":  # a census has no bias, so may run another kernel
+            return _with_line(found, "with q = 0 and plain scores, every row saw the right keys")
+        if not symptom and (biased or not even):
             # Where a few keys hold all the weight, the loss of many others fits almost any small error.
             found, symptom = unexplained(suspect), True
         found = _with_line(found, "in a key census, with q = 0, every row saw the right keys")
