@@ -39,8 +39,7 @@ def alternatives(
             f"sm80 tile {fields}",
             sm80.variant_of(sm80.Tile(*map(int, fields.split(","))), settings.operands, chip),
         )
-    if not sm90.obstacle(settings, chip):
-        variant = sm90.variant_for(settings, chip)
+    for variant in [] if sm90.obstacle(settings, chip) else sm90.variants_for(settings, chip):
         yield variant.name, variant
         defines = dict(variant.kernel.defines)
         for build in options.build:

@@ -62,7 +62,7 @@ def test_padding_and_loads_of_a_group_of_four(backend, padding, loads):
 def test_the_tiles_name_real_backends_and_our_kernels_rows():
     assert set(TILES) <= set(BUILT_IN)
     assert TILES["checksame-sm80"].rows == sm80.NARROW_ROWS >= max(FULL.axes["group"])
-    assert TILES["checksame-sm90"].rows == sm90._PREFILL_ROWS
+    assert TILES["checksame-sm90"].rows == 2 * sm90._CONSUMER_ROWS
 
 
 def test_the_report_holds_every_point(measured):

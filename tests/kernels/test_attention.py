@@ -23,6 +23,7 @@ def case(name, *requests, **fields):
 
 DECODE = ((1, 200), (0, 5), (2, 0), (3, 129), (1, 64))
 PREFILL = ((70, 140), (33, 33), (1, 65), (40, 7), (2, 0))
+FP8 = {"fp8_query": True, "fp8_cache": True, "q_scale": 1.9, "k_scale": 0.7}
 CASES = [
     case("decode", *DECODE),
     case("decode-split", *DECODE, splits=3, page_size=1, layout="HND", pools=1),
@@ -55,6 +56,11 @@ CASES = [
     case("rope-interleaved", *DECODE, rope=Rope(base=5e5, scale=4, dim=72, interleaved=True), splits=2),
     case("rope-odd-pairs", *DECODE, rope=Rope(dim=42)),
     case("rope-in-two-stages", *PREFILL, head_dim=192, v_head_dim=128, fp8_cache=True, rope=Rope()),
+    case("fp8-query", *PREFILL, (3, 600), **FP8, v_scale=0.3, values="sharp", window_left=500, splits=2),
+    case("fp8-query-long-sum", (2, 6000), **FP8, kv_heads=1, values="offset", splits=1),
+    case("fp8-query-dim-192", *PREFILL, **FP8, head_dim=192, page_size=3, dtype="fp16"),
+    case("mla-fp8-query", *DECODE, **FP8, kind="mla", q_heads=40, values="sharp", splits=2),
+    case("mla-fp8-query-long-sum", (1, 3000), **FP8, kind="mla", q_heads=2, values="offset", splits=1),
     case("mla-5-heads", *DECODE, kind="mla", q_heads=5, splits=2, page_size=8),
     case("mla-96-heads", (2, 70), (1, 0), kind="mla", q_heads=96, page_size=7, pools=2),
     case("mla-96-heads-in-boxes", (2, 70), (1, 0), kind="mla", q_heads=96, page_size=24, causal=False),

@@ -115,7 +115,8 @@ def work_of(case: Case) -> Work:
     elif attention.lists:
         first_keys = offsets(case.kv_lens)[rows.request, None]
         listed = [(first_keys + own.valid)[own.valid >= 0] for own in attention.lists]
-        pairs, live_keys = sum(map(len, listed)), sum(np.count_nonzero(np.bincount(keys)) for keys in listed)
+        pairs = sum(map(len, listed))
+        live_keys = sum(int(np.count_nonzero(np.bincount(keys))) for keys in listed)
     else:
         masks = (
             attention.request_mask(case.shape, i, torch.device("cpu")) for i in range(len(case.requests))

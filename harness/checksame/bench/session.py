@@ -130,7 +130,7 @@ def _measure_shape(
 def _as_served(case: Case, contract: Contract) -> Case:
     """Give a kernel without fp8 queries the same values in 16 bits. It still reads the fp8 cache."""
     widens = case.fp8_query and case.q_scale == 1 and not contract.fp8_query
-    return replace(case, fp8_query=False) if widens else case  # type: ignore[call-arg]
+    return case.edit(fp8_query=False) if widens else case
 
 
 @torch.no_grad()

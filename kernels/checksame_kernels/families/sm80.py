@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from checksame_kernels.families.settings import Operands, Settings
 from checksame_kernels.families.variants import MEMORY_RATE, Costs, Family, Variant
 from checksame_kernels.runtime.arguments import ELEMENT_NAMES
@@ -12,6 +14,7 @@ NARROW_ROWS, WIDE_ROWS = 16, 64
 
 # Bytes and floating-point operations in a nanosecond: of a block alone, and of a full multiprocessor.
 _BLOCK_RATES, _MULTIPROCESSOR_RATES = (65.0, 1600.0), (52.0, 3500.0)
+_LONE_SHARE = 0.65  # of a block's time, with eight warps instead of four
 _ROTATION_BYTES = 4  # rotating a channel takes as long as so many
 
 
@@ -33,6 +36,7 @@ class Tile:
 
 
 SMALLEST_TILE = Tile(NARROW_ROWS, 16, 1, 4, 2, 1)  # for head dim 512 in 100 KB of shared memory
+LONE_TILE = Tile(NARROW_ROWS, 256, 8, 1, 3, 1)  # for an fp8 decode too small for two blocks on each SM
 
 
 def _widens_in_shared_memory(operands: Operands, rows: int) -> bool:
@@ -62,7 +66,8 @@ def variant_for(operands: Operands, rows: int, chip: Chip) -> Variant | None:
 
 def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
     defines = {
-        "ELEMENT": ELEMENT_NAMES[operands.dtype],
+        # fp8 widens to fp16 in one instruction, and to bf16 in four.
+        "ELEMENT": ELEMENT_NAMES[torch.float16 if operands.fp8_query else operands.dtype],
         "QK_DIM": operands.qk_dim,
         "V_DIM": operands.v_dim,
         "MLA": int(operands.mla),
@@ -71,6 +76,7 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
         "FUSED_ROPE": int(operands.fused_rope),
         "GENERAL_MASKS": int(operands.general_masks),
         **{name.upper(): value for name, value in vars(tile).items()},
+        "OUTPUT": ELEMENT_NAMES[operands.dtype],
     }
     threads = 2 * tile.rows * tile.key_warps * tile.channel_warps
     kernel = Specialisation("sm80/attention.cu", threads, tile.shared_bytes(operands), tuple(defines.items()))
@@ -82,6 +88,8 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
         step_bytes / byte_rate + step_flops / flop_rate
         for byte_rate, flop_rate in (_BLOCK_RATES, _MULTIPROCESSOR_RATES)
     )
+    if tile == LONE_TILE:
+        alone *= _LONE_SHARE
     costs = Costs(
         launch=500.0,
         step=alone,
@@ -100,7 +108,15 @@ def variant_of(tile: Tile, operands: Operands, chip: Chip) -> Variant:
 
 def _variants(settings: Settings, chip: Chip) -> list[Variant]:
     fitting = (variant_for(settings.operands, rows, chip) for rows in (NARROW_ROWS, WIDE_ROWS))
-    return [variant for variant in fitting if variant]
+    variants, operands = [variant for variant in fitting if variant], settings.operands
+    in_registers = operands.fp8_cache and not (operands.fused_rope or operands.general_masks)
+    if (
+        in_registers
+        and operands.key_bytes <= 256
+        and LONE_TILE.shared_bytes(operands) <= chip.shared_for_each(1)
+    ):
+        variants.insert(1, variant_of(LONE_TILE, operands, chip))
+    return variants
 
 
 FAMILY = Family("sm80", _variants)

@@ -12,12 +12,13 @@ from checksame_kernels.runtime.chips import HOPPER, Chip
 from checksame_kernels.runtime.launch import Kernel, Launch
 from checksame_kernels.runtime.params import HopperParams
 
-_THREADS = 384
 _SHARED_BYTES = 227 * 1024
 _MIN_BOX_KEYS = 8  # a bulk copy must cover whole periods of the swizzle
-_MLA_ROWS, _MLA_KEYS, _PREFILL_ROWS = 64, 64, 128
+_MLA_ROWS, _MLA_KEYS, _CONSUMER_ROWS = 64, 64, 64
 _MERGE_SLICES = 16
 _WGMMA_RATE = 6000.0  # floating-point operations for each multiprocessor and nanosecond, with the softmax
+_FP8_RATE = 7500.0
+_THIRD_CONSUMER = 1.14  # multiplies the rate
 _WIDENING, _ROTATING = 0.3, 0.7  # what the loader's conversions add to a step's time
 _L2_RATE = 2500.0  # bytes a nanosecond
 
@@ -55,6 +56,8 @@ class HopperVariant(Variant):
         """Returns the names of the maps that the kernel uses."""
         settings, operands, maps = run.settings, run.settings.operands, {}
         dims = (MLA_LATENT_DIM, MLA_ROPE_DIM) if operands.mla else (operands.qk_dim, operands.v_dim)
+        if operands.fp8_query:  # a map counts pairs of bytes
+            dims = (dims[0] // 2, dims[1] // 2)
         pages = (run.pool_pages, settings.page_size, settings.kv_heads)
         for dim, pool, rows in zip(dims, ("k", "v"), ("q", "q_pe"), strict=True):
             if self.box_keys:
@@ -73,24 +76,30 @@ class HopperVariant(Variant):
 def obstacle(settings: Settings, chip: Chip) -> str | None:
     """Why the Hopper kernels cannot serve a plan, or None."""
     operands = settings.operands
-    plain_mla = operands == Operands(operands.dtype, MLA_LATENT_DIM + MLA_ROPE_DIM, MLA_LATENT_DIM, mla=True)
+    usual_mla = (operands.qk_dim, operands.v_dim) == (MLA_LATENT_DIM + MLA_ROPE_DIM, MLA_LATENT_DIM)
+    usual_mla &= operands.fp8_cache == operands.fp8_query
     obstacles = {
         "need a GPU of compute capability 9.0": chip.arch not in (HOPPER, HOST),
         "need a positive sm_scale": not settings.sm_scale > 1e-30,
         "serve no window_right, chunk_size, spans, tree_parents, custom_mask or alibi_slopes": (
             operands.general_masks
         ),
-        "serve no fp8 queries": operands.fp8_query,
+        "serve no fused RoPE on fp8 queries": operands.fp8_query and operands.fused_rope,
         "serve head dims up to 256": not operands.mla and operands.v_dim > 256,
-        "serve MLA only with 512 + 64 channels in 16 bits, and no window or soft cap": (
-            operands.mla and (not plain_mla or settings.window_left >= 0 or settings.logits_soft_cap > 0)
+        "serve MLA only with 512 + 64 channels, queries of the cache's dtype, and no window or soft cap": (
+            operands.mla and (not usual_mla or settings.window_left >= 0 or settings.logits_soft_cap > 0)
         ),
     }
     return next((f"the sm90 kernels {reason}" for reason, applies in obstacles.items() if applies), None)
 
 
-def variant_for(settings: Settings, chip: Chip) -> Variant:
-    return _mla(settings, chip) if settings.operands.mla else _prefill(settings, chip)
+def variants_for(settings: Settings, chip: Chip) -> list[Variant]:
+    operands = settings.operands
+    if operands.mla:
+        return [_mla(settings, chip)]
+    # At dim 64 the softmax outlasts the products, and a third consumer has registers enough to hide it.
+    wide = operands.v_dim == 64 and not (operands.fp8_cache or operands.fused_rope)
+    return [_prefill(settings, chip, consumers) for consumers in ((2, 3) if wide else (2,))]
 
 
 def _box_keys(settings: Settings, keys: int) -> int:
@@ -100,9 +109,11 @@ def _box_keys(settings: Settings, keys: int) -> int:
 
 def _mla(settings: Settings, chip: Chip) -> Variant:
     operands, heads = settings.operands, settings.q_heads
-    box_keys = _box_keys(settings, _MLA_KEYS)
+    producer, box_keys = operands.fp8_query, _box_keys(settings, _MLA_KEYS)
+    if producer and box_keys < _MLA_KEYS // 4:  # each of the producer's four warps loads one box
+        box_keys = 0
     return HopperVariant(
-        kernel=_specialise("sm90/mla.cu", operands, BULK_COPIES=int(box_keys > 0)),
+        kernel=_specialise("sm90/mla.cu", operands, 3 + producer, BULK_COPIES=int(box_keys > 0)),
         merge=_merge_kernel(operands),
         # One bulk copy fetches a tile's queries, so its rows are whole queries, or heads of a single one.
         rows=_MLA_ROWS // heads * heads or _MLA_ROWS,
@@ -115,43 +126,54 @@ def _mla(settings: Settings, chip: Chip) -> Variant:
     )
 
 
-def _prefill(settings: Settings, chip: Chip) -> Variant:
+def _widens(operands: Operands) -> bool:
+    return operands.fp8_cache and not operands.fp8_query
+
+
+def _prefill(settings: Settings, chip: Chip, consumers: int) -> Variant:
     operands = settings.operands
-    keys = 128 if operands.v_dim <= 128 else 64  # as many scores as fit in registers beside the output
-    converts = operands.fp8_cache or operands.fused_rope
-    box_keys = 0 if converts else _box_keys(settings, keys)
-    room = _SHARED_BYTES - 2048 - 2 * _PREFILL_ROWS * operands.qk_dim
-    stages = room // (2 * keys * operands.key_elements)
+    fp8, rows, query_stages = operands.fp8_query, _CONSUMER_ROWS * consumers, consumers - 1
+    converts = _widens(operands) or operands.fused_rope
+    # As many scores as fit in registers beside the output.
+    keys = 128 if operands.v_dim <= 128 or fp8 else 64 if converts else 80
+    widths = [dim if fp8 else 2 * dim for dim in (operands.qk_dim, operands.v_dim)]  # in bytes
+    box_keys = 0 if converts or any(width % 128 for width in widths) else _box_keys(settings, keys)
+    qk_bytes, v_bytes = (-(-width // 128) * 128 for width in widths)
+    room = _SHARED_BYTES - 2048 - rows * qk_bytes * query_stages
+    stages = room // (keys * (qk_bytes + v_bytes + fp8 * operands.v_dim))  # in fp8, V is also held transposed
+    loader_registers = 72 if operands.fused_rope else 56 if converts else 40 if consumers == 2 else 32
     kernel = _specialise(
         "sm90/prefill.cu",
         operands,
+        consumers + 1,
         QK_DIM=operands.qk_dim,
         V_DIM=operands.v_dim,
         KEYS=keys,
         STAGES=min(stages, 4),
         BULK_COPIES=int(box_keys > 0),
+        QUERY_STAGES=query_stages,
         SOFT_CAP=int(settings.logits_soft_cap > 0),
         FP8_CACHE=int(operands.fp8_cache),
         FP8_OUT=int(settings.out_dtype == FP8),
         FUSED_ROPE=int(operands.fused_rope),
-        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128 and not converts),
-        LOADER_REGISTERS=72 if operands.fused_rope else 56 if operands.fp8_cache else 40,
+        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128 and not converts and consumers == 2),
+        LOADER_REGISTERS=loader_registers,
     )
     return HopperVariant(
         kernel=kernel,
         merge=_merge_kernel(operands),
-        rows=_PREFILL_ROWS,
+        rows=rows,
         keys=keys,
         workers=chip.multiprocessors,
-        costs=_costs(operands, chip, _PREFILL_ROWS, keys),
+        costs=_costs(operands, chip, rows, keys),
         order=Order.BLENDED,
         box_keys=box_keys,
     )
 
 
-def _specialise(source: str, operands: Operands, **defines: int) -> Specialisation:
-    element = ("ELEMENT", ELEMENT_NAMES[operands.dtype])
-    return Specialisation(source, _THREADS, _SHARED_BYTES, (element, *defines.items()))
+def _specialise(source: str, operands: Operands, warpgroups: int, **defines: int) -> Specialisation:
+    types = (("ELEMENT", ELEMENT_NAMES[operands.dtype]), ("FP8_PRODUCTS", int(operands.fp8_query)))
+    return Specialisation(source, 128 * warpgroups, _SHARED_BYTES, (*types, *defines.items()))
 
 
 def _merge_kernel(operands: Operands) -> Specialisation:
@@ -166,10 +188,11 @@ def _merge_kernel(operands: Operands) -> Specialisation:
 
 def _costs(operands: Operands, chip: Chip, rows: int, keys: int) -> Costs:
     mla = operands.mla  # whose blocks cannot start one item while they finish another
-    converting = _WIDENING * operands.fp8_cache + _ROTATING * operands.fused_rope
+    converting = _WIDENING * _widens(operands) + _ROTATING * operands.fused_rope
+    rate = (_FP8_RATE if operands.fp8_query else _WGMMA_RATE) * (_THIRD_CONSUMER if rows > 128 else 1)
     return Costs(
         launch=1000.0 if mla else 4000.0 + 12000.0 * converting,
-        step=(1 + converting) * 2 * rows * keys * (operands.qk_dim + operands.v_dim) / _WGMMA_RATE,
+        step=(1 + converting) * 2 * rows * keys * (operands.qk_dim + operands.v_dim) / rate,
         step_shared=0.0,
         step_memory=keys * operands.key_bytes / (MEMORY_RATE * chip.multiprocessors),
         item=4700.0 if mla else 2000.0,
@@ -182,7 +205,7 @@ def _costs(operands: Operands, chip: Chip, rows: int, keys: int) -> Costs:
 
 FAMILY = Family(
     "sm90",
-    lambda settings, chip: [variant_for(settings, chip)],
+    variants_for,
     obstacle,
     archs=(HOPPER,),
     always_fastest=lambda settings: settings.operands.mla,

@@ -22,7 +22,7 @@ def candidates(settings: Settings, chip: Chip, table: HostTable) -> list[Variant
         return variants[:1] if settings.operands.mla and settings.group <= variants[0].rows else variants[-1:]
     max_rows, all_rows = table.max_queries * settings.group, table.tokens * settings.q_heads
     if max_rows <= variants[0].rows:
-        return variants[:1]
+        return [each for each in variants if each.rows == variants[0].rows]
     return [
         each
         for each in variants

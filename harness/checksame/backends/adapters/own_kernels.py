@@ -13,9 +13,10 @@ from checksame.backends.adapters.graphs import Graph, Replay, with_static_querie
 from checksame.backends.adapters.own_topk import PACKED_FORMATS, OwnTopk, append_packed, topk_refusal
 from checksame.backends.protocol import Capacity, Contract, Unavailable, Unsupported
 from checksame.problem import Batch, Case
+from checksame.reference import Precision
 from checksame.serving import PerDevice
 
-_SM80_ONLY = ("window_right", "chunked", "spans", "tree", "custom_mask", "alibi", "fp8_query")
+_SM80_ONLY = ("window_right", "chunked", "spans", "tree", "custom_mask", "alibi")
 _MASK_ARGUMENTS = (
     *("window_right", "chunk_size", "spans", "clamp_spans"),
     *("tree_parents", "custom_mask", "alibi_slopes"),
@@ -42,7 +43,7 @@ class OwnKernels:
             idle_batches=True,
             mla=True,
             mla_dims=ck.MLA_DIMS[: 2 if kernel == "sm90" else None],
-            mla_options=("sinks",) if kernel == "sm90" else ("sinks", "fp8_cache", "window", "soft_cap"),
+            mla_options=("sinks", "fp8_cache", "window", "soft_cap")[: 2 if kernel == "sm90" else None],
             top_k=True,
             extra_pool=True,
             cache_formats=PACKED_FORMATS,
@@ -52,6 +53,8 @@ class OwnKernels:
             sinks=True,
             rope=True,
             fp8_cache=True,
+            fp8_query=True,
+            precision="fp32" if kernel == "sm80" else _precision,
             fp8_out=True,
             hnd=True,
             pointers=True,
@@ -139,6 +142,11 @@ class OwnKernels:
             ck.append_kv(batch.k_new, batch.v_new, page_table(batch), **_cache(batch))
 
 
+def _precision(case: Case) -> Precision:
+    """The Hopper kernels multiply in fp8 only under fp8 queries."""
+    return "fp8" if case.fp8_query else "fp32"
+
+
 def _refusal(case: Case) -> str | None:
     if case.fp8_query and not case.fp8_cache:
         return "takes fp8 queries only on an fp8 cache"
@@ -148,6 +156,8 @@ def _refusal(case: Case) -> str | None:
 def _hopper_refusal(case: Case) -> str | None:
     if case.kind == "mla" and not case.top_k and case.qk_dim == case.v_dim:
         return "has dense MLA only with a RoPE part"
+    if case.kind == "mla" and case.fp8_cache and not case.fp8_query:
+        return "has MLA on an fp8 cache only with fp8 queries"
     return _refusal(case)
 
 

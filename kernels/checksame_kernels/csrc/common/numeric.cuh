@@ -4,6 +4,10 @@
 #include "sm80/ptx.cuh"
 
 using Element = ELEMENT;  // Half, BFloat16 or Float, from the build
+#ifndef OUTPUT
+#define OUTPUT ELEMENT
+#endif
+using OutElement = OUTPUT;  // of attention's output. It differs where fp8 inputs are widened to Half for a bf16 result.
 
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
@@ -70,10 +74,10 @@ DEVICE uint32_t float_to_e4m3(float x) {
 }
 
 // The same for four elements, each after `scaled`.
-template <class F>
+template <class T = Element, class F>
 DEVICE uint32_t narrow_to_e4m3(uint32_t low, uint32_t high, F scaled) {
   const auto pair = [&](uint32_t bits) -> uint32_t {
-    const float first = scaled(to_float<Element>(bits & 0xffff)), second = scaled(to_float<Element>(bits >> 16));
+    const float first = scaled(to_float<T>(bits & 0xffff)), second = scaled(to_float<T>(bits >> 16));
 #if __CUDA_ARCH__ >= 890
     return floats_to_e4m3_pair(first, second);
 #else

@@ -44,7 +44,7 @@ DEVICE void add_sink(const AttentionParams& p, const RowPlace& place, Partial& t
 
 // Scales four channels that are already rounded to 16 bits, and packs them as e4m3.
 DEVICE uint32_t fp8_output(const AttentionParams& p, uint32_t low, uint32_t high) {
-  return narrow_to_e4m3(low, high, [&](float x) { return x * p.out_scale; });
+  return narrow_to_e4m3<OutElement>(low, high, [&](float x) { return x * p.out_scale; });
 }
 
 DEVICE void store_output(const AttentionParams& p, const Work& work, int row, int channel, Partial total) {
@@ -54,7 +54,7 @@ DEVICE void store_output(const AttentionParams& p, const Work& work, int row, in
 
   const float factor = normaliser(p, total.sum);
   const float4 v = total.weighted;
-  const uint2 pairs = {pack<Element>(v.x * factor, v.y * factor), pack<Element>(v.z * factor, v.w * factor)};
+  const uint2 pairs = {pack<OutElement>(v.x * factor, v.y * factor), pack<OutElement>(v.z * factor, v.w * factor)};
   if (p.fp8_out) *reinterpret_cast<uint32_t*>(place.in(p.out) + channel) = fp8_output(p, pairs.x, pairs.y);
   else *reinterpret_cast<uint2*>(place.in(p.out) + 2 * channel) = pairs;
 }

@@ -57,9 +57,10 @@ DEVICE float exponent_base(float peak) { return peak == minus_infinity() ? 0.f :
 template <int Keys>
 DEVICE void mask_scores(Accumulator<Keys>& scores, int first_key, const KeyRange (&ranges)[2]) {
   const int origin = first_key + lane_column();
-  scores.each([&](float& x, int half, int column) {
-    if (column < ranges[half].first - origin || column > ranges[half].last - origin) x = minus_infinity();
-  });
+  if (origin < max(ranges[0].first, ranges[1].first)) {  // only under a window
+    scores.each([&](float& x, int half, int column) { x = column < ranges[half].first - origin ? minus_infinity() : x; });
+  }
+  scores.each([&](float& x, int half, int column) { x = column > ranges[half].last - origin ? minus_infinity() : x; });
 }
 
 // The running state of a lane's two rows, in base-2 logits. `sum` covers this lane's columns only.

@@ -100,10 +100,10 @@ class Barrier {
 
 namespace host {
 
-// A TMA load of one box. Rows outside the map become zeros.
+// A TMA load of one box. Rows and channels outside the map become zeros.
 inline void copy_rows(void* target, const TensorMap& m, int channel, const int (&origin)[4], Barrier& landed) {
   check_shared(target, 1024);
-  if (channel < 0 || channel + 64 > m.channels) fail("a bulk copy leaves the channels");
+  if (channel < 0 || channel >= m.channels) fail("a bulk copy leaves the channels");
   Transfer transfer = {&landed, {}, true};
   for (int row = 0; row < m.axes[0].box * m.axes[1].box; ++row) {
     uint64_t source = m.address + 2 * int64_t{channel};
@@ -117,7 +117,7 @@ inline void copy_rows(void* target, const TensorMap& m, int channel, const int (
     for (int offset = 0; offset < 128; offset += 16) {
       char* chunk = shared_memory() + swizzled(shared_address(target) + 128 * row + offset);
       memset(chunk, 0xff, 16);
-      transfer.chunks.push_back({chunk, inside ? reinterpret_cast<char*>(source + offset) : nullptr, 0});
+      transfer.chunks.push_back({chunk, inside && channel + offset / 2 < m.channels ? reinterpret_cast<char*>(source + offset) : nullptr, 0});
     }
   }
   transfers.push_back(std::move(transfer));

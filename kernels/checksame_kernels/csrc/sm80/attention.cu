@@ -28,6 +28,7 @@ DEVICE void attend(const AttentionParams& p, const Work& work, SharedMemory& sha
 
   for (int step = 0; step < steps; ++step) {
     wait_copies<kStages - 2>();
+    if (kFp8Query && step == 0) widen_queries(shared.loop.q);
     __syncthreads();  // this step's keys have landed, and the last step's stage is free
     prefetch(step + kStages - 1);
     const KeyStep keys = key_steps[step];

@@ -16,15 +16,14 @@ DEVICE void copy_row(TileType& tile, int row, int first_chunk, const char* sourc
   }
 }
 
-// fp8 queries pass through registers, and are widened exactly. Their scale applies to the scores.
+// Each 8 bytes of fp8 land at the start of the 16 that they will widen to.
 template <int Channels>
 DEVICE void load_query_row(Tile<kRows, kQkDim>& q, int row, int first_chunk, const char* source, bool live) {
   if constexpr (!kFp8Query) return copy_row<2 * Channels>(q, row, first_chunk, source, live);
 #pragma unroll
   for (int begin = 0; begin < Channels / 8; begin += 8) {
     const int chunk = begin + threadIdx.x % 8;
-    const uint2 bytes = live ? __ldg(reinterpret_cast<const uint2*>(source) + chunk) : uint2{};
-    *reinterpret_cast<uint4*>(q.chunk(row, first_chunk + chunk)) = widen_e4m3(bytes);
+    copy_exactly<8>(q.chunk(row, first_chunk + chunk), source + 8 * chunk, live);
   }
 }
 
@@ -34,6 +33,17 @@ DEVICE void load_queries(const AttentionParams& p, const Work& work, Tile<kRows,
     const RowPlace place(p, work, live ? row : 0);
     load_query_row<kMla ? kVDim : kQkDim>(q, row, 0, place.in(p.q), live);
     if constexpr (kMla) load_query_row<kQkDim - kVDim>(q, row, kVDim / 8, place.in(p.q_pe), live);
+  }
+}
+
+// Widens the fp8 queries that this thread copied, once they have landed. Their scale applies to the scores.
+DEVICE void widen_queries(Tile<kRows, kQkDim>& q) {
+  for (int row = threadIdx.x / 8; row < kRows; row += kRowsAtOnce) {
+#pragma unroll
+    for (int begin = 0; begin < kQkDim / 8; begin += 8) {
+      void* chunk = q.chunk(row, begin + threadIdx.x % 8);
+      *static_cast<uint4*>(chunk) = widen_e4m3(*static_cast<const uint2*>(chunk));
+    }
   }
 }
 

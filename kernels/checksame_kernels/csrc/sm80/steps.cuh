@@ -13,7 +13,7 @@ struct KeyStep {
 };
 
 class KeySteps {
-  static_assert(kKeys <= 8 * sizeof(SparseStep::live));
+  static_assert(!kGeneralMasks || kKeys <= 8 * sizeof(SparseStep::live));
   const Work& work;
   const SparseStep* sparse = nullptr;
   int dense_count, sparse_count = 0;

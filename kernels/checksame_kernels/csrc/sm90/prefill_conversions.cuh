@@ -33,21 +33,22 @@ DEVICE void widen_rows(Panels<kKeys, Dim>& stage) {
   }
 }
 
+#if !FP8_PRODUCTS
 template <int Later>
-DEVICE void convert_queries(const AttentionParams& p, SharedMemory& shared, const Task& task) {
+DEVICE void convert_queries(const AttentionParams& p, SharedMemory& shared, const Task& task, int stage) {
   wait_copies<Later>();
   sync_named(kLoaderBarrier, kWarpgroup);
-  shared.rope.rotate_queries(p, Work(task.work), shared.q);  // a copy, which stores to the tile cannot change
-  shared.q_landed.arrive_if(true);
+  shared.rope.rotate_queries(p, Work(task.work), shared.q[stage]);  // a copy, which stores to the tile cannot change
+  shared.q_barriers.landed[stage].arrive_if(true);
 }
 
 template <int Later>
 DEVICE void convert_keys(const AttentionParams& p, SharedMemory& shared, const Task& task, int step, int stage) {
   wait_copies<Later>();
-  if constexpr (kFp8Cache) widen_rows(shared.k.stages[stage]);
+  if constexpr (kFp8Cache) widen_rows(shared.k[stage]);
   if constexpr (kFusedRope) {
     sync_named(kLoaderBarrier, kWarpgroup);
-    shared.rope.rotate_keys(p, shared.k.stages[stage], task.first_key + step * kKeys, task.work.key_end);
+    shared.rope.rotate_keys(p, shared.k[stage], task.first_key + step * kKeys, task.work.key_end);
   }
   shared.k_barriers.landed[stage].arrive_if(true);
 }
@@ -55,6 +56,33 @@ DEVICE void convert_keys(const AttentionParams& p, SharedMemory& shared, const T
 template <int Later>
 DEVICE void convert_values(SharedMemory& shared, int stage) {
   wait_copies<Later>();
-  if constexpr (kFp8Cache) widen_rows(shared.v.stages[stage]);
+  if constexpr (kFp8Cache) widen_rows(shared.v[stage]);
   shared.v_barriers.landed[stage].arrive_if(true);
 }
+
+#else
+// An e4m3 wgmma sums only along contiguous bytes, so V must be transposed. Within each 16, the keys take the order
+// 0 1 8 9 2 3 10 11 ..., in which the lanes hold their weights. Each warp takes 32 keys, 16 channels at a time.
+DEVICE void transpose_values(SharedMemory& shared, const Ring& ring) {
+  static_assert(kKeys == 128);
+  constexpr int kBatch = LOADER_REGISTERS > 32 ? 4 : 2;
+  const unsigned thread = thread_index(), lane = thread % 32;
+  // ldmatrix gives a lane two keys by two channels. Half of the lanes store their odd channel first, to use all banks.
+  const uint32_t first = lane < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
+  uint16_t* target = shared.v_transposed[ring.stage].chunk(lane % 8 * 2 + (lane / 8 ^ lane / 4) % 2, thread / 16);
+  shared.v_arrived[ring.stage].wait(ring.parity);
+#pragma unroll
+  for (int chunk = 0; chunk < kVDim / 16; chunk += kBatch) {
+    uint32_t m[kBatch][4];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) load_matrices_transposed(m[i], shared.v[ring.stage].chunk(thread, chunk + i));
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      store_matrices(target + (chunk + i) * 16 * 64, {__byte_perm(m[i][0], m[i][1], first), __byte_perm(m[i][0], m[i][1], second),
+                                                      __byte_perm(m[i][2], m[i][3], first), __byte_perm(m[i][2], m[i][3], second)});
+    }
+  }
+  fence_async_proxy();
+  shared.v_barriers.landed[ring.stage].arrive_if(true);
+}
+#endif

@@ -4,13 +4,12 @@
 #include "sm90/prefill_conversions.cuh"
 
 // Eight neighbouring threads copy one panel's row at a time.
-template <int ElementBytes, int Height, int Width>
-DEVICE void copy_row(Panels<Height, Width>& target, int row, const char* source, bool live) {
-  constexpr int kBytes = ElementBytes * Width;
+template <int Bytes, class Stage>
+DEVICE void copy_row(Stage& target, int row, const char* source, bool live) {
   const int chunk = threadIdx.x % 8;
 #pragma unroll
-  for (int panel = 0; 128 * panel < kBytes; ++panel) {
-    if (kBytes % 128 != 0 && 128 * panel + 16 * chunk >= kBytes) continue;
+  for (int panel = 0; 128 * panel < Bytes; ++panel) {
+    if (Bytes % 128 != 0 && 128 * panel + 16 * chunk >= Bytes) continue;
     copy_async(target.panels[panel].chunk(row, chunk), source + 128 * panel + 16 * chunk, live);
   }
 }
@@ -30,10 +29,10 @@ class BoxCopier {
     box = key_box(h, work, first_key + row);
   }
 
-  template <int Dim>
+  template <int Dim, class Stage>
   DEVICE_MEMBER void copy(const HopperParams& h, const TensorMap& map, const MapUnits& units, const Pool&,
-                          Panels<kKeys, Dim>& stage, Barrier& landed) const {
-    const bool has_box = panel < Dim / 64;
+                          Stage& stage, Barrier& landed) const {
+    const bool has_box = panel < Stage::kCount;
     const int boxes = __popc(__ballot_sync(~0u, has_box));
     if (threadIdx.x % 32 == 0) landed.arrive_expecting(boxes * 128 << h.log2_box_keys);
     const int channel = box.head * units.head_channels + 64 * panel;
@@ -54,21 +53,21 @@ class ChunkCopier {
   static constexpr int kArrivals = kWarpgroup;
 
   DEVICE_MEMBER ChunkCopier(const HopperParams& h, const Work& work, int first_key) : head(work.kv_head) {
-    const int key = first_key + threadIdx.x / 8 + threadIdx.x % kTurns * 16;
+    const int key = first_key + threadIdx.x / 8 + threadIdx.x % 8 % kTurns * 16;
     const Divisor& page_size = h.attention.paging.page_size;
     live = key < work.key_end;
     const int nth = quotient(key, page_size);
     page = page_entry(h.attention, work, nth, live), slot = key - nth * page_size.value;
   }
 
-  template <int Dim>
+  template <int Dim, class Stage>
   DEVICE_MEMBER void copy(const HopperParams&, const TensorMap&, const MapUnits&, const Pool& pool,
-                          Panels<kKeys, Dim>& stage, Barrier& landed) const {
+                          Stage& stage, Barrier& landed) const {
     const int64_t own = live ? reinterpret_cast<int64_t>(slot_address(pool, page, slot, head)) : 0;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int64_t address = __shfl_sync(~0u, own, turn, 8);
-      copy_row<kFp8Cache ? 1 : 2>(stage, threadIdx.x / 8 + 16 * turn, reinterpret_cast<const char*>(address), address != 0);
+      copy_row<kCacheBytes * Dim>(stage, threadIdx.x / 8 + 16 * turn, reinterpret_cast<const char*>(address), address != 0);
     }
     kConverts ? commit_copies() : landed.arrive_after_copies();
   }
@@ -88,17 +87,18 @@ DEVICE Task task_for(const HopperParams& h, int ticket, int tickets) {
   return task;
 }
 
-DEVICE void load_queries(const AttentionParams& p, SharedMemory& shared, const Task& task, int turn) {
-  shared.q_released.wait(turn % 2 ^ 1);
+DEVICE void load_queries(const AttentionParams& p, SharedMemory& shared, const Task& task, const QueryRing& ring) {
+  Barrier& landed = shared.q_barriers.landed[ring.stage];
+  shared.q_barriers.released[ring.stage].wait(ring.parity ^ 1);
   if (task.steps) {
 #pragma unroll 2
     for (int row = threadIdx.x / 8; row < kRows; row += kWarpgroup / 8) {
       const bool live = row < task.work.rows;
-      copy_row<2>(shared.q, row, RowPlace(p, task.work, live ? row : 0).in(p.q), live);
+      copy_row<kFactorBytes * kQkDim>(shared.q[ring.stage], row, RowPlace(p, task.work, live ? row : 0).in(p.q), live);
     }
   }
-  kFusedRope && task.steps ? commit_copies() : shared.q_landed.arrive_after_copies();
-  shared.q_landed.arrive_if(threadIdx.x == 0);  // releases the task, which this thread wrote
+  kFusedRope && task.steps ? commit_copies() : landed.arrive_after_copies();
+  landed.arrive_if(threadIdx.x == 0);  // releases the task, which this thread wrote
 }
 
 // A block's first ticket is its index. Each item then draws one more, so the counter ends where it wraps to zero.
@@ -108,12 +108,15 @@ DEVICE void run_loader(const HopperParams& h, SharedMemory& shared) {
   int ticket = blockIdx.x;
   Ring ring;
   if constexpr (kFusedRope) shared.rope.prepare(p.rotation);
-  for (int turn = 0;; ++turn) {
+  for (unsigned turn = 0;; ++turn) {
     Task& task = shared.tasks[turn % kTaskSlots];
     if (threadIdx.x == 0) task = task_for(h, ticket, tickets);
     sync_named(kLoaderBarrier, kWarpgroup);
     KeyCopier copier(h, task.work, task.first_key);
-    load_queries(p, shared, task, turn);
+#if FP8_PRODUCTS
+    if (turn > 0) transpose_values(shared, ring.back());
+#endif
+    load_queries(p, shared, task, QueryRing::at(turn));
     if (!task.steps) break;
 
     for (int step = 0; step < task.steps; ++step, ring.advance()) {
@@ -122,19 +125,28 @@ DEVICE void run_loader(const HopperParams& h, SharedMemory& shared) {
         ticket = gridDim.x + atomicInc(&plan_header(p).ticket, tickets - 1);
       }
       shared.k_barriers.released[ring.stage].wait(ring.parity ^ 1);
-      copier.copy(h, h.k, h.k_units, p.k, shared.k.stages[ring.stage], shared.k_barriers.landed[ring.stage]);
+      copier.copy<kQkDim>(h, h.k, h.k_units, p.k, shared.k[ring.stage], shared.k_barriers.landed[ring.stage]);
       const KeyCopier next(h, task.work, task.first_key + (step + 1) * kKeys);
-      if (kFusedRope && step == 0) convert_queries<1>(p, shared, task);
+#if FP8_PRODUCTS
+      if (kStages == 2 && step > 0) transpose_values(shared, ring.back());
+      shared.v_barriers.released[ring.stage].wait(ring.parity ^ 1);
+      copier.copy<kVDim>(h, h.v, h.v_units, p.v, shared.v[ring.stage], shared.v_arrived[ring.stage]);
+      if (kStages > 2 && step > 0) transpose_values(shared, ring.back());
+#else
+      if (kFusedRope && step == 0) convert_queries<1>(p, shared, task, QueryRing::at(turn).stage);
       if (kConverts && step > 0) convert_keys<2>(p, shared, task, step - 1, ring.previous());
       shared.v_barriers.released[ring.stage].wait(ring.parity ^ 1);
-      copier.copy(h, h.v, h.v_units, p.v, shared.v.stages[ring.stage], shared.v_barriers.landed[ring.stage]);
+      copier.copy<kVDim>(h, h.v, h.v_units, p.v, shared.v[ring.stage], shared.v_barriers.landed[ring.stage]);
       if (kConverts && step > 0) convert_values<2>(shared, ring.previous());
+#endif
       copier = next;
     }
+#if !FP8_PRODUCTS
     if constexpr (kConverts) {
       convert_keys<1>(p, shared, task, task.steps - 1, ring.previous());
       convert_values<0>(shared, ring.previous());
     }
+#endif
   }
   commit_copies();
   wait_copies<0>();

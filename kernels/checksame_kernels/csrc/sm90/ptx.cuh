@@ -15,6 +15,9 @@ struct RingPlace {
   }
 
   DEVICE_MEMBER int previous() const { return (stage ? stage : Stages) - 1; }
+  DEVICE_MEMBER RingPlace back() const { return {previous(), parity ^ !stage}; }
+
+  static DEVICE_MEMBER RingPlace at(unsigned step) { return {static_cast<int>(step % Stages), static_cast<int>(step / Stages % 2)}; }
 };
 
 constexpr int kRowAxis = 1 << 30;

@@ -11,20 +11,20 @@
 constexpr bool kSummersLoad = THREADS == 3 * kWarpgroup, kDefers = kStages > 2;
 constexpr int kSteps = kDim / 16, kHeldSteps = HELD_STEPS;  // of 16 channels: all, and those of the queries in registers
 constexpr int kSharedChannels = (kSteps - kHeldSteps) / 4 * 64;  // the queries' last
-constexpr int kSliverSteps = (kSteps - kHeldSteps) % 4;          // their first, 0 or 1
+constexpr int kFirstSteps = (kSteps - kHeldSteps) % 4;           // their first, 0 or 1
 constexpr int kLastSteps = 12;                                   // still to go when the last values are due
 constexpr int kScoringBarrier = 1;
 
 struct SharedMemory {
   RingTiles tiles;
   Panels<kRows, kSharedChannels> q;
-  Sliver q_first;
+  UnswizzledOperand q_first;
   // What to multiply each row of the output by: before a stage's values are added, or at last to normalise it.
   float factors[kStages][kRows];
   RingState state;
   Barrier scored[kStages], due[kStages];
 };
-static_assert(sizeof(SharedMemory) <= SHARED_BYTES && kSliverSteps < 2);
+static_assert(sizeof(SharedMemory) <= SHARED_BYTES && kFirstSteps < 2);
 
 using Scores = Accumulator<kKeys>;
 using HeldQueries = uint32_t[kHeldSteps][4];
@@ -47,12 +47,12 @@ DEVICE void take_queries(SharedMemory& shared, const Ring& ring, HeldQueries& qu
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {  // the held ones come last, so until then their registers are free
     const int held = step - (kSteps - kHeldSteps);
-    if (held >= 0) load(kSliverSteps + held, queries[held]);
-    else load(step < kSliverSteps ? 0 : kHeldSteps + step, queries[step]);
+    if (held >= 0) load(kFirstSteps + held, queries[held]);
+    else load(step < kFirstSteps ? 0 : kHeldSteps + step, queries[step]);
     if (held != -1) continue;
-    if constexpr (kSliverSteps) store_matrices(&shared.q_first.chunks[half][row], queries[0]);
+    if constexpr (kFirstSteps) store_matrices(&shared.q_first.chunks[half][row], queries[0]);
 #pragma unroll
-    for (int i = 0; i < kSharedChannels / 16; ++i) store_matrices(shared.q.chunk(row, 2 * i + half), queries[kSliverSteps + i]);
+    for (int i = 0; i < kSharedChannels / 16; ++i) store_matrices(shared.q.chunk(row, 2 * i + half), queries[kFirstSteps + i]);
   }
   fence_async_proxy();
   sync_named(kScoringBarrier, kWarpgroup);
@@ -67,9 +67,9 @@ DEVICE void start_scores(SharedMemory& shared, const Ring& ring, const HeldQueri
   for (int step = 0; step < kSteps; ++step) {
     const uint64_t keys = shared.tiles.keys(ring, step);
     if (step == kSteps - kLastSteps) commit_products();
-    if (step < kSliverSteps) multiply<false, false>(scores, shared.q_first.operand(), keys);
+    if (step < kFirstSteps) multiply<false, false>(scores, shared.q_first.operand(), keys);
     else if (step == 0) multiply<false, false>(scores, queries[step], keys);
-    else if (step < kFirstShared) multiply<true, false>(scores, queries[step - kSliverSteps], keys);
+    else if (step < kFirstShared) multiply<true, false>(scores, queries[step - kFirstSteps], keys);
     else multiply<true, false>(scores, q.channels(step - kFirstShared), keys);
   }
   commit_products();

@@ -1,10 +1,12 @@
-// Warpgroup products: 64 rows by N columns, 16 deep, and the layout of their operands in shared memory.
+// wgmma: a warpgroup's product of 64 rows by N columns, 32 bytes deep, and its operands' layout in shared memory.
 #pragma once
 #include "common/softmax.cuh"
 #include "common/tile.cuh"
 #include "sm90/ptx.cuh"
 
-// A matrix as panels of 64 channels. A Tile that wide has the hardware's 128-byte swizzle.
+struct E4M3 { using Bits = uint8_t; };
+
+// A matrix as panels of 64 16-bit channels. A Tile that wide has the hardware's 128-byte swizzle.
 template <int Height, int Width>
 struct alignas(1024) Panels {
   static constexpr int kHeight = Height, kCount = Width / 64, kPanelBytes = Height * 128;
@@ -13,6 +15,10 @@ struct alignas(1024) Panels {
   DEVICE_MEMBER uint16_t* chunk(int row, int index) { return panels[index / 8].chunk(row, index % 8); }
   DEVICE_MEMBER uint16_t& at(int row, unsigned channel) { return chunk(row, channel / 8)[channel % 8]; }
 };
+
+// Panels for rows of so many bytes, of any element type. The last panel may be only partly used.
+template <int Height, int Bytes>
+using BytePanels = Panels<Height, (Bytes + 127) / 128 * 64>;
 
 // Describes Panels to the tensor cores, as an operand that is summed along its channels or along its rows.
 template <int Height>
@@ -31,7 +37,7 @@ class Operand {
 };
 
 // 64 rows of 16 channels, unswizzled: a left operand for a single product.
-struct alignas(128) Sliver {
+struct alignas(128) UnswizzledOperand {
   uint4 chunks[2][64];
 
   DEVICE_MEMBER uint64_t operand() const {
@@ -58,8 +64,9 @@ DEVICE void wait_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :
 #define NAMES_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_128 NAMES_64 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_128 NAMES_80 \
+  ", %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_192 NAMES_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
@@ -70,34 +77,40 @@ DEVICE void wait_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :
 #define BLOCK(b) "+f"(d.values[b][0]), "+f"(d.values[b][1]), "+f"(d.values[b][2]), "+f"(d.values[b][3])
 #define BLOCKS(b) BLOCK(b), BLOCK(b + 1), BLOCK(b + 2), BLOCK(b + 3), BLOCK(b + 4), BLOCK(b + 5), BLOCK(b + 6), BLOCK(b + 7)
 #define VALUES_64 BLOCKS(0)
+#define VALUES_80 VALUES_64, BLOCK(8), BLOCK(9)
 #define VALUES_128 VALUES_64, BLOCKS(8)
 #define VALUES_192 VALUES_128, BLOCKS(16)
 #define VALUES_256 VALUES_192, BLOCKS(24)
-#define PRODUCT_OF(type, n, rest, ...)                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" NAMES_##n "}, " rest \
+#define PRODUCT_OF(kind, n, operands, ...)                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n kind " {" NAMES_##n "}, " operands ";" \
                : VALUES_##n : __VA_ARGS__, "n"(int{Add}), "n"(int{AlongRows}))
-#define PRODUCT(n, ...)                                              \
-  if constexpr (N == n && kIsHalf<Element>) PRODUCT_OF("f16", n, __VA_ARGS__); \
-  else if constexpr (N == n) PRODUCT_OF("bf16", n, __VA_ARGS__)
+// Only 16-bit products take the last operands, which ask for a transposition.
+#define PRODUCT(n, operands, transposition, ...)                                                               \
+  if constexpr (N == n && sizeof(typename T::Bits) == 1) PRODUCT_OF("k32.f32.e4m3.e4m3", n, operands, __VA_ARGS__); \
+  else if constexpr (N == n && kIsHalf<T>) PRODUCT_OF("k16.f32.f16.f16", n, operands transposition, __VA_ARGS__);   \
+  else if constexpr (N == n) PRODUCT_OF("k16.f32.bf16.bf16", n, operands transposition, __VA_ARGS__)
 
-// d = a b, plus d if Add. b is summed along its channels (keys), or AlongRows (values).
-template <bool Add, bool AlongRows, int N>
+// d = a b, plus d if Add. b is summed along its channels (keys), or AlongRows (values), which e4m3 cannot be.
+// An e4m3 product keeps only 14 bits of d, so long sums must be moved to fp32 registers.
+template <bool Add, bool AlongRows, class T = Element, int N>
 DEVICE void multiply(Accumulator<N>& d, uint64_t a, uint64_t b) {
-  static_assert(N == 64 || N == 128 || N == 256);
-  PRODUCT(64, "%32, %33, %34, 1, 1, 0, %35;", "l"(a), "l"(b));
-  PRODUCT(128, "%64, %65, %66, 1, 1, 0, %67;", "l"(a), "l"(b));
-  PRODUCT(256, "%128, %129, %130, 1, 1, 0, %131;", "l"(a), "l"(b));
+  static_assert(N == 64 || N == 80 || N == 128 || N == 192 || N == 256);
+  PRODUCT(64, "%32, %33, %34, 1, 1", ", 0, %35", "l"(a), "l"(b));
+  PRODUCT(80, "%40, %41, %42, 1, 1", ", 0, %43", "l"(a), "l"(b));
+  PRODUCT(128, "%64, %65, %66, 1, 1", ", 0, %67", "l"(a), "l"(b));
+  PRODUCT(192, "%96, %97, %98, 1, 1", ", 0, %99", "l"(a), "l"(b));
+  PRODUCT(256, "%128, %129, %130, 1, 1", ", 0, %131", "l"(a), "l"(b));
 }
 
 // The same with a in registers.
-template <bool Add, bool AlongRows, int N>
+template <bool Add, bool AlongRows, class T = Element, int N>
 DEVICE void multiply(Accumulator<N>& d, const uint32_t (&a)[4], uint64_t b) {
   static_assert(N % 64 == 0 && N <= 256);
 #define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
-  PRODUCT(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;", INPUTS);
-  PRODUCT(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;", INPUTS);
-  PRODUCT(192, "{%96, %97, %98, %99}, %100, %101, 1, 1, %102;", INPUTS);
-  PRODUCT(256, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134;", INPUTS);
+  PRODUCT(64, "{%32, %33, %34, %35}, %36, %37, 1, 1", ", %38", INPUTS);
+  PRODUCT(128, "{%64, %65, %66, %67}, %68, %69, 1, 1", ", %70", INPUTS);
+  PRODUCT(192, "{%96, %97, %98, %99}, %100, %101, 1, 1", ", %102", INPUTS);
+  PRODUCT(256, "{%128, %129, %130, %131}, %132, %133, 1, 1", ", %134", INPUTS);
 #undef INPUTS
 }
 

@@ -1,0 +1,81 @@
+// A consumer's steps in 16 bits. Each leaves its softmax in `weights`, and all earlier steps in `output`.
+#pragma once
+#include "sm90/prefill_scores.cuh"
+
+constexpr bool kSkipsRescale = kVDim > 128;  // where no row maximum has grown; on a narrower output the test gains nothing
+
+class Consumer : public Scorer {
+  Ring v_ring;
+  OnlineSoftmax softmax;
+  float decay[2];
+  uint32_t weights[kValueSteps][4];
+
+  DEVICE_MEMBER void apply_softmax(Scores& scores) {
+    finish_scores(scores);
+    softmax.absorb(scores, logit_scale(), decay);
+    pin(scores);
+  }
+
+  DEVICE_MEMBER void round_weights(const Scores& scores) {
+#pragma unroll
+    for (int step = 0; step < kValueSteps; ++step) scores.to_operand(step, weights[step]);
+  }
+
+  DEVICE_MEMBER void start_values() {
+    const Operand<kKeys> values(&shared.v[v_ring.stage]);
+    shared.v_barriers.landed[v_ring.stage].wait(v_ring.parity);
+    if constexpr (!kBulkCopies) fence_async_proxy();
+    pin(output);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kValueSteps; ++step) multiply<true, true>(output, weights[step], values.rows(step));
+    commit_products();
+  }
+
+  DEVICE_MEMBER void finish_values() {
+    wait_products<0>();
+    pin(output);
+    shared.v_barriers.released[v_ring.stage].arrive_warp();
+    v_ring.advance();
+  }
+
+ public:
+  using Scorer::Scorer;
+  Output output;
+
+  // Returns the softmax state of the item that has ended, and starts afresh.
+  DEVICE_MEMBER OnlineSoftmax end_item() {
+    const OnlineSoftmax ended = softmax;
+    softmax = {};
+    return ended;
+  }
+
+  DEVICE_MEMBER void first_step() {
+    Scores scores;
+    await_keys();
+    start_scores(scores);
+    wait_products<0>();
+    apply_softmax(scores);
+    round_weights(scores);
+  }
+
+  // The softmax runs beside the last step's PV. At the start of an item, `output` is still the previous item's.
+  DEVICE_MEMBER void step(bool starts_item) {
+    Scores scores;
+    await_keys();
+    await_turn();
+    start_scores(scores);
+    start_values();
+    pass_turn();
+    wait_products<1>();
+    apply_softmax(scores);
+    finish_values();
+    round_weights(scores);
+    if (!starts_item && (!kSkipsRescale || __any_sync(~0u, decay[0] != 1.f || decay[1] != 1.f))) output.scale_rows(decay);
+  }
+
+  DEVICE_MEMBER void add_last_values() {
+    start_values();
+    finish_values();
+  }
+};
