@@ -106,3 +106,12 @@ def test_an_encoders_drift_counts_only_in_cross_attention(dump, randn, noisy, fa
         return dump({f"step{at}.pt": tensors for at, tensors in enumerate(steps)})
 
     assert where(checksame.diff(run(0, 1), run(1, factor))) == found
+
+
+@pytest.mark.parametrize(("weights", "passes"), [([0.25, 0.75], True), ([0.75, 0.25], False)])
+def test_experts_may_come_in_any_order_if_each_keeps_its_weight(dump, weights, passes):
+    def run(experts, weights):
+        tensors = {"topk_ids": torch.tensor([experts] * 4), "topk_weights": torch.tensor([weights] * 4)}
+        return dump({f"layer_0_{name}.pt": value for name, value in tensors.items()})
+
+    assert checksame.diff(run([3, 5], [0.75, 0.25]), run([5, 3], weights)).ok == passes

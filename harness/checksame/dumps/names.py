@@ -51,6 +51,7 @@ _ROLES = [
     )
 ]
 ATTENTION, AFTER_ATTENTION = 2, 3  # the first roles that hold attention's scores, and its output
+MLP = len(_ROLES) - 1
 _BLOCK_STARTS = {3: 1, 8: 6}  # the input of attention, or of the MLP, precedes its parts
 _INPUT = re.compile(r"(?<![a-z])(?:in|inp|inputs?|x|args?|kwargs?|before|pre)(?![a-z]|_layernorm|_proj)")
 _OUTPUT = re.compile(r"(?<![a-z])(?:o|out|outputs?|y|results?|after)(?![a-z]|_proj)")
@@ -254,7 +255,7 @@ def is_inside_experts(name: str) -> bool:
 
 
 def is_after_experts(name: str) -> bool:
-    return not is_inside_experts(name) and ("experts" in name or role(name)[0] >= len(_ROLES) - 1)
+    return not is_inside_experts(name) and ("experts" in name or role(name)[0] >= MLP)
 
 
 @lru_cache(maxsize=4096)

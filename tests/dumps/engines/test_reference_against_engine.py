@@ -164,3 +164,27 @@ def test_other_experts_without_a_tie_are_a_fault(moe):
         experts.register_forward_pre_hook(lambda _, given: (given[0], torch.roll(given[1], 1, -1)))
 
     assert place(diff(moe.a, moe.engine(misroute))) == (1, "mlp.experts")
+
+
+def test_what_only_the_reference_ran_is_no_plain_pass(llama):
+    other_prompt = [*llama.prompts[:2], [1, *llama.prompts[2]]]
+    report = diff(llama.a, llama.engine(prompts=other_prompt, warm_up=True))
+    assert report.caveats == ["1 request ran only in A", "2 requests ran only in B"]
+    assert diff(llama.a, llama.engine(steps="0-1")).caveats[0] == "not compared: 2 steps, from step 1 on"
+    assert diff(llama.a, llama.engine(exclude=["lm_head", "output"])).caveats == ["logits were not compared"]
+
+
+@pytest.mark.parametrize(
+    ("module", "change", "seen_in"),
+    [
+        ("model.layers.0.self_attn.attn", lambda out: out * torch.nan, (0, "self_attn.o_proj")),
+        ("model.layers.0.self_attn.attn", lambda out: out * 0, (0, "self_attn.o_proj")),
+        ("lm_head", lambda out: out.roll(1, -1), (None, "lm_head")),
+    ],
+)
+def test_garbage_under_other_names_is_still_paired(llama, module, change, seen_in):
+    wrong = llama.engine(editing(module, change), exclude="output")
+    manifest = wrong / "checksame-manifest.jsonl"
+    text = manifest.read_text().replace("model.layers", "blocks").replace("lm_head", "unembed")
+    manifest.write_text(text.replace("o_proj", "wo").replace("down_proj", "w2"))
+    assert place(diff(llama.a, wrong, steps="0")) == seen_in

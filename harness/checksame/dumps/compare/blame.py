@@ -45,7 +45,7 @@ class Blame:
         return len(options) == 1 and (item.error or 0) <= item.allowance.ceiling / 2
 
     def check_results(self, progress: Progress | None) -> None:
-        """Through the step of the first divergence: after it, the sides no longer do the same work."""
+        """Recompute the calls through the step of the first divergence, and fail those that are wrong."""
         items = [item for item in self._report.comparisons if item.pair.a.sites or item.pair.b.sites]
         failed = next((item for item in self._report.comparisons if item.status == "diverged"), None)
         last_step = failed.key.step if failed else None

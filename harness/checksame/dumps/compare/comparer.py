@@ -59,14 +59,14 @@ class Comparer:
 
     def _forked_by_flips(self, pair: Pair) -> list[int]:
         """Return the tokens that differ because flips moved their logits, which have passed the rule."""
-        for at, fork in enumerate(self._forks if self._sound and names.is_token_ids(pair.key.name) else ()):
-            if (
-                fork.greedy
-                and fork.step == pair.key.step
-                and self.routing
-                and self.routing.reach.has_reached(fork.request)
-            ):
-                self._forks[at] = replace(fork, near_tie=True)
+        if self.routing and self._sound and names.is_token_ids(pair.key.name):
+            for at, fork in enumerate(self._forks):
+                if (
+                    fork.greedy
+                    and fork.step == pair.key.step
+                    and self.routing.reach.has_reached(fork.request)
+                ):
+                    self._forks[at] = replace(fork, near_tie=True)
         return [fork.token for fork in self._forks if fork.near_tie]
 
     def _compare(self, pair: Pair) -> Comparison:

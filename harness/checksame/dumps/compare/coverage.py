@@ -19,15 +19,18 @@ def add_caveats(result: DiffResult, pairing: Pairing) -> None:
     floats = [item for item in compared if item.pair.a.is_float]
     layers = {item.key.layer for item in floats}
     if lost := {item.key.layer for item in result.missing} - layers - {None}:
-        result.caveats.append(f"not compared: {_layers(lost)}")
+        result.caveats.append(f"not compared: {_listed('layer', lost)}")
+    if lost := _lost_steps(result, pairing, floats):
+        result.caveats.append(f"not compared: {_listed('step', lost)}")
     if layers <= {None} and all(_has_layers(dump, result) for dump in (result.a, result.b)):
         result.vacuous = "no layer was compared, though both sides have layers (see --mapping and --rename)"
-    have_logits = all(_has_logits(dump, result) for dump in (result.a, result.b))
-    if pairing.logits_aside or (have_logits and not any(names.is_logits(item.key.name) for item in floats)):
+    have_logits = any(_has_logits(dump, result) for dump in (result.a, result.b))
+    if pairing.logits_aside or (have_logits and not _compared_logits(result, floats)):
         result.caveats.append("logits were not compared")
     lone = pairing.matching.lone_requests if pairing.matching else (0, 0)
     for side, count in zip("AB", lone, strict=True):
-        result.caveats += [f"{count:,} request{'s' * (count > 1)} ran only in {side}"] * bool(count)
+        if count:
+            result.caveats.append(f"{count:,} {'request' if count == 1 else 'requests'} ran only in {side}")
     if blind := next((item for item in compared if item.blind), None):
         result.caveats.append(f"from {blind.key._replace(step=None)} on, {blind.blind}")
     if floats and all(min(item.nans) == item.elements for item in floats):
@@ -38,9 +41,22 @@ def add_caveats(result: DiffResult, pairing: Pairing) -> None:
         result.caveats.append("A and B are the same files")
 
 
-def _layers(numbers: Iterable[int | None]) -> str:
+def _lost_steps(result: DiffResult, pairing: Pairing, compared: list[Comparison]) -> set[int | None]:
+    """Return the steps of which nothing was compared, because one side lacks them."""
+    recut = pairing.matching and not pairing.matching.in_place  # then B's steps have other numbers
+    lost = {item.key.step for item in result.missing if item.only_in == "a" or not recut}
+    return lost - {item.key.step for item in compared} - {None}
+
+
+def _compared_logits(result: DiffResult, compared: list[Comparison]) -> bool:
+    """Return whether logits were compared, under their own name or one that the mapping gave them."""
+    renamed = {str(link.a) for link in result.mapping if link.same and names.is_logits(link.b.names[0])}
+    return any(names.is_logits(item.key.name) or item.key.name in renamed for item in compared)
+
+
+def _listed(kind: str, numbers: Iterable[int | None]) -> str:
     known = sorted(number for number in numbers if number is not None)
-    return f"layer {known[0]}" if len(known) == 1 else f"{len(known)} layers, from layer {known[0]} on"
+    return f"{kind} {known[0]}" if len(known) == 1 else f"{len(known)} {kind}s, from {kind} {known[0]} on"
 
 
 def _has_layers(dump: Dump, result: DiffResult) -> bool:

@@ -58,7 +58,9 @@ def headline(report: DiffResult) -> str:
     if any(item.tolerance for item in report.comparisons):
         state = "within tolerance"
     suspects = f"; suspects: {len(report.suspects)}" if report.suspects else ""
-    share = f" ({math.floor(100 * report.share_compared)}% of all tensors)" * (report.share_compared < 1)
+    share = (
+        f" ({math.floor(100 * report.share_compared)}% of all tensors)" if report.share_compared < 1 else ""
+    )
     verdict = "PASS in part:" if report.caveats else "PASS"
     caveats = "".join(f"; {caveat}" for caveat in report.caveats)
     return f"{verdict} {count:,} {'pair is' if count == 1 else 'pairs are'} {state}{share}{caveats}{suspects}"

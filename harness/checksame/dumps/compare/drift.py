@@ -91,9 +91,7 @@ class Drift:
         limit = max(_OVER_ROUNDING * rounding, WORST_GROWTH * step.worst, 2 * own.worst, slack)
         # A single token can be ill-conditioned. If it has drifted all along, it may end up unrelated.
         same_token = found.worst_share == step.worst_share and found.differing_rows >= FEW_ROWS
-        ceiling = (
-            math.inf if same_token else max(UNRELATED, excused, 2 * own.worst * (own.worst > UNRELATED / 2))
-        )
+        ceiling = math.inf if same_token else max(UNRELATED, excused, 2 * own.worst)
         # Drift in layers that were not dumped is unknown, so the least noise is assumed only without a gap.
         no_gap = key.layer is not None and step.layer is not None and key.layer <= step.layer + 1
         seen = max(step.typical, own.worst if found.differing_rows < FEW_ROWS else own.typical)

@@ -47,11 +47,12 @@ class Reach:
         self._look_at_keys()
 
     def _look_at_keys(self) -> None:
+        """For each token of this step, find how far off the keys are that it attends to in this layer."""
         step, layer = self._place
         if layer is None or step not in self._run.grids or not self.largest:
             return
         grid, entering = self._run.grids[step], self._entering[layer]
-        entering[grid] = self._own[grid] / _MARGIN**self._has_inputs
+        entering[grid] = self._own[grid] / (_MARGIN if self._has_inputs else 1)
         for request in {self._run.request[token] for token in grid[grid >= 0].tolist()}:
             tokens = np.array(self._run.requests[request])
             errors = entering[tokens]
@@ -61,13 +62,14 @@ class Reach:
                 self._context[int(tokens[at])] = most[at], rms[at]
 
     def carried(self, tokens: np.ndarray) -> Carried:
+        """Return the errors that flips account for in rows that belong to these tokens."""
         unique, inverse = np.unique(tokens, return_inverse=True)
         context = np.array([self._context.get(token, (0.0, 0.0)) for token in unique.tolist()])
         own = np.where(np.isin(unique, list(self.flipped)), math.inf, self._own[unique])
         # Halved, since attention averages the keys' errors where a layer's other parts amplify their input's.
         worst, typical = np.maximum(own, context[:, 0] / 2), np.maximum(own, context[:, 1])
         heads = len(unique) < len(tokens)  # a single head strays further than all of a token's do together
-        return Carried(worst[inverse] * _MARGIN**heads, typical[inverse])
+        return Carried(worst[inverse] * (_MARGIN if heads else 1), typical[inverse])
 
     def has_reached(self, request: int) -> bool:
         return bool(self._own[self._run.requests[request]].any())

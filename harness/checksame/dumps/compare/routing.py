@@ -62,7 +62,7 @@ class Routing:
 
     @classmethod
     def of(cls, pairing: Pairing) -> "Routing | None":
-        """Return None if no router was dumped."""
+        """Find the routers among the pairs. Return None if none was dumped."""
         routers: dict[tuple, _Router] = defaultdict(_Router)  # by step and layer
         for pair in pairing.pairs:
             if experts.is_choice(pair.a) and _fits(pair):
@@ -75,7 +75,8 @@ class Routing:
 
     @property
     def watching(self) -> bool:
-        return bool(self.flips or self._near_ties)
+        """Whether some token has flipped or may have, so that rows must be judged one by one."""
+        return bool(self.flips or self._near_ties or self.reach.flipped)
 
     def reaches(self, key: Key) -> bool:
         return bool(self.flips) and (key.layer is None or key.layer >= self._first_layer)
@@ -147,8 +148,9 @@ class Routing:
         if self._near_ties:
             expected = np.maximum(drift, self.reach.carried(tokens).typical)
             jumped = sorted(self._near_ties.keys() & set(tokens[errors > _JUMP * expected].tolist()))
-            for token in jumped if self._usual(jumped) else ():
-                self._accept(token, self._near_ties.pop(token))
+            if self._usual(jumped):
+                for token in jumped:
+                    self._accept(token, self._near_ties.pop(token))
 
     def _usual(self, tokens: list[int]) -> bool:
         """Count these flips, and return whether the layer has had few enough for chance to explain them."""

@@ -148,7 +148,7 @@ class Rows:
         return np.linalg.norm(a - b, axis=1) / np.maximum(norms, self.floor / scale[:, 0])
 
     def _fast_errors(self, raw_a: np.ndarray, raw_b: np.ndarray) -> np.ndarray | None:
-        """The same in fp32; None where the values need more care."""
+        """Return each row's error, computed in fp32, or None if the values need the care of `errors`."""
         if not self._fits_fp32 or self.floor < _SMALLEST_FAST_NORM or len(raw_a) % self.width:
             return None
         a = _to_fp32(raw_a, self.a.dtype, _BUFFERS.a).reshape(-1, self.width)

@@ -62,8 +62,9 @@ def fault_in_reached(rows: Rows, found: Measure, carried: Carried, allowed: Allo
         return _jump(
             "the typical row that an expert flip reaches", errors[at], typical[at], limits[at], allowed
         )
-    least = max(allowed.factor_limit, typical[at] * (len(errors) < FEW_ROWS))
-    return _common_factor(rows, found, replace(allowed, factor_limit=least))
+    if len(errors) < FEW_ROWS:  # what a flip does to so few rows can look like a factor
+        allowed = replace(allowed, factor_limit=max(allowed.factor_limit, typical[at]))
+    return _common_factor(rows, found, allowed)
 
 
 def hides_everything(found: Measure, carried: Carried) -> bool:

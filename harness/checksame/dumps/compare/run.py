@@ -96,7 +96,7 @@ def _read(paths: list[PathLike], options: Options, progress: Progress | None) ->
 
 
 def _baseline(report: DiffReport, third: Dump) -> dict[Key, Entry]:
-    """The baseline is numbered and laid out as A is."""
+    """Return the baseline's entries by key, numbered and laid out as A's are."""
     pairing = pair_up(report.a, third, replace(report.options, step_offset=None, mapping=None))
     report.problems += [problem for problem in pairing.problems if problem.side == "baseline"]
     if not pairing.pairs:
@@ -196,7 +196,7 @@ def _check_options(report: DiffReport, pairs: list[Pair]) -> None:
 
 
 def _argument_notes(a: Dump, b: Dump) -> list[str]:
-    """Logged calls' plain arguments may differ on purpose, as `backend` does, so they only explain."""
+    """List logged calls' plain arguments that differ. That is no fault: `backend` differs on purpose."""
     others = {call.name: call.arguments for call in b.calls}
     notes = {
         f"{call.function} has {name}={value!r} in A and {others[call.name][name]!r} in B": None

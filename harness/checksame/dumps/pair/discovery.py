@@ -78,7 +78,7 @@ def find_mapping(a: Dump, b: Dump, matching: Matching) -> list[Link]:
     candidates, links = _unrivalled_links(layers, not b.followed, not a.followed), list[Link]()
     _choose(candidates, "a", links)
     _choose([link for link in candidates if not link.a.plain], "b", links)
-    differ = any(link.a != link.b for link in links)
+    differ = any(link.a != link.b for link in links)  # if not, both sides are the same code
     links += _guessed_links(layers, links, differ)
     _choose(candidates, "b", links)  # what is left of B are copies
     linked = [name for link in links for name in {*link.a.names, *link.b.names}]
@@ -89,9 +89,8 @@ def _sampled_layers(a: TokenIndex, b: TokenIndex, matching: Matching) -> list[_L
     """Return the layers that are worth reading, in order, and then the tensors outside all layers."""
     matched = np.flatnonzero(matching.of_a >= 0)
     steps = [matching.a.step[token] for token in matched.tolist()]
-    last = matched[
-        [at for at, step in enumerate(steps) if steps[at + 1 : at + 2] != [step]]
-    ]  # they get logits
+    # Each step's last token is among those read, since it has logits.
+    last = matched[[at for at, step in enumerate(steps) if steps[at + 1 : at + 2] != [step]]]
     tokens = np.union1d(last[: _TOKENS // 2], matched[:: len(matched) // _TOKENS + 1])
     seen: dict[str, set[int | None]] = defaultdict(set)
     for key, series in sorted([*a.series.items(), *b.series.items()], key=lambda item: item[0].layer or 0):
@@ -114,9 +113,8 @@ def _samples(index: TokenIndex, layer: int | None, tokens: np.ndarray) -> dict[s
         values = np.full((len(tokens), width), np.nan, np.float32)
         for step in {index.run.step[token] for token in tokens.tolist()} & series.keys():
             targets, places = np.nonzero(tokens[:, None] == rows[step].tokens)
-            values[targets] = decode(rows[step].take(series[step].raw(), places), first.dtype).reshape(
-                -1, width
-            )
+            taken = decode(rows[step].take(series[step].raw(), places), first.dtype).reshape(-1, width)
+            values[targets] = np.where(np.isfinite(taken), taken, 0)  # garbage is unrelated, and not absent
         found.setdefault(template(first), _Sample(first, values, width == row_shape[-1]))
     return dict(
         sorted(found.items(), key=lambda item: (item[1].entry.sequence or 0, names.role(item[0]), item[0]))
@@ -166,7 +164,7 @@ def _combined(samples: dict[str, _Sample]) -> Iterator[Term]:
             yield Term((first, second), "*")
     for first, second in product(samples, samples):
         one_module = second == f"{first.removesuffix('.0')}.1" or (
-            names.last_word(second) == "residual" and first != second and names.role(first)[0] > 8
+            names.last_word(second) == "residual" and first != second and names.role(first)[0] > names.MLP
         )
         if one_module and samples[first].entry.shape == samples[second].entry.shape:
             yield Term((first, second), "+")
@@ -233,12 +231,8 @@ def _guessed_links(layers: list[_Layer], found: list[Link], differ: bool) -> lis
             if not options:
                 continue
             link = min(options, key=lambda link: (min(layer.error(link), _RELATED), link.a != link.b))
-            recovers = _agrees_after(name, layer, layers[at + 1 :])
-            if (
-                not differ
-                or (layer.error(link) < _RELATED and (link.a == link.b or not recovers))
-                or not recovers
-            ):
+            related_namesakes = link.a == link.b and layer.error(link) < _RELATED
+            if not differ or related_namesakes or not _agrees_after(name, layer, layers[at + 1 :]):
                 links.append(link)
             elif link.a == link.b:
                 links.append(Link(link.a, link.b, same=False))
@@ -260,8 +254,17 @@ def _free_channels(linked: list[Term], width: int, samples: dict[str, _Sample]) 
 def _alike(link: Link, layer: _Layer) -> bool:
     """Return whether the two have one name, or one width and either related values or the same role."""
     error, name, other = layer.error(link), link.a.names[0], link.b.names[0]
-    same_role = names.role(name) == names.role(other) or (names.is_logits(name) and names.is_logits(other))
+    both_logits = _may_be_logits(name, layer.a) and _may_be_logits(other, layer.b)
+    same_role = both_logits or names.role(name) == names.role(other)
     return link.a == link.b or error < _RELATED or (error < math.inf and same_role)
+
+
+def _may_be_logits(name: str, samples: dict[str, _Sample]) -> bool:
+    """Return whether the name says so, or outside the layers the tensor is wider than the hidden state."""
+    own, hidden = samples[name], next(iter(samples.values()))
+    widest = own.rows.shape[1] == max(sample.rows.shape[1] for sample in samples.values())
+    is_wide = widest and own.rows.shape[1] > hidden.rows.shape[1]
+    return names.is_logits(name) or (own.entry.key.layer is None and is_wide)
 
 
 def _agrees_after(name: str, layer: _Layer, later: list[_Layer]) -> bool:

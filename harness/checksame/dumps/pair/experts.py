@@ -1,7 +1,6 @@
 """Prepares the tensors of mixture-of-experts layers: a token's experts are a set, in whatever order."""
 
 import math
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -23,20 +22,39 @@ def has_routers(dump: Dump) -> bool:
     return any(names.is_router_logits(entry.key.name) or is_choice(entry) for entry in dump.entries)
 
 
-def sort_choices(dump: Dump) -> None:
-    """Sort each token's experts, and the weights that go with them."""
-    choices: dict[tuple, set] = defaultdict(set)
-    for entry in filter(is_choice, dump.entries):
-        choices[entry.key.step, entry.key.layer].add(entry.shape)
-    for entry in dump.entries if choices else ():
-        if entry.shape in choices.get(entry.key[:2], ()) and isinstance(entry.value, Lazy):
-            entry.value = _sorted(entry.value)
+def sort_choices(a: Dump, b: Dump) -> None:
+    """Sort each token's experts, and move their weights with them.
+
+    If only one side dumped the experts, the weights of both are sorted by size.
+    """
+    choices = [
+        {_place(entry): entry.value for entry in reversed(dump.entries) if is_choice(entry)}
+        for dump in (a, b)
+    ]
+    layers = [{place[1] for place in own} for own in choices]
+    counts = {(place[1], place[-1][-1]) for own in choices for place in own}  # layers, each with its k
+    if not counts:
+        return
+    for dump, own in zip((a, b), choices, strict=True):
+        for entry in dump.entries:
+            value, layer = entry.value, entry.key.layer
+            if not isinstance(value, Lazy) or len(value.shape) < 2 or (layer, value.shape[-1]) not in counts:
+                continue
+            if is_choice(entry) or (
+                names.is_of_router(entry.key.name) and not all(layer in x for x in layers)
+            ):
+                entry.value = _sorted(value, by=value)
+            elif isinstance(chosen := own.get(_place(entry)), Lazy):
+                entry.value = _sorted(value, by=chosen)
 
 
-def _sorted(value: Lazy) -> Lazy:
+def _place(entry: Entry) -> tuple:
+    return entry.key.step, entry.key.layer, entry.key.rank, entry.key.occurrence, entry.shape
+
+
+def _sorted(value: Lazy, by: Lazy) -> Lazy:
     def read() -> np.ndarray:
-        tensor = value.load()
-        return np.take_along_axis(tensor.raw, tensor.numbers().argsort(axis=-1), axis=-1)
+        return np.take_along_axis(value.load().raw, by.load().numbers().argsort(axis=-1), axis=-1)
 
     return replace(value, read=read)
 

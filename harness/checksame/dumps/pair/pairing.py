@@ -59,7 +59,7 @@ class Pairing:
 
 
 def pair_up(first: Dump, second: Dump, options: Options) -> Pairing:
-    """Leaves both dumps as they were read."""
+    """Pair the two dumps' entries. This works on copies, and leaves both as they were read."""
     a, b = _working_copy(first), _working_copy(second)
     result = Pairing(layer_by_layer=a.followed or b.followed)
     _rename(a, b, options)
@@ -119,8 +119,7 @@ def _pair_by_meaning(
     aside += [
         (entry, _LONE_WEIGHTS) for own, other in ((a, b), (b, a)) for entry in _drop_lone_weights(own, other)
     ]
-    for dump in (a, b):
-        experts.sort_choices(dump)
+    experts.sort_choices(a, b)
     result.chosen_count = next((e.shape[-1] for e in (*a.entries, *b.entries) if experts.is_choice(e)), None)
     if matching:
         _share_names_of_sources(matching, b)
@@ -145,8 +144,8 @@ def _share_names_of_sources(matching: Matching, b: Dump) -> None:
     held = {entry.key.name for entry in b.entries}
     for field_name in own.keys() & other.keys():
         old, new = other[field_name].key.name, own[field_name].key.name
-        for entry in b.entries if new not in held else ():
-            if entry.key.name == old:
+        for entry in b.entries:
+            if entry.key.name == old and new not in held:
                 entry.key = entry.key._replace(name=new)
 
 
@@ -156,9 +155,11 @@ def _working_copy(dump: Dump) -> Dump:
 
 
 def _rename(dump: Dump, other: Dump, options: Options) -> None:
-    """Only names that the other side lacks, so that one option serves whichever side has the old name."""
-    taken = {entry.key.name for entry in other.entries} if options.renames else set()
-    for entry in dump.entries if options.renames else ():
+    """Apply --rename to the names that the other side lacks, so that it serves either side."""
+    if not options.renames:
+        return
+    taken = {entry.key.name for entry in other.entries}
+    for entry in dump.entries:
         if (name := entry.key.name) not in taken:
             for old, new in options.renames:
                 name = old.sub(new, name)
@@ -196,7 +197,7 @@ def _steps(dump: Dump) -> list[int]:
 
 
 def _pair_lone_tensors(a: Dump, b: Dump) -> None:
-    """x.pt holds a bare tensor, where x.safetensors and x.npz had to give it a name."""
+    """Pair the bare tensor in x.pt with the only one in x.safetensors or x.npz, whatever its name."""
     if {entry.key for entry in a.entries} == {entry.key for entry in b.entries}:
         return
     lone = []
@@ -215,7 +216,7 @@ def _pair_first_items(a: Dump, b: Dump) -> None:
     in_a, in_b = ({entry.key.name for entry in dump.entries} for dump in (a, b))
     for dump, own, other in ((a, in_a - in_b, in_b - in_a), (b, in_b - in_a, in_a - in_b)):
         items = {name for name in own if name.endswith(".0") and name[:-2] in other}
-        for entry in dump.entries if items else ():
+        for entry in dump.entries:
             if entry.key.name in items:
                 entry.key = entry.key._replace(name=entry.key.name[:-2])
 
@@ -244,7 +245,7 @@ def _drop_lone_weights(dump: Dump, other: Dump) -> list[Entry]:
 
 
 def _matters(problem: DumpProblem, other: Dump, options: Options) -> bool:
-    """Not if the options leave out the damaged file, or all that its counterpart holds."""
+    """Return False for a damaged file if the options leave it out, or all that its counterpart holds."""
     if problem.key is None:
         return not options.rules_out(Key(None, None, problem.file.rstrip("/")), problem.file.rstrip("/"))
     if options.rules_out(problem.key, problem.file):
@@ -273,7 +274,7 @@ def _enclosing(key: Key) -> set[tuple]:
 
 
 def _match(a: Dump, b: Dump, options: Options, result: Pairing) -> None:
-    """The counterpart of an unreadable file is not missing as well."""
+    """Pair entries by key, and list the rest as missing, unless their counterpart is unreadable."""
     others = {entry.key: entry for entry in b.entries}
     alone: list[tuple[Dump, Dump, Entry]] = []
     steps = result.matching.a.steps if result.matching else {}
@@ -310,7 +311,7 @@ def _or_last(number: int | None) -> float:
 
 
 def _in_execution_order(pairs: list[Pair]) -> list[Pair]:
-    """By step, then layer, then the producer's own order or else the name."""
+    """Sort by step, then layer, then the producer's own order or else the name."""
     guides = [pair.b if pair.a.sequence is None else pair.a for pair in pairs]
     depths = _depths(guides)
     layered = any(entry.key.layer is not None for entry in guides)

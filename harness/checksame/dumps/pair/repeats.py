@@ -19,7 +19,7 @@ _CLOSER = 0.1  # another order is taken only if it leaves this share of the dist
 def order_repeated_calls(a: Dump, b: Dump) -> None:
     """Renumber B's occurrences where another order of them matches A's values."""
     others = _back_to_back(b)
-    for key, own in _back_to_back(a).items() if others else ():
+    for key, own in _back_to_back(a).items():
         other = others.get(key, [])
         if len(other) != len(own):
             continue
@@ -33,8 +33,10 @@ def order_repeated_calls(a: Dump, b: Dump) -> None:
 def _back_to_back(dump: Dump) -> dict[Key, list[Entry]]:
     """Return the repeated tensors between whose calls no other module ran."""
     repeated = {e.key._replace(occurrence=0) for e in dump.entries if e.key.occurrence}
+    if not repeated:
+        return {}
     groups: dict[Key, list[int]] = defaultdict(list)
-    for at, entry in enumerate(dump.entries if repeated else ()):
+    for at, entry in enumerate(dump.entries):
         if entry.is_float and (key := entry.key._replace(occurrence=0)) in repeated:
             groups[key].append(at)
     found = {}

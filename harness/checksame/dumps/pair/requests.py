@@ -62,7 +62,7 @@ class Matching:
     of_b: np.ndarray
     in_place: bool  # each token is in the same step and row on both sides
     forks: list[Fork] = field(default_factory=list)
-    lone_requests: tuple[int, int] = (0, 0)  # set aside in A, and in B
+    lone_requests: tuple[int, int] = (0, 0)  # how many ran only in A, and only in B
 
 
 def match_tokens(a: dict[int | None, Step], b: dict[int | None, Step]) -> Matching | None:
@@ -181,16 +181,21 @@ def _by_request(a: Run, b: Run, by_ids: bool) -> Matching:
             pairs[own] = other
     for own, other in pairs.items():
         _match_request(result, a.requests[own], b.requests[other])
-    if by_ids and not (lone_a and lone_b):
-        result.lone_requests = len(lone_a), len(lone_b)
+    result.lone_requests = len(a.requests) - len(pairs), len(b.requests) - len(pairs)
+    if by_ids and not (lone_a and lone_b):  # if both sides have some, they are missing, and not set aside
         for run, lone, counterparts in ((a, lone_a, result.of_a), (b, lone_b, result.of_b)):
             counterparts[[token for request in lone for token in run.requests[request]]] = OTHER_REQUEST
-    # A prefix that one side took from its cache ran there once, for an earlier request.
-    for run, other_run, counterparts in ((a, b, result.of_a), (b, a, result.of_b)) if by_ids else ():
-        first = {prefix: token for token, prefix in reversed(list(enumerate(other_run.prefix)))}
-        for token in np.flatnonzero(counterparts == LACKING).tolist():
-            counterparts[token] = first.get(run.prefix[token], LACKING)
+    if by_ids:
+        _match_cached_prefixes(a, b, result.of_a)
+        _match_cached_prefixes(b, a, result.of_b)
     return result
+
+
+def _match_cached_prefixes(run: Run, other: Run, counterparts: np.ndarray) -> None:
+    """Match the tokens that the other side took from its prefix cache with those that filled the cache."""
+    first = {prefix: token for token, prefix in reversed(list(enumerate(other.prefix)))}
+    for token in np.flatnonzero(counterparts == LACKING).tolist():
+        counterparts[token] = first.get(run.prefix[token], LACKING)
 
 
 def _start(run: Run, request: int) -> tuple[int | None, int]:

@@ -54,7 +54,9 @@ def _mark_padding(entry: Entry, rows: TokenRows | None, run: Run) -> None:
         entry.tokens = rows.spread(rows.tokens, shape)
         entry.left_out = entry.tokens < 0 if rows.has_padding else None
         return
-    for mask in run.steps[entry.key.step].key_masks if entry.is_float else ():
+    if not entry.is_float:
+        return
+    for mask in run.steps[entry.key.step].key_masks:
         for axis in range(1, min(len(shape) - 1, 3)):
             if (shape[0], shape[axis]) == mask.shape and not mask.all():
                 entry.left_out = TokenRows((0, axis), mask).spread(~mask, shape)
@@ -67,7 +69,7 @@ def _mark(entry: Entry, rows: TokenRows, compared: np.ndarray) -> None:
 
 
 def _warm_up_hint(matching: Matching) -> list[str]:
-    """Without token ids, nothing shows that the requests at one side's start are only warm-up."""
+    """Suggest --step-offset if one side's first steps have no counterpart. Only ids could show warm-up."""
     for run, counterparts, label, sign in (
         (matching.a, matching.of_a, "A", -1),
         (matching.b, matching.of_b, "B", 1),
@@ -132,7 +134,7 @@ class _Cutter:
             if step not in used:
                 self._leave(entry, self._b, self._in_a, own, bookkeeping, self.of_b)
             elif by_row and (count := self._lacking(other_rows[step].tokens, self._in_a, self._a, own)):
-                self.of_b.append(_left_over(entry, count))
+                self.of_b.append(_left_over(entry, count, "B"))
 
     @staticmethod
     def _sources(run: Run, entry: Entry) -> list[Entry]:
@@ -160,14 +162,13 @@ class _Cutter:
             if step in other:
                 tokens = other_rows[step].tokens
                 order, targets = tokens.argsort(), np.flatnonzero(np.isin(wanted, tokens[tokens >= 0]))
-                moves += [(step, targets, order[tokens[order].searchsorted(wanted[targets])])] * any(
-                    targets >= 0
-                )
+                if len(targets):
+                    moves.append((step, targets, order[tokens[order].searchsorted(wanted[targets])]))
         if not moves:
             self._leave(entry, self._a, self._in_b, other, False, self.of_a)
             return set()
         if count := self._lacking(rows.tokens, self._in_b, self._b, other):
-            self.of_a.append(_left_over(entry, count))
+            self.of_a.append(_left_over(entry, count, "A"))
         _mark(entry, rows, np.isin(np.arange(len(wanted)), np.concatenate([move[1] for move in moves])))
         sources = [(other[step], other_rows[step], targets, places) for step, targets, places in moves]
         sites = tuple(site for source, *_ in sources for site in source.sites)
@@ -196,7 +197,9 @@ class _Cutter:
         grid = run.grids[entry.key.step]
         tokens, other_run = grid[grid >= 0], self._b if run is self._a else self._a
         if not bookkeeping and (count := self._lacking(tokens, counterparts, other_run, other)):
-            kept.append(_left_over(entry, count) if run is self._b and entry.key.step in other else entry)
+            kept.append(
+                _left_over(entry, count, "B") if run is self._b and entry.key.step in other else entry
+            )
         else:
             reasons = Counter(_REASONS.get(token, BY_CUT) for token in counterparts[tokens].tolist())
             self.aside.append((entry, reasons.most_common(1)[0][0] if reasons else BY_CUT))
@@ -210,8 +213,9 @@ def _rows_are_alike(series: Series, rows: Rows) -> bool:
     )
 
 
-def _left_over(entry: Entry, count: int) -> Entry:
-    return replace(entry, key=entry.key._replace(name=f"{entry.key.name}.({count} of its tokens)"))
+def _left_over(entry: Entry, count: int, side: str) -> Entry:
+    """Stand in for rows that have no counterpart, under a name that the other side cannot have."""
+    return replace(entry, key=entry.key._replace(name=f"{entry.key.name}.({count} of its tokens in {side})"))
 
 
 def _gather(

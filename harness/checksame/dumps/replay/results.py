@@ -84,7 +84,7 @@ class ReplayReport:
         judged = sum(any(found.cleared for found in call.judgements.values()) for call in self.calls)
         of = f" of {len(self.calls):,}" if judged < len(self.calls) else ""
         low = sum(self.counts(who).get("lower precision", 0) for who in (DUMPED, *self.backends))
-        proviso = f"; {low:,} only if scores have 16 bits (see --strict)" * bool(low)
+        proviso = f"; {low:,} only if scores have 16 bits (see --strict)" if low else ""
         if inferred := self._inferred():
             proviso += f"; {inferred.total():,} only with options that the log does not show (see --assume)"
         calls = "call is" if len(self.calls) == 1 else "calls are"

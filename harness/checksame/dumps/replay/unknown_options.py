@@ -179,7 +179,9 @@ def _sample(call: Loaded) -> list[_Rows]:
     for rows, length in zip(
         torch.arange(len(q)).split(list(evidence.qo_lens)), evidence.kv_lens, strict=True
     ):
-        for some in rows.split(max(_SCORES_AT_ONCE // length, 1)) if length and len(rows) else ():
+        if not (length and len(rows)):
+            continue
+        for some in rows.split(max(_SCORES_AT_ONCE // length, 1)):
             for head in range(heads):
                 errors[some, head] = rows_of(some, head).residuals(options).norm(dim=1).float()
     usable = errors.flatten().isfinite().nonzero()[:, 0]

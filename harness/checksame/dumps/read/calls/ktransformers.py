@@ -156,7 +156,8 @@ class _Run:
             if not filled.all():
                 used += int(filled.argmin())
                 first = used - self._grown(min(self.tokens), max(self.tokens))
-                return f"; {first} if the cache's {used} filled slots end with the last step" * (first > 0)
+                hint = f"; {first} if the cache's {used} filled slots end with the last step"
+                return hint if first > 0 else ""
             used += len(filled)
         return ""
 

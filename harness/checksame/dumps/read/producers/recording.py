@@ -65,9 +65,10 @@ def add(dump: Dump, manifest: str, files: list[str]) -> list[str]:
         dump.world_size = header["world_size"]
     dump.followed |= header.get("followed") is True
     calls: dict[int, tuple[_Call, Site]] = {}
+    label = f"{dump.label} {folder}".strip()
     for record in records:
         if "note" in record:
-            dump.notes.append(f"{dump.label}{' ' * bool(folder)}{folder}: {record['note']}")
+            dump.notes.append(f"{label}: {record['note']}")
         elif "file" in record:
             key, file = None, folder + os.path.basename(str(record["file"]))
             try:
@@ -76,7 +77,7 @@ def add(dump: Dump, manifest: str, files: list[str]) -> list[str]:
             except DAMAGE as error:
                 dump.problems.append(DumpProblem(dump.side, file, cause_of(error), key))
     if header and not (records and records[-1].get("end")):
-        dump.notes.append(f"{dump.label}{' ' * bool(folder)}{folder}: the recording was cut short")
+        dump.notes.append(f"{label}: the recording was cut short")
     return [f for f in files if not (f.startswith(folder) and DATA_FILE.fullmatch(f[len(folder) :]))]
 
 
