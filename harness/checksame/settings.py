@@ -20,7 +20,10 @@ _Text = Annotated[str, Rule("a string that is not empty", lambda value: bool(val
 
 @dataclass
 class _Budget:
-    """How long to fuzz: for `checksame fuzz` at the top of the table, for each test in a profile's table."""
+    """The settings for how long to fuzz.
+
+    At the top of `[tool.checksame]` they apply to `checksame fuzz`; in a profile's table, to each test.
+    """
 
     time: _Seconds | None = None
     examples: _Count | None = None

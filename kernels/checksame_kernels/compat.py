@@ -12,7 +12,10 @@ _MOVED_TO = {
 
 
 def alias_moved_modules() -> None:
-    """An old path gives the module itself, not a copy, so patching it still takes effect."""
+    """Register each moved module under its old import path too.
+
+    The old path gives the module itself, not a copy, so patching it still takes effect.
+    """
     for folder, names in _MOVED_TO.items():
         for name in names:
             module = import_module(f"{__package__}.{folder}.{name}")

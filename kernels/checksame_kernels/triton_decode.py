@@ -146,9 +146,10 @@ def decode(
     v_scale: float = 1.0,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """q is [requests, q_heads, dim]; the caches are [pages, page_size, kv_heads, dim], or views.
+    """Decode attention over a paged cache, with one query for each request.
 
-    Returns the output and the LSE [requests, q_heads], base e. A request without keys gives 0 and -inf.
+    q is [requests, q_heads, dim]; the caches are [pages, page_size, kv_heads, dim], or views. Returns the
+    output and the LSE [requests, q_heads], base e. A request without keys gives 0 and -inf.
     """
     table = (kv_indptr, kv_indices, kv_last_page_len)
     partials = _attend(

@@ -38,7 +38,7 @@ def extents(entries: np.ndarray) -> np.ndarray:
 
 
 def generate(style: Style, width: int, choices: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Choose for each token up to `width` distinct numbers below its `choices`. A hash a token decides."""
+    """Choose for each token up to `width` distinct numbers below its `choices`, seeded by its hash."""
     place = np.broadcast_to(np.arange(width), (len(choices), width))
     counts = np.minimum(choices, width)
     if style == "newest":

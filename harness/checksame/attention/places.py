@@ -83,9 +83,9 @@ class Places:
         return replace(self, query=self.query + positions)
 
     def top_left(self) -> "Places":
-        """Return these places as a kernel sees them that takes a query's row for its position."""
+        """Return these places aligned top-left: each query's position is its row in the request."""
         return replace(self, query=self.row)
 
     def in_first_request(self) -> "Places":
-        """Return these places as a kernel sees them that forgets to index by request."""
+        """Return these places with request index 0, as in a kernel that forgets to index by request."""
         return replace(self, request=torch.zeros_like(self.request))

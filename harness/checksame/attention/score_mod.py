@@ -65,7 +65,7 @@ class ScoreMod(Feature):
 
     @property
     def added_magnitude(self) -> float:
-        """An amount that a score's fp32 error is relative to, beside scale * |q| . |k|."""
+        """The amount that this mod adds to scale * |q| . |k|, the magnitude that fp32 error scales with."""
         return 0.0
 
     @classmethod

@@ -54,7 +54,7 @@ def accepted_keywords(call: Callable[..., Any]) -> frozenset[str]:
 
 class Backend:
     def __init__(self, name: str, kernel: Any, device: torch.device) -> None:
-        """`kernel` is a function, or an object with `run`."""
+        """Wrap `kernel`, which is a function or an object with `run`, and read its contract."""
         self.name, self.kernel, self.device = name, kernel, device
         self.contract: Contract = getattr(kernel, "contract", None) or Contract()
         if not isinstance(self.contract, Contract):

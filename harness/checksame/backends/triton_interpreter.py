@@ -94,7 +94,7 @@ def _patch(interpreter: Any) -> None:
         return original(value)
 
     def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
-        """As in the compiler, constants short-circuit and tensors combine element by element."""
+        """Evaluate `and` or `or` as compiled: constants short-circuit, and tensors combine elementwise."""
         tensors = []
         for operand in operands:
             if isinstance(value := operand(), tl.tensor):

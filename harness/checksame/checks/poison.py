@@ -1,4 +1,4 @@
-"""What lies in the slots that no request owns does not reach the output."""
+"""Check that poison in the cache slots that no request owns does not affect the output."""
 
 from checksame.checks.trial import Trial
 from checksame.checks.variants import judge_same, run_variant

@@ -17,7 +17,7 @@ from checksame.problem.server import ServedStep, serve
 
 
 class WrongCache(KernelError):
-    """The backend's append left the pool unlike the model of it."""
+    """After the backend's append, the KV pool differs from what it should hold."""
 
 
 def trials(case: Case, backend: Backend, skipped: dict[str, str] | None = None) -> Iterator[Trial]:

@@ -26,7 +26,10 @@ class InvalidCall(Exception):
 
 @dataclass(frozen=True)
 class Dumped:
-    """`q` and `k` are one tensor each, or in MLA the two parts that lie side by side."""
+    """An attention call's tensors and settings, as a dump holds them.
+
+    `q` and `k` are one tensor each, or in MLA two parts to be concatenated along the channels.
+    """
 
     q: dict[str, Tensor]  # [rows, q_heads, dim], by name; rows past qo_indptr are padding
     k: dict[str, Tensor]  # [pages, page_size, kv_heads, dim]; without a table, [keys, kv_heads, dim]

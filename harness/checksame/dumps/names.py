@@ -68,7 +68,10 @@ _TOKEN_IDS = re.compile(
 
 
 def key_of(path: str, outer: Key | None = None) -> Key:
-    """Fields that `outer` (the file's key, for a path inside it) already has are not looked for again."""
+    """Parse a path into its step, layer, name and rank.
+
+    For a path inside a file, `outer` is the file's key. Fields that it already has are not looked for again.
+    """
     text = _RUN_MARKS.sub(_CUT, unicodedata.normalize("NFC", path))
     numbers: dict[str, int | None] = {}
     for field, patterns in _WORDS.items():
@@ -109,7 +112,10 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def key_by_pattern(path: str, patterns: list[re.Pattern[str]]) -> Key | None:
-    """Tries the file's own name, then its whole path. What the pattern lacks comes from the folders."""
+    """Parse a path with the first pattern that matches its file name or all of it, or return None.
+
+    Fields that the pattern lacks come from the folder names.
+    """
     folder, _, file = path.rpartition("/")
     for pattern in patterns:
         if match := pattern.fullmatch(file) or pattern.fullmatch(path):

@@ -173,7 +173,7 @@ def _call_option(name: str | None, value: Any) -> tuple[str, Any]:
 
 
 def _length(value: int | str) -> tuple[int, int | None]:
-    """The keys, and the step that has so many."""
+    """Parse --kv-len, N or N@STEP, into the number of keys and the step that has so many."""
     match = re.fullmatch(r"(\d{1,10})(?:@(\d{1,10}))?", str(value).replace(" ", ""))
     if not match or not int(match[1]):
         raise ChecksameError(f"--kv-len has the value {value!r}; it takes a positive N, or N@STEP")

@@ -16,7 +16,10 @@ _IN_MEMORY_BYTES = 32 << 20
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """`raw` is often a read-only view of a mapped file, with any strides. It holds bf16 and fp8 as bits."""
+    """A NumPy array with the name of its element type. bf16 and fp8 are held as bits.
+
+    `raw` is often a read-only view of a mapped file, with any strides.
+    """
 
     raw: np.ndarray
     dtype: str

@@ -169,7 +169,7 @@ class Campaign:
                 summary.spared.update(f.title for f in listed if case.features.issuperset(f.features))
 
     def _after_finding(self, runner: Runner, group: Group) -> None:
-        """Try the other backends on a new finding, and drop its backend if that has had enough."""
+        """Run a new finding's case on the other backends. Drop its backend if that has enough findings."""
         name = group.finding.backend
         if others := [other for other in self.summary.tallies if other != name]:
             passes = runner.run(group.finding.case, only=others, explain=False).with_outcome("pass")

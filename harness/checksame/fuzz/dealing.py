@@ -56,7 +56,7 @@ class Dealer:
     def specialisation(
         self, batches: Batches, costly: bool, wanted: Callable[[Specialisation], bool]
     ) -> Specialisation:
-        """Draw several that suit the batches, and return the one whose pairs of settings were tried least.
+        """Draw several specialisations for the batches; return the one with the least tried setting pairs.
 
         Where each is `costly` to compile, few will be tried, so most of them get two features.
         """
@@ -85,7 +85,7 @@ class Dealer:
         return wish
 
     def _next_pair(self) -> Kinds:
-        """Take pairs that often go wrong together first, then those whose features have waited longest."""
+        """Choose the next pair of features: first those that often go wrong together, then the least used."""
         if not self._pairs_left:
             self._pairs_left = feature_pairs(self._space.contract)
             if len(self._pairs_left) <= _FEW_PAIRS:

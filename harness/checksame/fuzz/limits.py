@@ -108,7 +108,7 @@ class Scope:
         return replace(contract, **changes)
 
     def holds(self, case: Case) -> bool:
-        """Return whether a case has heads and settings that may be drawn. `narrow` covers the rest."""
+        """Return whether the scope allows the case's head counts and settings. `narrow` applies the rest."""
 
         def of(layer: Layer) -> bool:
             plain = layer.case([Request(1, 1)])

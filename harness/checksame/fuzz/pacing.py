@@ -35,10 +35,10 @@ class Visited:
 
 @dataclass
 class Pace:
-    """One worker's account of its time.
+    """Tracks how much of one worker's time goes to compiling kernels.
 
-    A case whose kernel calls were slow runs again, and what the second run saves was compiling. That holds
-    for any compiler, and tells it from a kernel that is merely slow.
+    A case whose kernel calls were slow is run again, and the time that the second run saves counts as compile
+    time. This works for any compiler, and tells compiling from a kernel that is merely slow.
     """
 
     visited: list[Visited] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The edges that a case touches, for a campaign's account of where it has been."""
+"""The edge conditions that a case can hit, such as a full last page. A campaign reports their counts."""
 
 from collections.abc import Callable
 

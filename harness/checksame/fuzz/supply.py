@@ -88,7 +88,10 @@ class CaseSupply:
                 self._draw_further(worker, visited)
 
     def note(self, runner: Runner, ran: CaseResult) -> bool:
-        """Learn from a result. Return False for one that only timed a case again, and shows nothing new."""
+        """Update the worker's compile time and the backends' counts from a result.
+
+        Return False if the result is only a rerun for timing, and shows no new failure.
+        """
         worker = self._workers[runner]
         if worker.pace.to_run_again:
             first = worker.pace.note_second_run(ran)
@@ -127,7 +130,10 @@ class CaseSupply:
         return drawn
 
     def _to_revisit(self, worker: _Worker) -> Visited | None:
-        """If the worker cannot afford a new specialisation, return its own with the fewest cases."""
+        """Pick the specialisation with the fewest cases among those that the worker has already run.
+
+        Return None if the worker can afford to compile a new one.
+        """
         if worker.pace.affords_another() or self._repeats > _MOST_REPEATS // 2:
             return None
         fruitful = (
@@ -155,7 +161,7 @@ class CaseSupply:
 
 
 def _wanted(visited: Visited, planned: Round, cases: list[Case], retry: bool = False) -> list[_Drawn]:
-    """Count a round for its specialisation, and drop the cases that the backend would likely decline."""
+    """Add a round's count to `visited`, and drop the cases that the backend would likely decline."""
     cases = [case for case in cases if retry or not visited.source.declines.avoids(case)]
     visited.drawn += planned.count
     visited.declined += not cases

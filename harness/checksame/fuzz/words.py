@@ -27,7 +27,10 @@ def scope_from(
     settings: Sequence[str] | None = None,
     layers: Sequence[Layer] = (),
 ) -> Scope:
-    """Each of `settings` is "key=value,value", with a key of case files."""
+    """Parse the words of the fuzzer's options into a Scope.
+
+    Each of `settings` is "key=value,value", where the key is one that case files use.
+    """
     return Scope(
         dtypes=_words(dtype),
         head_dims=[_pair("--head-dim", word) for word in _words(head_dim)],

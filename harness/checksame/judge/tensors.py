@@ -30,7 +30,10 @@ class Ruling:
 
 
 def _with_score_sums(found: Explanation | None, evidence: Evidence) -> Explanation | None:
-    """Mention 16-bit sums where they fit. Without the kernel, no experiment can confirm them."""
+    """Add a line to an unexplained result if its error fits summing q . k in 16 bits.
+
+    This is only a hint: confirming it would need a rerun of the kernel.
+    """
     if not (found and found.cause == UNEXPLAINED and fits_score_sums(evidence)):
         return found
     line = 'it is within the bound for a kernel that sums each score in 16 bits (precision="low-sums")'

@@ -68,7 +68,7 @@ class Judge:
         return _with_empty_rows(lse, want, bound, truth, empty)
 
     def output(self, out: Tensor, dtype: torch.dtype | None = None) -> Measure:
-        """Judge an output. If its dtype is not `dtype`, the measure tolerates that, and says so."""
+        """Judge an output. A dtype other than `dtype` is no fault, but is noted in `Measure.tolerated`."""
         measure = self.measure("output", lambda precision: self.compare_output(out, precision))
         if dtype in (None, out.dtype):
             return measure

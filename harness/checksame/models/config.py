@@ -123,7 +123,7 @@ def respelled(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _family(keys: Mapping[str, Any], lenient: bool) -> str:
-    """Find the model type, by its name or as a server does, by the class that the config asks for."""
+    """Return the model type: from `model_type`, or else, as servers do, from a class in `architectures`."""
     kind = Schema().value(keys.get("model_type") or "", str, "model_type")
     if kind in REFUSED:
         raise ChecksameError(f"{kind} {REFUSED[kind]}")

@@ -1,4 +1,7 @@
-"""What models' code does that their configs do not show, by model type. The names are transformers'."""
+"""Tables of attention behaviour that is in a model's code but not in its config, such as sinks.
+
+They are keyed by transformers' names for model types.
+"""
 
 
 def _each(names: str, value: str) -> dict[str, str]:

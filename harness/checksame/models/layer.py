@@ -13,7 +13,10 @@ _USUAL_TP = (1, 2, 4, 8, 16)
 
 @dataclass(frozen=True)
 class Layer:
-    """What a model fixes of an attention call. The engine chooses the rest: pages, dtypes and batches."""
+    """The attention settings that a model's layer determines: heads, dims, scale and features.
+
+    The engine chooses the rest: pages, dtypes and batches.
+    """
 
     name: str
     # Keywords of `Case`: the geometry, the scale and the features. A tuple has an entry for each query head.
@@ -42,7 +45,7 @@ class Layer:
 
     @property
     def reach(self) -> int:
-        """The number of keys up to which the layer's mask hides no earlier key; 0 if it never does."""
+        """The most keys that a query can see under the layer's window, chunk or top-k; 0 if it has none."""
         get = self.settings.get
         return max(get("window_left", -1) + 1, get("chunk_size", 0), get("top_k", 0))
 

@@ -52,7 +52,10 @@ def attention_layers(config: Config) -> Iterator[tuple[str, Config]]:
 
 
 def _layer_types(config: Config) -> tuple[str, ...]:
-    """Without a list, a rule or the model type gives the kinds, though not always their order."""
+    """Return each layer's kind of attention, from the config's `layer_types` if it has that list.
+
+    Otherwise other keys or the model type give the kinds, though not always in the layers' order.
+    """
     if config.given.get("layer_types") is not None:
         return config.get("layer_types", tuple[str, ...])
     if ratios := config.get("compress_ratios", tuple[int, ...]):

@@ -27,7 +27,10 @@ def _case(layer: Layer, name: str, lengths: Iterable[tuple[int, int]], **more: A
 
 
 def checked_cases(layer: Layer, long: bool) -> Iterator[Case]:
-    """Yield decode, draft and prefill batches, with lengths round the point where the layer's mask begins."""
+    """Yield the decode, draft and prefill cases that `check` runs for a layer.
+
+    Some have lengths around `layer.reach`, where a window, chunk or top-k starts to hide keys.
+    """
 
     def case(name: str, *lengths: tuple[int, int], **more: Any) -> Case:
         return _case(layer, f"{layer.name}/{name}", lengths, **{"checks": _CHECKS, **more})
@@ -58,7 +61,7 @@ def timed_cases(layer: Layer) -> Iterator[Case]:
 
 
 def chosen(cases: Sequence[Case], words: Sequence[str]) -> list[Case]:
-    """Return the cases that some word names: in full, by its layer, or by the start of its second part."""
+    """Select the cases, named "layer/shape", whose full name, layer or start of shape is among `words`."""
 
     def names(word: str, case: Case) -> bool:
         layer, _, shape = case.name.partition("/")

@@ -78,7 +78,7 @@ class Edited(OwnKernels):
         self._sources = _edited_sources(self.edits)
 
     def compile(self, device: torch.device) -> None:
-        """Compile both tile sizes and the small kernels ahead, so that compiling is not timed as a hunt."""
+        """Compile both tile sizes, append, RoPE and merge ahead, to keep that out of the fuzzing time."""
         for queries in (1, 64):
             batch = Batch(Case((Request(queries, 64),), q_heads=1, head_dim=64), device)
             self.plan(batch)

@@ -44,7 +44,7 @@ class Mutant:
 
     @property
     def original(self) -> type:
-        """The right kernel that it was made from."""
+        """The correct kernel class that this mutant subclasses."""
         return self.kernel.__bases__[0]
 
     @property

@@ -19,7 +19,7 @@ Part = tuple[Tensor, Tensor]  # an output [heads, queries, v_dim] and its LSE [h
 
 @dataclass(frozen=True)
 class Work:
-    """One request, as the plan saw it."""
+    """One request's part of the plan, as recorded when `plan` ran."""
 
     index: int
     first_query: int

@@ -1,4 +1,4 @@
-"""What the test suites of five projects would make of a kernel: each one's inputs, and its rule."""
+"""Imitations of five other projects' test suites: the inputs that each builds, and its pass criterion."""
 
 import random
 from collections.abc import Callable

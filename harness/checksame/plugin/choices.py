@@ -92,13 +92,19 @@ class Choices:
 
     @property
     def backends(self) -> dict[str, str]:
-        """Each backend as written, which names its tests on every machine, and as found from here."""
+        """Map each backend as the user wrote it to the same with its file path resolved.
+
+        The written form names the backend's tests, so that the names are the same on every machine.
+        """
         if flags := self._flag("backends"):
             return {spec: spec for spec in flags}
         return {spec: self.settings.backend(spec) for spec in self.settings.values.get("backends", [])}
 
     def _budget(self) -> dict[str, Any]:
-        """Choose time and examples. A source that sets either overrides both of the weaker source."""
+        """Merge the fuzzing budget from the profile's defaults, the settings and the flags, in that order.
+
+        A later source that sets either `time` or `examples` overrides both of the earlier one's.
+        """
         flags = {key: self._flag(key) for key in ("time", "examples", "seed") if self._flag(key) is not None}
         budget: dict[str, Any] = {}
         for layer in (_BUDGETS[self.profile], self.settings.get(self.profile, {}), flags):

@@ -1,4 +1,4 @@
-"""Fixtures and markers for users' own tests. All last a session, so they suit Hypothesis's `@given`."""
+"""Fixtures and markers for users' own tests. Fixtures are session-scoped, to suit Hypothesis's `@given`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -179,7 +179,7 @@ class FuzzTest(_Test):
         return Campaign(runner, spent, seed, scope, limits, only=self._subject, earlier=earlier)
 
     def _skip_if_idle(self, tally: Tally) -> None:
-        """Skip a fuzz test whose check never applied, so that a pass means that it was tried."""
+        """Skip a fuzz test whose check applied to no case, so that a pass means that the check ran."""
         if not tally.outcomes["pass"]:
             reason = next((why for why, _ in tally.declined.most_common(1)), "no example ran")
             self._skip(f"unsupported: {reason}")

@@ -77,13 +77,16 @@ class Batch:
         self._lay_out_queries(tokens.q)
 
     def _store_live(self, appended: bool = True) -> None:
-        """Write the keys to the cache, except the freed, the unlisted and, unless `appended`, the new."""
+        """Write the keys to the cache, except those on freed pages and those that no top-k list names.
+
+        Unless `appended`, the new tokens are left out too.
+        """
         new = np.empty(0, np.int64) if appended else self.host.new_keys()
         absent = np.concatenate([freed_keys(self.case), new, np.flatnonzero(~self._stored_in(0))])
         self.store(np.setdiff1d(np.arange(self.case.total_keys), absent) if len(absent) else None)
 
     def _stored_in(self, pool: int) -> np.ndarray:
-        """Return booleans [keys]: whether the pool holds the key. With lists, only those that they name."""
+        """Return booleans [keys]: whether the pool holds each key. With top-k lists, only listed ones."""
         lists = () if self.case.keep_unlisted else self.case.attention.lists
         return named_keys(lists[pool].entries, self.host) if lists else np.ones(self.case.total_keys, bool)
 
@@ -117,7 +120,7 @@ class Batch:
             self._extra[0].write(page, slot, bits(self._tokens.k)[keys], bits(self._tokens.v)[keys])
 
     def _runs_of_pages(self) -> tuple[Tensor, ...]:
-        """Divide the pool into pointer pages' allocations: one page each, unless there are very many."""
+        """Split the pool into allocations for pointer pages: one per page, unless there are very many."""
         return self.cache.pools[0].chunk(_MOST_ALLOCATIONS)
 
     @property
@@ -175,7 +178,7 @@ class Batch:
         self.set_queries(q)
 
     def _rows(self, *shape: int) -> Tensor:
-        """Allocate contiguous rows for queries. Only padding rows need filling beforehand."""
+        """Allocate a contiguous query buffer. It gets the `unused` pattern only if it has padding rows."""
         if self.case.q_padding:
             return self._unused(*shape)
         return allocate(self.case, shape, self.q_dtype, self.device)

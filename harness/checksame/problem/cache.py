@@ -81,7 +81,8 @@ def page_elements(case: Case) -> int:
 class Cache:
     """The pools of a cache, each [pages, layers, *page shape]. They start out holding the `unused` pattern.
 
-    Far below a high `first_page` only the lowest pages are filled: padding and wrapped offsets land there.
+    Of the pages below a high `first_page`, only the lowest are filled, since those are what a kernel reads
+    through a padding entry or an overflowed offset.
     """
 
     def __init__(self, case: Case, pages: int, dtype: torch.dtype, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a shortage of memory from passing for a kernel's fault."""
+"""Recognises out-of-memory errors, so that they are not reported as a kernel's fault."""
 
 import resource
 from collections.abc import Iterator

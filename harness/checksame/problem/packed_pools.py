@@ -27,7 +27,10 @@ def new_cache(case: Case, pages: int, device: torch.device) -> Cache:
 
 
 class PackedPools(Cache):
-    """`memory` and `pools` hold the codes of K and V first, and then any other parts."""
+    """The cache of a packed (quantised) format.
+
+    `memory` and `pools` hold the codes of K and V first, and then any other parts, such as scales.
+    """
 
     def __init__(self, case: Case, pages: int, device: torch.device) -> None:
         assert isinstance(case.attention.cache, PackedCache)
@@ -53,7 +56,7 @@ class PackedPools(Cache):
     def _add_pool(
         self, pages: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, size: int
     ) -> None:
-        """Add a pool whose layers take `size` elements of a page together. Only the codes are padded."""
+        """Allocate a pool with `size` elements per page, over all layers. Only pools of codes get padding."""
         padding = self.case.page_padding * (len(self.pools) < len(self._dims))
         self.memory.append(torch.empty(pages, size + padding, dtype=dtype, device=device))
         by_layer = self.memory[-1][:, :size].unflatten(1, (self.case.layers, -1))
@@ -64,7 +67,10 @@ class PackedPools(Cache):
         return [view.unsqueeze(-2) for view in self._format.split_page(self.pools[0], sizes)]
 
     def _fill_unused(self, pages: slice) -> None:
-        """Bytes of 0xFF are NaN in every float format, and in a scale byte."""
+        """Fill these pages with the case's `unused` pattern.
+
+        For "nan" and "inf" every byte is 0xFF, which is NaN in every float format and in a scale byte.
+        """
         unused = self.case.unused
         for memory in self.memory:
             memory[pages].view(torch.uint8).fill_(0xFF if unused in ("nan", "inf") else 0)

@@ -37,7 +37,10 @@ def place(case: Case) -> Placement:
 
 
 def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
-    """Build a page table. `entry` gives each table entry one of `pages` pages, which the case then places."""
+    """Build a page table from `entry`, which gives each table entry a logical page in range(`pages`).
+
+    The case's page order, gap and first page turn those into physical page ids.
+    """
     kv_lens, qo_lens = np.array(case.kv_lens), np.array(case.qo_lens)
     counts = -(-kv_lens // case.page_size)
     kv_indptr = offsets(counts)

@@ -97,7 +97,8 @@ class _Pages:
 def serve(case: Case) -> Iterator[ServedStep]:
     """Assign pages to each of a case's steps.
 
-    Any sequence is valid: context that no step stored is written for it, and tokens past `keys` are dropped.
+    Any sequence of steps is valid. Context that no earlier step stored is written to the cache before the
+    step, and cached tokens past a request's `keys` are dropped.
     """
     pages = _Pages(case.page_size)
     served = [pages.serve(step) for step in case.steps]

@@ -95,7 +95,10 @@ class Tokens:
         return replace(self, q=_queries(case, self.q.device, "other q"))
 
     def of_another_layer(self, case: Case) -> "Tokens":
-        """Return new queries, with q, K and V all negated. Every value changes; the score pattern stays."""
+        """Return tensors for a second layer: newly drawn queries, and q, K and V all negated.
+
+        Every value changes, but the pattern of the scores stays.
+        """
         other = case.attention.cache.of_another_layer
         k = other(self.k)
         v = k[..., : case.v_dim] if case.kind == "mla" else other(self.v)

@@ -14,9 +14,10 @@ from checksame.errors import ChecksameError
 
 
 class Follower:
-    """Takes a diff of this model's earlier recording (A) against the other run (B).
+    """Replaces a running model's module outputs with those of another run, matched through a diff.
 
-    That diff has already found which tensors and tokens correspond, and has cut B's tensors as A's are cut.
+    The diff is of this model's earlier recording (A) against the other run (B). It has already found which
+    tensors and tokens correspond, and has cut B's tensors as A's are cut.
     """
 
     def __init__(self, report: DiffResult, rank: int | None) -> None:
@@ -40,10 +41,10 @@ class Follower:
         return key._replace(occurrence=self._calls[key] - 1)
 
     def value_for(self, key: Key, tensor: Tensor, of_model: bool) -> Tensor:
-        """Return what the model goes on with in place of `tensor`.
+        """Return the tensor that the model should continue with in place of `tensor`.
 
-        `of_model` marks the whole model's own inputs and results. Its inputs must be those of the earlier
-        recording. Its results become the earlier ones, so that the same tokens are sampled again.
+        `of_model` marks the whole model's own inputs and results. The inputs must equal those of the earlier
+        recording. The results are replaced by the earlier ones, so that the same tokens are sampled again.
         """
         key = self._numbered(key._replace(rank=self._rank))
         own, pair = self._earlier.get(key, (None, None))

@@ -34,7 +34,10 @@ def attach(
     running: int | None = None  # the layer whose module finished last
 
     def place(own: dict[int | None, str]) -> tuple[int | None, str]:
-        """A module that the layers share, as they do vLLM's rotary embedding, counts in the running one."""
+        """Return the layer and the path under which to record a module.
+
+        A module that layers share, such as vLLM's rotary embedding, is assigned to the running layer.
+        """
         return (running, own[running]) if running in own else next(iter(own.items()))
 
     def before(paths: dict, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ def pattern_of(visible: Tensor, causal: bool) -> Pattern:
 
 
 def features_of(visible: Tensor, causal: bool) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """Return the queries and the keys that are no padding, and the plainest case keys that give this mask."""
+    """Return which queries and keys are not padding, and the simplest Case settings that give this mask."""
     with suppress(ChecksameError):
         plain = pattern_of(visible, causal)
         return plain.queries, plain.keys, {"causal": plain.causal, "window_left": plain.window_left}
@@ -64,7 +64,7 @@ def features_of(visible: Tensor, causal: bool) -> tuple[Tensor, Tensor, dict[str
 
 
 def _guesses(masks: list[Tensor]) -> Iterator[dict[str, Any]]:
-    """Yield the window, the chunks and the spans that fit the first and the last key of each row."""
+    """Yield candidate settings (window, chunks, spans), fitted to each row's first and last visible key."""
     by_request = []
     for mask in masks:
         (m, n), key = mask.shape, torch.arange(mask.shape[1])

@@ -96,7 +96,7 @@ class Recorder:
             self._writer.close(finished=error is None)
 
     def next_step(self, step: int | None = None) -> None:
-        """Goes on to the next step, or to `step`. From then on, forward passes no longer count as steps."""
+        """Advance to the next step, or to `step`. From then on, forward passes do not advance the step."""
         self.step, self._by_hand = self.step + 1 if step is None else int(step), True
 
     def _begin_forward(self) -> None:

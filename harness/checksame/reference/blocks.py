@@ -41,7 +41,11 @@ class Block:
     heads_at_once: int
 
     def indices(self) -> list[np.ndarray]:
-        """Return each tile's request [1], rows' slots and positions [m], keys and their validity [n]."""
+        """Return index arrays with a row for each tile, of m queries and n keys.
+
+        They are: the request [1], each query's index among the computed rows [m], its position [m], the keys
+        [n], and whether each key is real and not padding [n].
+        """
         keys, queries, slot, request, first_query, first_key = np.array(self.tiles).T[:, :, None]
         row = np.minimum(np.arange(queries.max()), queries - 1)
         column = np.arange(keys.max())

@@ -36,7 +36,7 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def remove_stale(*paths: Path | None) -> None:
-    """Remove the reports of an earlier run. Devices and pipes stay, as does a file that /dev/stdout is."""
+    """Delete an earlier run's report files, except devices, pipes and a file reached through /dev/stdout."""
     for path in filter(None, paths):
         with suppress(OSError):
             if path.is_file() and path.absolute().parts[1] not in ("dev", "proc"):

@@ -95,7 +95,7 @@ def _apply(names: list[str], trial: Trial, strict: bool, result: Result) -> None
 
 
 def _strictly(measure: Measure) -> Measure:
-    """Make a fault of lower precision, and of what is otherwise tolerated."""
+    """Apply `--strict` to a measure: lower precision and tolerated deviations become faults."""
     if measure.lower_precision:
         return replace(measure, fault=f"{measure.fault}\n{_DECLARE_LOW}")
     if measure.tolerated and not measure.fault:
@@ -104,7 +104,7 @@ def _strictly(measure: Measure) -> Measure:
 
 
 def _leniently(measure: Measure) -> Measure:
-    """Let lower precision pass, and make a note of what is tolerated."""
+    """Apply the non-strict rules to a measure: lower precision passes, and a tolerated deviation is noted."""
     if measure.lower_precision:
         measure = replace(measure, fault=None)
     if measure.tolerated and measure.fault:

@@ -51,7 +51,7 @@ class Coverage:
         return {name: getattr(self, name) for name in names}
 
     def refusal_finding(self, backend: str) -> Finding | None:
-        """Return the finding that `--strict` makes of a backend that declines most of its own contract."""
+        """Return the finding for `--strict` if the backend declined most of the cases inside its contract."""
         if self.declined <= self.compared or self.first_declined is None:
             return None
         message = (
@@ -78,7 +78,7 @@ def coverage_line(coverages: Iterable[Coverage]) -> str:
 
 
 def why_inconclusive(coverage: Mapping[str, Coverage], required: Iterable[Collection[str]] = ()) -> str:
-    """Return why a run without findings is still no pass, or "" if it is one.
+    """Return why a run without findings is inconclusive, or "" if it is a pass.
 
     In each group of backends in `required`, at least one must have been compared.
     """

@@ -34,7 +34,10 @@ _AT_C_EXIT = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_end_unfinished)
 
 @contextmanager
 def exit_guard() -> Iterator[None]:
-    """Turn os._exit into an exception, and C's exit() into status 2. In a worker, the parent sees to both."""
+    """Turn os._exit into an exception, and make C's exit() end the process with status 2.
+
+    This does nothing in a worker process, since its parent detects both.
+    """
     if _guarded or multiprocessing.current_process().name == WORKER_NAME:
         yield
         return

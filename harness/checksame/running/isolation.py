@@ -103,7 +103,7 @@ class IsolatedRunner(Runner):
         self._drop_worker()
 
     def others(self, count: int) -> list["IsolatedRunner"]:
-        """Start several such runners at once.
+        """Start `count` more runners with the same backends at once, each in a worker of its own.
 
         Fewer are returned if a backend cannot be loaded twice, as when it holds a port or a lock.
         """
@@ -205,14 +205,17 @@ class IsolatedRunner(Runner):
         return replace(ran, results={name: results[name] for name in names})
 
     def _result_of(self, lost: WorkerLost, name: str, case: Case) -> Result:
-        """Make a finding of a lost worker, unless the system killed it over a case that is too large."""
+        """Turn a worker's crash or hang into a failed result.
+
+        If the system killed the worker because the case is too large for memory, the result is "unsupported".
+        """
         if lost.how == "killed" and self.device.type == "cpu" and fair_memory(case) > self.free_bytes:
             return Result(name, "unsupported", "its process was killed, for want of memory", why="too_large")
         check = "hang" if lost.how == "hang" else "crash"
         return Result(name, "fail", finding=Finding(name, check, str(lost), case, cause=check))
 
     def _match_loss(self, result: Result) -> Result:
-        """Look for a known fault behind a loss. The worker cannot, since it did not survive."""
+        """Match a crash or a hang against the known faults. The parent must, since the worker is dead."""
         version = next(info.version for info in self.backends if info.name == result.backend)
         return match_known(result, version, self.known, partial(self._retry, result.backend, True))
 
@@ -226,7 +229,7 @@ class IsolatedRunner(Runner):
 
 
 def wait_for_any(runners: Iterable[IsolatedRunner]) -> None:
-    """Until one of them has answered, or for a moment."""
+    """Wait until one of the runners has an answer, or until it is time to poll again."""
     Worker.wait_for_any(runner._living() for runner in runners)
 
 

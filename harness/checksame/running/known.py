@@ -40,7 +40,7 @@ class KnownFault:
 
     @property
     def narrows_findings(self) -> bool:
-        """Whether the entry says anything about the finding or its case, apart from a cure."""
+        """Whether the entry has a condition on the finding or its case, other than `cured_by`."""
         return bool(self.features or self.checks or self.message or self.causes or self.signature)
 
     def concerns(self, backend: str, version: str) -> bool:

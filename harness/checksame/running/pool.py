@@ -31,7 +31,7 @@ class Supply(Protocol):
         """Return the next case for an idle runner, or None if there are no more."""
 
     def prepare(self) -> None:
-        """Use the time while the workers are busy."""
+        """Prepare later cases. The pool calls this while the workers are busy."""
 
     def note(self, runner: Runner, ran: CaseResult) -> bool:
         """See a result before that runner's next `take`. Return whether to pass it on to the caller."""
@@ -68,7 +68,10 @@ class _Job:
 
     @property
     def holds_its_runner(self) -> bool:
-        """Return whether the worker must wait, so that a failure is examined in the state that gave it."""
+        """Return whether this job's worker must not take another case: the job is unfinished, or it failed.
+
+        A failure is then examined in the process state that produced it.
+        """
         return self.ran is None or bool(self.ran.with_outcome("fail"))
 
 
@@ -89,11 +92,12 @@ def run_all(
     jobs: int = 1,
     wanted: Callable[[], float] = lambda: math.inf,
 ) -> Generator[tuple[Runner, CaseResult], None, None]:
-    """Yield each case's result, unexplained, with the runner that gave it. Only a slow case is overtaken.
+    """Run cases on up to `jobs` workers, and yield (runner, result) for each, without explaining failures.
 
-    After a failure that runner is idle, so the caller may use it. `only` names the backends, and may lose
-    members on the way. `wanted` says how many more results the caller needs at least; no more cases than
-    that are under way. A runner without a worker process takes all cases itself.
+    Results come in the order of the cases, except that a slow case may be overtaken. After a failure that
+    runner is idle, so the caller may use it. `only` names the backends, and may lose members on the way.
+    `wanted` says how many more results the caller needs at least; no more cases than that are under way. A
+    runner without a worker process takes all cases itself.
     """
     supply = _Listed(cases) if isinstance(cases, Iterator) else cases
     if not isinstance(runner, IsolatedRunner):

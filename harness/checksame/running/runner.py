@@ -253,7 +253,10 @@ def _required(specs: Sequence[Any], loaded: list[str]) -> list[list[str]]:
 
 
 def _as_computed_by(backend: Backend, problem: Problem) -> Problem:
-    """Add the backend's own mods or format, and make the values, so that no error there is the kernel's."""
+    """Return the problem with the backend's own mods or cache format applied, and its inputs generated.
+
+    They are generated here, so that an error in doing so is not blamed on the kernel.
+    """
     if not backend.contract.own_features:
         _ = problem.tokens
         return problem

@@ -59,7 +59,10 @@ class _WrongResult:
         return bool(rows.isfinite().all() and (not len(rows) or rows.any()))
 
     def end_elsewhere(self, where: Tensor, later: bool) -> bool:
-        """Return whether a sample of these rows is attention that stops at a later, or an earlier, key."""
+        """Return whether sampled rows of `where` match attention whose last visible key is the wrong one.
+
+        That key is after the right one if `later`, and otherwise before it.
+        """
         places = where.nonzero()
         sample = places[torch.linspace(0, len(places) - 1, min(len(places), _SAMPLE)).round().long()]
         return all(self._row_ends_elsewhere(query, head, later) for query, head in sample.tolist())
@@ -90,7 +93,10 @@ class _WrongResult:
 
 
 def _best_end(excerpt: Excerpt, got: Tensor, ends: range) -> int:
-    """Return the end, among `ends`, at which the excerpt's one row comes closest to `got`."""
+    """Return the key count in `ends` for which attention over that many keys comes closest to `got`.
+
+    The excerpt has one row.
+    """
     scores = excerpt.scores()[0, 0].masked_fill(excerpt.hidden[0], -math.inf)
     weights, v = (scores - scores.max()).exp(), excerpt.in_output_units(excerpt.v)
     sink = 0 if excerpt.sinks is None else (excerpt.sinks[0] - scores.max()).exp()
@@ -128,7 +134,10 @@ def _very_negative_scores(result: _WrongResult) -> bool:
 
 
 def _only_early_queries(result: _WrongResult) -> bool:
-    """Test for a causal mask on only the last two tiles of 64 keys: that suffices for 65 queries."""
+    """Test whether only queries before a request's last 65 are wrong, by seeing too many keys.
+
+    That is what happens if the causal mask is applied to only the last two tiles of 64 keys.
+    """
     row = torch.from_numpy(ragged(result.case.qo_lens)[1]).to(result.wrong.device)[:, None]
     late = row >= result.of_each_row(result.case.qo_lens) - 65
     if (result.wrong & late).any() or not result.are_plausible(result.wrong):

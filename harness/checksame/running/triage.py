@@ -13,7 +13,10 @@ from checksame.running.known import KnownFault
 
 
 def explained(finding: Finding, backend: Backend, trial: Trial | None) -> Finding:
-    """Add the cause to a finding. Only a wrong output or LSE of one plain call has more than its check."""
+    """Return the finding with its cause and explanation added.
+
+    Only a wrong output or LSE of one plain call is explained. Otherwise the cause is the check's name.
+    """
     explanation = None
     if finding.kind in ("output", "lse") and finding.check not in FLOW_CHECKS:
         first_run = trial and trial.problem.case == finding.case and not finding.symptom

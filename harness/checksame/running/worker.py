@@ -24,7 +24,10 @@ _POLL_SECONDS = 0.1
 
 
 class WorkerLost(Exception):
-    """The worker crashed, hung or was killed. `backend` numbers the one it called last, from 1; or is 0."""
+    """The worker crashed, hung or was killed.
+
+    `backend` is the 1-based index of the backend that it called last, or 0 for none.
+    """
 
     def __init__(
         self, message: str, how: Literal["crash", "hang", "killed"] = "crash", backend: int = 0

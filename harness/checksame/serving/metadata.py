@@ -13,7 +13,11 @@ from checksame_kernels.planning.page_table import as_tensor
 
 @dataclass(frozen=True, eq=False)
 class Metadata:
-    """A step's page table in int32. The lengths count the new tokens, which the last two arrays place."""
+    """A step's page table in int32.
+
+    The lengths include the new tokens. `batch_indices` and `positions` give each new token's request and
+    position.
+    """
 
     qo_indptr: Tensor
     kv_indptr: Tensor

@@ -28,7 +28,7 @@ class Tile:
     resident: int  # blocks on a multiprocessor
 
     def shared_bytes(self, operands: Operands) -> int:
-        """The size of SharedMemory in csrc/sm80/tiles.cuh, where a static_assert holds this to it."""
+        """The size of SharedMemory in csrc/sm80/tiles.cuh, where a static_assert checks this number."""
         widened = 2 * operands.key_elements * _widens_in_shared_memory(operands, self.rows)
         loop = 2 * self.rows * operands.qk_dim + self.keys * (self.stages * operands.key_bytes + widened)
         loop += 4 * operands.qk_dim if operands.fused_rope else 128
@@ -44,7 +44,7 @@ def _widens_in_shared_memory(operands: Operands, rows: int) -> bool:
 
 
 def _operand_bytes(operands: Operands, rows: int) -> int:
-    """Of one key, as the products read it."""
+    """Returns the bytes per key that the matrix products read from shared memory, after any widening."""
     return 2 * operands.key_elements if _widens_in_shared_memory(operands, rows) else operands.key_bytes
 
 

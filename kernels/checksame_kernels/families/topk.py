@@ -80,7 +80,7 @@ class TopkVariant:
         return self.kernel.source.partition("/")[0]
 
     def blocks(self, tickets: int) -> int:
-        """Hopper's blocks are persistent."""
+        """Returns the grid size for `tickets` units of work. Hopper's persistent blocks each take several."""
         return min(tickets, self.workers) if self.family == "sm90" else tickets
 
     @property
@@ -109,7 +109,7 @@ def family_for(kernel: str, chip: Chip, sm_scale: float = 1.0) -> str:
 
 
 def variants_for(operands: TopkOperands, heads: int, family: str, chip: Chip) -> list[TopkVariant]:
-    """Returns the family's tiles that are worth an estimate for so many heads, from narrow to wide."""
+    """Returns the family's candidate tiles for the cost model at this head count, from narrow to wide."""
     if family == "sm80":
         return [_sm80(operands, chip)]
     tiles = [rows for rows in HOPPER_ROWS if min(heads, 16) <= rows < 2 * max(heads, 8)]
@@ -164,7 +164,10 @@ def _hopper(operands: TopkOperands, rows: int, chip: Chip) -> TopkVariant:
 
 
 def _narrow(operands: TopkOperands, rows: int) -> Specialisation:
-    """Takes as many stages and spare panels as fit beside the queries and any packed keys."""
+    """Returns the build of sm90/topk_narrow.cu for a tile of `rows` heads.
+
+    It has as many stages and spare panels as fit in shared memory beside the queries and any packed keys.
+    """
     stages, spares = (2, 2) if operands.cache_format else {8: (3, 3), 16: (3, 2), 32: (2, 2)}[rows]
     warps = 8 if operands.cache_format else 4
     ring = {"ROWS": rows, "STAGES": stages, "SPARES": spares, "LOADING_WARPS": warps}
@@ -172,7 +175,10 @@ def _narrow(operands: TopkOperands, rows: int) -> Specialisation:
 
 
 def _wide(operands: TopkOperands) -> Specialisation:
-    """`held` counts the steps of 16 channels for which the queries stay in registers."""
+    """Returns the build of sm90/topk_wide.cu, whose tile has 64 heads.
+
+    `held` counts the steps of 16 channels for which the queries stay in registers.
+    """
     if operands.cache_format:
         threads, stages, warps, held = 512, 2, 4, 20
     else:

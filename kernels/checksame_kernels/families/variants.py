@@ -47,7 +47,8 @@ class Costs:
 class Run:
     """The checked arguments of an attention call.
 
-    `bindings` names the fields of `params`, and "tokens", to which each launch adds an argument of its own.
+    `bindings` maps a field of `params`, or "tokens", to the name of the call argument that is added to it at
+    each launch, such as a tensor's address.
     """
 
     device: torch.device
@@ -84,7 +85,7 @@ class Variant:
         return [load(kernel, device) for kernel in self.specialisations()]
 
     def grids(self, tickets: int, has_splits: bool) -> tuple[int, int]:
-        """Returns the blocks of the attention kernel, and of a separate split-KV merge if it has one."""
+        """Returns the grid sizes of the attention kernel and of the separate split-KV merge (0 for none)."""
         return tickets, 0
 
     def launches(self, kernels: list[Kernel], run: Run) -> list[Launch]:
@@ -93,7 +94,7 @@ class Variant:
         return [Launch(kernels[0], run.params, bindings, "blocks")]
 
     def launch(self, kernels: list[Kernel], run: Run) -> None:
-        """Launches a run without bindings, whose `params` hold whole addresses."""
+        """Launches a run at once. It must have no `bindings`: its `params` hold absolute addresses."""
         prepare(run.device, GRIDS, *self.launches(kernels, run))(*self.grids(run.tickets, run.has_splits))
 
 

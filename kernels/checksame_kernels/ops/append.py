@@ -183,7 +183,7 @@ def _check_scales(pools: Pools, **scales: float) -> None:
 
 
 def _mla_dim(rows: Tensor, usual: int) -> int:
-    """Returns the width to expect of the latent or the RoPE part: its own, if some MLA has that one."""
+    """Returns the expected width of MLA's latent or RoPE part: that of `rows` if supported, else `usual`."""
     widths = {v if usual == MLA_LATENT_DIM else qk - v for qk, v in MLA_DIMS}
     return rows.shape[1] if isinstance(rows, Tensor) and rows.ndim == 2 and rows.shape[1] in widths else usual
 
@@ -209,7 +209,10 @@ def _prepare_mla(
 def _prepare(
     rows: dict[str, Tensor], pools: Pools, k_scale: float, v_scale: float, slot_mapping: Tensor | None = None
 ) -> Append:
-    """Without a `slot_mapping`, the launch takes the (page, offset) pairs of `_places`."""
+    """Prepares the launch of the append kernel.
+
+    Without a `slot_mapping`, the launch takes the (page, offset) pairs of `_places`.
+    """
     k, v = rows.values()
     sizes = (k.shape[1], k.shape[2], v.shape[2], pools.dtype == FP8)
     sources = (rows_of(name, tensor) for name, tensor in rows.items())

@@ -25,7 +25,7 @@ _calls: PreparedCalls[Merge] = PreparedCalls()
 
 
 def _thread_shape(dtype: torch.dtype, parts: int, alignment: int) -> tuple[int, int]:
-    """Returns the parts and the channels that a thread loads at once."""
+    """Returns how many parts, and how many channels of each, a thread loads at once."""
     batch = next((size for size in BATCHES if size >= parts), BATCHES[-1])
     return batch, math.gcd(alignment, CHUNK_BYTES, _BYTES_IN_FLIGHT // batch) // dtype.itemsize
 

@@ -13,7 +13,7 @@ _BYTE_DTYPES = (torch.uint8, torch.int8, FP8)
 
 
 class TokenPool(NamedTuple):
-    """Each pool's `data` is an offset from the cache's address."""
+    """The layout of a checked MLA token cache. Each pool's `data` is an offset from the cache's address."""
 
     rows: Pool
     scales: Pool

@@ -146,7 +146,7 @@ class PagedAttention(Wrapper):
         out: Tensor | None,
         lse: Tensor | None,
     ) -> PreparedRun:
-        """Checks the arguments of `run`, and prepares the launch for all others of their layout."""
+        """Checks the arguments of `run`, and prepares a launch that calls with the same layout reuse."""
         plan = self._current_plan()
         settings, operands = plan.settings, plan.settings.operands
         for name, scale in zip(_SCALES, (q_scale, k_scale, v_scale, out_scale), strict=True):
@@ -229,7 +229,7 @@ def _settings(
 
 
 def _run_operator(wrapper: int, q: Tensor, cache: Tensor, layer: int | None, *arguments: Any) -> None:
-    """With a `layer`, `cache` is a pointer page."""
+    """Implements the torch operator for `PagedAttention.run`. With a `layer`, `cache` is a pointer page."""
     v_cache, layout, *rest = arguments
     keywords = dict(zip(("sinks", *_SCALES, "out", "lse"), rest, strict=True))
     WRAPPERS[wrapper].run(

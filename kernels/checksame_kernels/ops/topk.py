@@ -70,7 +70,7 @@ class TopkPlan:
     def __init__(
         self, settings: TopkSettings, variants: list[TopkVariant], device: torch.device, room: int
     ) -> None:
-        """`room` is the size of the workspace."""
+        """Loads each variant's kernels. `room` is the size of the workspace in bytes."""
         self.settings, self.variants, self.device, self.room = settings, variants, device, room
         self.kernels = [(load(each.kernel, device), load(each.merge, device)) for each in variants]
         self.runs: PreparedCalls[Callable[..., None]] = PreparedCalls()
@@ -196,7 +196,10 @@ class TopkMlaAttention(Registered):
 
 
 def checked_operands(dtype: torch.dtype, dim: int | None, cache_format: str | None) -> TopkOperands:
-    """`dim` defaults to the format's, or else to 576."""
+    """Checks the dtype, dim and cache format of a top-k plan, and returns them as TopkOperands.
+
+    `dim` defaults to the format's, or else to 576.
+    """
     check_choice("cache_format", cache_format, (None, *topk.CACHE_FORMATS))
     dims = (topk.CACHE_FORMATS[cache_format].dim,) if cache_format else topk.TOPK_DIMS
     suffix = f", with the cache_format {cache_format}," if cache_format else ""

@@ -209,7 +209,10 @@ class Wrapper(Registered):
         out: Tensor | None,
         lse: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """`inputs` are the first five of the _ARGUMENTS."""
+        """Launches a prepared run, allocating `out` and `lse` if they are not given, and returns them.
+
+        `inputs` are the first five of the _ARGUMENTS: q, q_pe, sinks, k_cache and v_cache.
+        """
         if out is None or lse is None:
             out, lse = self._outputs(tokens, out, lse)
         plan, buffers = self._current_plan(), self._buffers
@@ -218,7 +221,10 @@ class Wrapper(Registered):
         return out, lse
 
     def _capture(self, plan: Plan, tokens: int, pool_pages: int) -> tuple[int, int]:
-        """Notes that a graph captures this run. Returns grids that fill the device, for later plans' sake."""
+        """Notes that a CUDA graph is capturing this run, and returns the grid sizes to capture.
+
+        The grids fill the device, since the graph will also be replayed with later plans.
+        """
         variant = plan.schedule.variant
         launch = Captured(plan.settings, variant, tokens, pool_pages, plan.schedule.workspace_bytes)
         may_split = self._buffers.capture(launch, self.capacity, plan.splits)
@@ -237,7 +243,7 @@ def check_output(
 
 
 def checked_window(window_left: int, logits_soft_cap: float) -> int:
-    """Checks both, and returns the window: -1 for one so wide that it hides no key."""
+    """Checks the window and the soft cap. Returns `window_left`, or -1 if it is too wide to hide any key."""
     check_count("window_left", window_left, least=-1)
     if logits_soft_cap:
         check_finite("logits_soft_cap", logits_soft_cap, positive=True)

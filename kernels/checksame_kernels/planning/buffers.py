@@ -20,7 +20,7 @@ from checksame_kernels.runtime.arguments import check_tensor, outer_strides
 
 @dataclass(frozen=True)
 class Captured:
-    """What the graphs that hold a wrapper's launches have fixed, so that later plans must keep to it."""
+    """The settings, kernel and sizes that captured CUDA graphs have fixed. Later plans must keep to them."""
 
     settings: Settings
     variant: Variant
@@ -44,7 +44,10 @@ class Captured:
 
 
 class Buffers:
-    """Both buffers grow with the plans until a graph captures their addresses."""
+    """The device buffers for the plan and the split-KV workspace.
+
+    Both grow with the plans until a graph captures their addresses.
+    """
 
     def __init__(self, device: torch.device, workspace: Tensor | None) -> None:
         self._device, self._owns_workspace = device, workspace is None

@@ -45,7 +45,7 @@ def room_for(
 def graph_workspace_bytes(
     capacity: Capacity, settings: Settings, variant: Variant, splits: int | None
 ) -> int:
-    """Returns the workspace of the worst batch of forced or batch-invariant splits."""
+    """Returns the most workspace bytes that forced or batch-invariant splits need within `capacity`."""
     tokens, parts = _fixed_splits(capacity, settings, variant, splits)
     split_tokens = tokens * parts if parts > 1 else 0
     if not splits:  # batch-invariant: one part for every INVARIANT_KEYS keys of a request, and one more
@@ -71,7 +71,7 @@ def _mask_words(capacity: Capacity, settings: Settings, variant: Variant, masks:
 def _fixed_splits(
     capacity: Capacity, settings: Settings, variant: Variant, splits: int | None
 ) -> tuple[int, int]:
-    """Returns how many tokens may be split without asking the cost model, and into how many parts."""
+    """Returns the most tokens that forced or batch-invariant splits divide, and the most parts of each."""
     if splits:
         return capacity.tokens, min(splits, -(-capacity.pages * settings.page_size // variant.keys))
     if settings.batch_invariant:

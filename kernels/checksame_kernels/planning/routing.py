@@ -12,9 +12,10 @@ _MAX_TILES = 4  # for one request
 
 
 def candidates(settings: Settings, chip: Chip, table: HostTable) -> list[Variant]:
-    """Returns the variants that are worth an estimate for this batch.
+    """Returns the variants that the cost model should compare for this batch.
 
-    The widest always is. A narrower one is if each request takes few of its tiles, or all tiles run at once.
+    The widest is always included. A narrower one is included if each request takes few of its tiles, or if
+    all its tiles run at once.
     """
     variants = every_variant(settings, chip)
     if settings.batch_invariant:

@@ -70,7 +70,7 @@ class HostTable:
     def overwrite(self, window_left: int) -> str | None:
         """Describes the first new token that would overwrite a key in use, or returns None.
 
-        Two requests may hold a slot at the same position: they share a prefix.
+        Two requests that hold a slot at the same position share a prefix, which is no fault.
         """
         size, queries = self.page_size, np.diff(self.qo_indptr)
         request = np.repeat(np.arange(len(queries)), np.diff(self.kv_indptr))  # for each entry of `pages`

@@ -33,7 +33,10 @@ def is_intact(path: Path) -> bool:
 
 
 def store(path: Path, build: Callable[[Path], str], *, replace: bool = False) -> None:
-    """Calls `build(output)`, which returns its log, and publishes both; unless another process just has."""
+    """Builds a cache file by calling `build(output)`, moves it to `path`, and saves the returned log.
+
+    Unless `replace`, it does nothing if an intact file is there, as when another process has just built it.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # The lock only spares repeated work: the rename is what keeps half a file from being loaded.

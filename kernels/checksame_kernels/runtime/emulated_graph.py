@@ -63,7 +63,7 @@ class _OperatorRecorder(TorchDispatchMode):
 
 
 def _written_arguments(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-    """Returns what an in-place or `out=` operator would: the tensors that it writes to."""
+    """Returns the tensors that an in-place or `out=` operator writes to, as its result would hold them."""
     formal = operator._schema.arguments
     given = dict(zip((each.name for each in formal), arguments, strict=False)) | keywords
     written = [given.get(each.name) for each in formal if each.alias_info and each.alias_info.is_write]

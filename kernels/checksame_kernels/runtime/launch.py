@@ -35,7 +35,10 @@ class Kernel(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A kernel launch, less what changes from call to call. Strings name the call's arguments."""
+    """The parts of a kernel launch that stay the same from call to call.
+
+    The values of `bindings`, and `blocks`, are names of the call's arguments, which supply the rest.
+    """
 
     kernel: Kernel
     params: ctypes.Structure
@@ -46,7 +49,7 @@ class Launch(NamedTuple):
 
 
 class PreparedCalls(dict[Hashable, Prepared]):
-    """What was prepared for each key from the launcher's `describe`."""
+    """A cache of prepared launches, keyed by the argument layout that the launcher's `describe` returns."""
 
     def keep(self, key: Hashable | None, prepared: Prepared) -> Prepared:
         if len(self) >= _MAX_LAYOUTS:

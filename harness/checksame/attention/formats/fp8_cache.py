@@ -36,7 +36,10 @@ class Fp8Cache(CacheFormat):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], shape: Shape) -> Mapping[str, Any]:
-        """A kernel may also scale a 16-bit cache. The reference decodes any stored dtype alike."""
+        """Read the K and V scales from a kernel's arguments. A scale other than 1 switches the feature on.
+
+        A kernel may also scale a 16-bit cache. The reference decodes any stored dtype alike.
+        """
         scales = {key: float(arguments.get(key, 1)) for key in ("k_scale", "v_scale")}
         return {"fp8_cache": bool(arguments.get("fp8_cache")) or set(scales.values()) != {1}, **scales}
 

@@ -39,7 +39,7 @@ class Fp8Output(OutputFormat):
         return self.out_scale
 
     def store(self, out: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
-        """The rounding to e4m3 adds half a step to the bound."""
+        """Scale and clamp the reference output. The scaled bound grows by half an e4m3 step, for rounding."""
         out, bound = (out * self.out_scale).clamp_(-FP8_MAX, FP8_MAX), bound * self.out_scale
         return out, bound + (2.0**-4 * (out.abs() + bound)).clamp_(min=2.0**-10)
 

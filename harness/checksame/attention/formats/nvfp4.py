@@ -51,7 +51,10 @@ class Nvfp4(PackedCache):
         return E2M1.dequantise(parts[0], E4M3.decode(parts[1]))
 
     def rounding(self, values: Tensor) -> Tensor:
-        """A scale that is rounded to e4m3 may be a sixteenth too large, and the largest may saturate."""
+        """Bound each element's quantisation error.
+
+        A scale that is rounded to e4m3 may be a sixteenth too large, and the largest scale may saturate.
+        """
         widest = E2M1.tightest_scales(values, self.group, _LEAST_SCALE) * (1 + 1 / 16)
         step = E2M1.rounding(values, widest).minimum(per_channel(widest, values.shape[-1]))
         return step.maximum(values.abs() - E2M1.largest * E4M3.largest)

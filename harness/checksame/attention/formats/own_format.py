@@ -68,7 +68,10 @@ class OwnFormat(PackedCache):
             ) from error
 
     def blank_parts(self, dim: int) -> Parts:
-        """A process without the backend estimates sizes as if nothing were quantised."""
+        """Return one token's parts, for their widths and dtypes.
+
+        A process without the backend cannot call `pack`, so it estimates sizes as if nothing were quantised.
+        """
         known = isinstance(self.own_format, UserMod)
         return tuple(part[0] for part in self.pack(torch.ones(1, dim))) if known else (torch.zeros(dim),)
 

@@ -81,7 +81,7 @@ class PackedCache(CacheFormat):
         return self.group or dim
 
     def of_another_layer(self, stored: Tensor) -> Tensor:
-        """Halve the values as well, so that the scales change too."""
+        """Return the values negated and halved, so that the stored scales change too."""
         return self.repacked(stored * -0.5)
 
     def repacked(self, values: Tensor) -> Tensor:
@@ -105,7 +105,10 @@ class PackedCache(CacheFormat):
 
     @property
     def roundings(self) -> int:
-        """A kernel may round the scale to 16 bits, and then code * scale, as FlashMLA does."""
+        """Count the roundings that a kernel may make when it dequantises V: one or two.
+
+        It may round the scale to 16 bits, and then code * scale, as FlashMLA does.
+        """
         return 1 if self.exact_in_16_bits else 2
 
     def product_error(self, q: Tensor, k: Tensor, u: float) -> Tensor | None:

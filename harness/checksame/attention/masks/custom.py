@@ -102,7 +102,7 @@ class CustomMask(Mask):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], shape: Shape) -> Mapping[str, Any]:
-        """As in flashinfer, a custom mask replaces the causal one."""
+        """Turn a flat `custom_mask` into case keys. As in flashinfer, it replaces the causal mask."""
         flat = torch.as_tensor(arguments["custom_mask"]).cpu().flatten()
         starts = offsets([queries * keys for _, queries, keys in shape.requests]).tolist()
         wanted = f"custom_mask must be {starts[-1]} booleans, one for each query and key of each request"
@@ -142,7 +142,11 @@ class CustomMask(Mask):
         return cls(pick(draw.between, [*patterns, "empty-rows"] if draw.empty_rows else patterns))
 
     def simpler(self, shape: Shape) -> Iterator["CustomMask"]:
-        """Write a small mask out, then show its hidden keys: half of a request's at a time, down to one."""
+        """Yield simpler masks for shrinking, if the mask is small.
+
+        The first is the same mask as explicit rows. The rest unmask ever smaller parts of one request's
+        hidden keys.
+        """
         if sum(queries * keys for _, queries, keys in shape.requests) > _MOST_LISTED:
             return
         matrices = self._matrices(shape)

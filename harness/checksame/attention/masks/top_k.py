@@ -145,7 +145,10 @@ class TopK(Mask):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], shape: Shape) -> Mapping[str, Any]:
-        """Entries past a length may hold anything; those that name no key become -1."""
+        """Turn a kernel's top-k indices and lengths into case keys.
+
+        Entries past a list's length may hold anything; those that are no valid key index become -1.
+        """
         rows, keys = Rows.of(shape.qo_lens, shape.kv_lens), dict[str, Any](causal=False)
         for prefix, width_key, lists_key, lens_key in _POOLS:
             name, lens_name = f"{prefix}topk_indices", f"{prefix}topk_lens"

@@ -32,7 +32,7 @@ class WindowRight(Mask):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], shape: Shape) -> Mapping[str, Any]:
-        """Under a causal mask a kernel has no use for it, as in flash-attn."""
+        """Read `window_right` from a kernel's arguments. As in flash-attn, a causal call ignores it."""
         return {} if shape.causal else {"window_right": max(int(arguments["window_right"]), -1)}
 
     def visible(self, places: Places) -> Tensor:
@@ -43,7 +43,10 @@ class WindowRight(Mask):
 
     @classmethod
     def draw(cls, draw: Draw) -> "WindowRight":
-        """Only the queries' own tokens lie to the right, so a window that hides any is narrower than they."""
+        """Draw a right window: as wide as the left one, or at most as wide as the number of queries.
+
+        Only the new tokens lie to a query's right, so a wider window would hide no key.
+        """
         left = draw.earlier.get("window_left", -1)
         if left >= 0 and rarely(draw.between, 2):  # symmetric, as in encoder models
             return cls(left)

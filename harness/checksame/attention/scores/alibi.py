@@ -81,7 +81,11 @@ class Alibi(ScoreMod):
         return scores - (self._slope(places) * places.age.abs()).to(scores.dtype)
 
     def error(self, terms: ErrorTerms, earlier: Tensor | None) -> Tensor:
-        """Some kernels add slope * key, which a causal softmax cannot tell apart; it rounds more coarsely."""
+        """Add the rounding error of the ALiBi bias to each score's error bound.
+
+        Some kernels add slope * key instead. A causal softmax gives the same result for that, but it rounds
+        more coarsely, so the bound allows for it.
+        """
         distance = terms.places.age.abs()
         reach = distance.maximum(terms.places.key).double() * _BIAS + distance * (2 * terms.u * terms.low)
         return plus(earlier, self._slope(terms.places).abs() * reach)

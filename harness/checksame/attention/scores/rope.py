@@ -39,7 +39,7 @@ class FusedRope(ScoreMod):
 
     @classmethod
     def convert(cls, key: str, value: Any) -> Any:
-        """Also take any object with a Rope's fields, such as the kernels' own."""
+        """Build a Rope from a mapping, or from any object with a Rope's fields, such as the kernels' own."""
         return Rope(**(value if isinstance(value, Mapping) else vars(value)))
 
     def prepare(self, q: Tensor, k: Tensor, places: Places) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,10 @@ from checksame.attention.score_mod import ScoreMod
 
 @dataclass(frozen=True)
 class Sinks(ScoreMod):
-    """The logits themselves are an input like q, K and V, and are held with them as `Tokens.sinks`."""
+    """Switches attention sinks on.
+
+    The sink logits are an input like q, K and V, and are held with them as `Tokens.sinks`.
+    """
 
     sinks: bool = False
 

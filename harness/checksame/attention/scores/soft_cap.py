@@ -42,12 +42,15 @@ class SoftCap(ScoreMod):
 
     @property
     def added_magnitude(self) -> float:
-        """A tanh that is made from exp has an absolute error, which the cap multiplies."""
+        """Half the cap: a tanh that is computed from exp has an absolute error, which the cap multiplies."""
         return self.logits_soft_cap / 2
 
     @classmethod
     def at_strength(cls, strength: float) -> Mapping[str, Any]:
-        """A large cap lowers a score s by s^3 / (3 * cap^2), so the strength goes with 1 / cap^2."""
+        """Return the soft cap for a strength, which is proportional to 1 / cap^2.
+
+        That is because a large cap lowers a score s by s^3 / (3 * cap^2).
+        """
         return {"logits_soft_cap": 100 / strength**0.5 if strength > 0 else 0.0}
 
     @classmethod

@@ -50,7 +50,10 @@ class UserScoreMod(ScoreMod):
         return torch.empty_like(scores).copy_(result)
 
     def error(self, terms: ErrorTerms, earlier: Tensor | None) -> Tensor:
-        """Measure the unknown function: how it passes on its input's error, and what fp32 does inside it."""
+        """Estimate each score's error after the user's function, by evaluating that function.
+
+        This measures how it propagates its input's error, and how its fp32 result differs from float64.
+        """
         before, places = terms.before, terms.places
         slack = plus(earlier, dots(terms.q, terms.k).mul_(FP32_SCORE * terms.scale))
         if terms.low:

@@ -100,7 +100,10 @@ class OwnKernels:
         return self._paged.run(batch.q, out_scale=batch.out_scale, **shared, **_cache(batch))
 
     def capture(self, batch: Batch, capacity: Capacity) -> Replay:
-        """The page capacity grows with the batches, as far as the captured buffers allow."""
+        """Capture a CUDA graph, and return its replay function.
+
+        The page capacity grows with later batches, as far as the captured buffers allow.
+        """
         if batch.case.top_k:
             captured = copy.copy(self)
             captured._topk = OwnTopk(batch.device)

@@ -63,7 +63,10 @@ class OwnTopk:
             raise Unsupported(str(error)) from error
 
     def capture(self, batch: Batch, capacity: Capacity) -> Replay:
-        """A replay needs no plan, only new lists. Spare rows of q get empty ones."""
+        """Capture a CUDA graph, and return its replay function.
+
+        A replay needs no plan, only new top-k lists. The padding rows of q get empty lists.
+        """
         if batch.extra_cache is not None:
             raise Unsupported("a later batch brings another second pool, which a graph cannot follow")
         static = with_static_queries(batch, capacity.tokens)

@@ -1,4 +1,7 @@
-"""Each row reads each of its keys once. With equal weights and marked keys, no rounding can hide one."""
+"""Check that each row reads each of its keys exactly once.
+
+With equal weights and a one-hot V the output counts the reads, so rounding cannot hide a wrong count.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""A long sum keeps its precision. With even weights and a V that has a mean, its roundings do not hide."""
+"""Check that accumulation over many keys keeps its precision.
+
+Nearly uniform weights and a V with a non-zero mean make the sum's rounding errors visible.
+"""
 
 from dataclasses import replace
 from typing import Any

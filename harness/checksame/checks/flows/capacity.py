@@ -1,4 +1,7 @@
-"""A captured graph whose batch outgrows its page capacity is still right, or refuses; and it lives on."""
+"""Check a CUDA graph's replay on a batch with more pages than the capacity that it was captured with.
+
+The replay must be right or be refused. Either way, a later replay within the capacity must be right.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""One wrapper on each device: one call plans them all, and then each is right."""
+"""Check a backend with one instance on each device: all are planned first, then each is run and judged."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace

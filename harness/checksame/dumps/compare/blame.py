@@ -32,7 +32,7 @@ class Blame:
         self._explaining = max(self._options.details, 1) * 2
 
     def clears(self, item: Comparison) -> bool:
-        """Return whether both sides' results are right for inputs that agree, so that noise parts them."""
+        """Return whether the pair differs only by noise: both results are right, and the inputs agree."""
         a, b = item.pair.a.sites, item.pair.b.sites
         if not (a and b and item.allowance) or _part(item) == "input":
             return False

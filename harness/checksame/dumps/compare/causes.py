@@ -38,7 +38,10 @@ def input_cause(item: Comparison, both: Aligned) -> str | None:
 
 
 def _in_cache(a: np.ndarray, b: np.ndarray, first: int) -> Iterator[str]:
-    """`a` and `b` are [keys, ..., dim], from key number `first` on."""
+    """Yield possible causes of a difference between two KV caches: swapped heads, unwritten or stale slots.
+
+    `a` and `b` are [keys, ..., dim], from key number `first` on.
+    """
     if a.ndim > 2 and (order := patterns.permutation(np.moveaxis(a, -2, 0), np.moveaxis(b, -2, 0))):
         yield f"the KV heads are swapped: {order}"
     a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
@@ -61,7 +64,10 @@ def _in_cache(a: np.ndarray, b: np.ndarray, first: int) -> Iterator[str]:
 
 
 def _in_table(a: np.ndarray, b: np.ndarray) -> Iterator[str]:
-    """Cosines or sines, with one or two channels for each frequency."""
+    """Yield the likely cause of a difference between two RoPE tables: the channel pairing, or the base.
+
+    The tables hold cosines or sines, with one or two channels for each frequency.
+    """
     if np.linalg.norm(np.sort(a) - np.sort(b)) < np.linalg.norm(a - b) / 16:
         yield _PAIRING
     elif _agrees_in(0, a, b):
@@ -69,7 +75,11 @@ def _in_table(a: np.ndarray, b: np.ndarray) -> Iterator[str]:
 
 
 def _in_rotated(a: np.ndarray, b: np.ndarray) -> Iterator[str]:
-    """Queries or keys after RoPE, as [heads of all tokens, dim]. A rotation keeps each pair's length."""
+    """Yield the RoPE settings that would explain a difference in q or K: base, positions or pairing.
+
+    `a` and `b` are taken after RoPE, as [heads of all tokens, dim]. The tests rely on a rotation keeping the
+    length of each pair of channels.
+    """
     dim = a.shape[1]
     sizes = [
         size for size in dict.fromkeys((dim, dim // 2, dim // 4, 64)) if 4 <= size <= dim and not size % 2

@@ -32,7 +32,10 @@ class Comparer:
         baseline: dict[Key, Entry] | None,
         cleared: Callable[[Comparison], bool],
     ) -> None:
-        """`cleared` says whether recomputing its attention call clears a pair that the rule fails."""
+        """Set up the drift and routing state for comparing the pairs of `pairing`.
+
+        `cleared` says whether recomputing its attention call shows that a pair over its limits is no fault.
+        """
         self._options, self._baseline, self._cleared = options, baseline, cleared
         types = {entry.dtype for pair in pairing.pairs for entry in (pair.a, pair.b)}
         self._in_16_bits = bool(types & {"bfloat16", "float16"})
@@ -58,7 +61,10 @@ class Comparer:
         return item
 
     def _forked_by_flips(self, pair: Pair) -> list[int]:
-        """Return the tokens that differ because flips moved their logits, which have passed the rule."""
+        """Mark the token forks that expert flips explain as near ties, and return all near-tie forks' tokens.
+
+        A flip explains a fork if it moved that token's logits, and those stayed within their limits.
+        """
         if self.routing and self._sound and names.is_token_ids(pair.key.name):
             for at, fork in enumerate(self._forks):
                 if (

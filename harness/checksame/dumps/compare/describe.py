@@ -36,7 +36,7 @@ def lines(report: DiffResult) -> list[Line]:
 
 
 def opening_and_rest(report: DiffResult) -> tuple[list[Line], list[Line]]:
-    """What stands under the headline, and what follows the map."""
+    """Return the report's lines in two parts: those under the headline, and those after the layer map."""
     rest = [*_other_tensors(report), *_mapping(report), *_gaps(report), *_totals(report)]
     return spelled_out(list(_findings(report))), spelled_out(rest)
 

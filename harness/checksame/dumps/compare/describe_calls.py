@@ -24,7 +24,7 @@ def blame_lines(first: Divergence) -> Iterator[Line]:
 
 
 def doubt_lines(report: DiffResult) -> Iterator[Line]:
-    """Calls that are wrong, in pairs that did not fail for it."""
+    """Yield a warning if recomputing found a wrong attention call in a pair of tensors that still passed."""
     first = report.first_divergence.comparison if report.first_divergence else None
     earlier = takewhile(lambda item: item is not first, report.comparisons)
     doubted = [item for item in earlier if any(found and found.faulty for found in item.recomputed or ())]

@@ -132,7 +132,7 @@ def _norm(values: np.ndarray) -> float:
 
 
 def _cosine(a: float, b: float, gap: float) -> float | None:
-    """From the three sides of the triangle."""
+    """Return the cosine similarity of two vectors, from their norms and the norm of their difference."""
     return max(-1.0, min(1.0, (a / b + b / a - gap / a * gap / b) / 2)) if a and b else None
 
 

@@ -62,7 +62,7 @@ def rounding_of(precision: str) -> float:
 
 
 def by_baseline(precision: str, noise: float) -> Allowance:
-    """Return limits from a baseline's noise. That was measured, so only one rounding is added."""
+    """Return error limits from the noise measured against a baseline run, allowing one rounding more."""
     rounding, roundoff = rounding_of(precision), FLOATS[precision].roundoff
     least = roundoff if precision in ("float16", "bfloat16") else rounding
     limit = max(min(max(_OVER_ROUNDING * least, WORST_GROWTH * noise), UNRELATED), 1.25 * noise)

@@ -25,7 +25,10 @@ class ErrorMap:
 
 
 def error_map(item: Comparison, options: Options) -> ErrorMap | None:
-    """The axis before a row is taken for heads if rows are as long as heads are; all others count tokens."""
+    """Return a pair's worst errors by head and token, or None if it has no elements.
+
+    The second-to-last axis is taken for heads if the last has a head dim's size; all others count tokens.
+    """
     if not item.elements:
         return None
     with np.errstate(all="ignore"):
@@ -48,7 +51,7 @@ def error_map(item: Comparison, options: Options) -> ErrorMap | None:
 
 
 def _errors(rows: Rows, raw_a: np.ndarray, raw_b: np.ndarray, blocks: int) -> np.ndarray:
-    """As the rule measures a row, for each of its blocks."""
+    """Split each row into `blocks` parts, and return each part's relative error, measured as a row's is."""
     a, b = (
         np.pad(x, (0, -len(x) % rows.width)).reshape(-1, rows.width // blocks)
         for x in rows.wide(raw_a, raw_b)

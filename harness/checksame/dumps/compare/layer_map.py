@@ -29,7 +29,10 @@ def mark_of(item: Comparison) -> str:
 
 
 def shown_as_missing(report: DiffResult) -> list[Missing]:
-    """Where tensors may be on one side only, they mark just the layers of which nothing was compared."""
+    """Return the tensors that only one side has and that the layer map marks as missing.
+
+    With `allow_missing`, only those of layers in which nothing was compared are marked.
+    """
     if not report.options.allow_missing:
         return report.missing
     compared = {item.key[:2] for item in report.comparisons}
@@ -78,7 +81,10 @@ def _map_of(title: str, cells: Cells) -> list[tuple[str, str]]:
 
 
 def _folded(rows: list[tuple[int | None, str]]) -> list[tuple[str, str]]:
-    """Runs of steps share a line, showing their worst; the first step that fails keeps its own."""
+    """Merge consecutive steps into one line of the map, which shows each layer's worst mark.
+
+    The first step that fails keeps a line of its own.
+    """
     stepped = [row for row in rows if row[0] is not None]
     first = next((at for at, (_, marks) in enumerate(stepped) if "X" in marks or "N" in marks), 0)
     span = -(-len(stepped) // _LINES) or 1
@@ -93,7 +99,10 @@ def _folded(rows: list[tuple[int | None, str]]) -> list[tuple[str, str]]:
 
 
 def drift_line(report: DiffResult) -> str | None:
-    """For the step of the first divergence, or else the step that drifted most."""
+    """Return a line with the worst row's error by layer, in one step.
+
+    That is the step of the first divergence, or else the step that drifted most.
+    """
     measured = [item for item in report.comparisons if item.error]
     if not measured:
         return None

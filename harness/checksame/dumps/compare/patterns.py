@@ -19,7 +19,10 @@ _FACTORS = {math.log(2): "ln 2", 1 / math.log(2): "log2 e"}
 
 
 def find(both: Aligned, rows: Rows, place: int, failing: np.ndarray | None) -> list[str]:
-    """`failing` holds the failing rows' numbers, unless there are too many."""
+    """Describe the patterns in how B differs from A, around the element at flat index `place`.
+
+    `failing` holds the failing rows' numbers, unless there are too many.
+    """
     found = list(_region(both, rows, failing)) if failing is not None and len(failing) else []
     a, b, _ = block_around(both, place)
     if a.size < 4 or np.iscomplexobj(a) or np.iscomplexobj(b):

@@ -40,7 +40,7 @@ class Reach:
         return float(self._own.max())
 
     def enter(self, key: Key) -> None:
-        """Take the next tensor in execution order."""
+        """Advance to the next tensor in execution order. A new step or layer resets the per-layer state."""
         if key[:2] == self._place:
             return
         self._place, self._context, self.flipped, self._has_inputs = key[:2], {}, set(), False
@@ -75,10 +75,10 @@ class Reach:
         return bool(self._own[self._run.requests[request]].any())
 
     def add(self, key: Key, tokens: np.ndarray, errors: np.ndarray) -> None:
-        """Count the errors of reached rows.
+        """Record the errors that one tensor has in the rows which expert flips have affected.
 
-        What goes into attention shows how much of a flip the residual stream still holds, and replaces the
-        errors of earlier layers. After attention's result, the keys' errors no longer count.
+        Attention's inputs show how much of a flip's error the residual stream still holds, so their errors
+        replace those of earlier layers. After attention's output, the keys' errors no longer count.
         """
         errors, part = np.maximum(errors, np.finfo(np.float32).tiny), names.role(key.name)[0]
         if key.layer is not None and 0 <= part < names.ATTENTION and not self.flipped:

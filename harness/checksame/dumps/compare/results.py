@@ -22,7 +22,10 @@ Reason = Literal["jump", "spike", "factor", "non-finite", "tolerance", "unequal"
 
 @dataclass
 class Details:
-    """Over the elements that are finite on both sides. Indices are into the aligned shape."""
+    """Error statistics for one pair of tensors, over the elements that are finite on both sides.
+
+    Indices are into the aligned shape.
+    """
 
     shape: list[int]
     row: list[int]  # the worst; its index lacks the last axis
@@ -145,7 +148,7 @@ class DiffResult:
 
     @property
     def share_compared(self) -> float:
-        """Of the tensors that the options select, a pair counting as one."""
+        """The fraction of the selected tensors that were compared. A pair counts as one tensor."""
         total = len(self.comparisons) + len(self.missing) + self.set_aside.total()
         return len(self.comparisons) / total if total else 0.0
 
@@ -163,5 +166,5 @@ class DiffResult:
         return next((item for item in self.comparisons if any(item.nans)), None)
 
     def __bool__(self) -> bool:
-        """So that `assert diff(a, b)` cannot pass on a difference."""
+        """Return `ok`, so that `assert diff(a, b)` cannot pass on a difference."""
         return self.ok

@@ -36,7 +36,7 @@ class _Router:
     scores: Pair | None = None  # weights that are 0 for all but the chosen experts, as Llama 4's
 
     def take(self, pair: Pair) -> None:
-        """Take the layer's next floating-point tensor."""
+        """Keep the layer's next floating-point tensor if it holds the router's logits or scores."""
         if self.scores and not self.logits and pair.key.name == f"{self.scores.key.name}.1":
             self.logits = pair if pair.a.shape == self.scores.a.shape else None
         elif not (self.logits or self.scores) and _holds_logits(pair.a):
@@ -144,7 +144,7 @@ class Routing:
             self._wide = self._wide or f"other experts are chosen, and not at a near tie: {flip}{gap}"
 
     def confirm(self, tokens: np.ndarray, errors: np.ndarray, drift: float) -> None:
-        """Take as flipped the tokens with a near tie whose rows have jumped, unless too many have."""
+        """Accept as expert flips the near-tie tokens whose row errors have jumped, unless too many have."""
         if self._near_ties:
             expected = np.maximum(drift, self.reach.carried(tokens).typical)
             jumped = sorted(self._near_ties.keys() & set(tokens[errors > _JUMP * expected].tolist()))
@@ -195,8 +195,11 @@ def _rows(pair: Pair) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _tie_margins(a: np.ndarray, b: np.ndarray, counts: Sequence[int], groups: bool) -> np.ndarray:
-    """For each token, return A's gap at the first cut between chosen and other experts on which the sides
-    may disagree, or infinity if there is none. `counts` are the numbers of experts that may be chosen."""
+    """Return for each token A's score gap at the first top-k boundary where A and B may choose differently.
+
+    The gap is between the last chosen expert and the next, and is infinity if there is no such boundary.
+    `counts` are the numbers of experts that may be chosen.
+    """
     margins = np.full(len(a), math.inf)
     for x, y, cuts in _rankings(a, b, counts, groups):
         order = np.argsort(-x, axis=1, kind="stable")

@@ -95,7 +95,7 @@ class Rows:
 
     @cached_property
     def floor(self) -> float:
-        """The least norm that an error is held against: small rows carry the rounding of large ones."""
+        """The smallest denominator of a row's relative error: small rows carry the rounding of large ones."""
         medians = [_median_norm(sample) for sample in self.samples]
         stored = coarser(self.a.dtype, self.b.dtype) or "float64"
         subnormal = 2.0 ** FLOATS[stored].min_exponent * math.sqrt(self.width)
@@ -177,7 +177,7 @@ class Rows:
 
     @cached_property
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
-        """Rows from all over each tensor. The golden ratio keeps them out of step with the heads."""
+        """A sample of rows from all over each tensor. Golden-ratio spacing avoids hitting the same heads."""
         count = self.size // self.width
         wanted = min(_SAMPLED_ROWS, max(_CHUNK // self.width, 5))
         picks = (

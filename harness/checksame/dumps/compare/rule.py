@@ -93,7 +93,10 @@ def _is_tail(rows: Rows, found: Measure, allowed: Allowance) -> bool:
 
 
 def _stray_channels(rows: Rows, start: int, size: int, least: float) -> int | None:
-    """Return where a run of `size` channels is far off while the rest agree. A long row's norm hides it."""
+    """Return the first channel of a block of `size` that is far off while the rest of the row agrees.
+
+    The norm of a long row would hide such a block.
+    """
     a, b = (side[: len(side) // size * size] for side in rows.row(start))
     if len(a) < size:
         return None

@@ -26,7 +26,7 @@ class Aligned:
     paged: tuple[Paged | None, Paged | None] = (None, None)
 
     def index(self, place: int) -> list[int]:
-        """Of a flat place, counted as before the slice."""
+        """Convert a flat index into an index for each axis, in the tensor as it was before slicing."""
         index = [int(at) for at in np.unravel_index(place, self.a.shape)]
         return [span[at] for span, at in zip(self.taken, index, strict=True)] if self.taken else index
 
@@ -70,7 +70,10 @@ def _described(value: Lazy | str) -> str:
 
 
 def _typed(tensor: Tensor, other: Tensor, options: Options, remarks: list[str]) -> Tensor:
-    """NumPy has neither bf16 nor fp8, so they are saved as anonymous bytes or as integers of their size."""
+    """Restore the dtype of a tensor that was saved without it.
+
+    NumPy has neither bf16 nor fp8, so they are saved as raw bytes or as integers of their size.
+    """
     size, given = tensor.raw.itemsize, options.raw_dtype
     theirs = other.dtype if other.dtype in ("bfloat16", *FP8) and other.raw.itemsize == size else None
     if tensor.dtype not in (RAW8, RAW16) and not (theirs and tensor.dtype in ("uint8", "uint16", "int16")):

@@ -72,7 +72,10 @@ def put_in_token_order(dump: Dump, options: Options) -> None:
 
 
 def _caches(dump: Dump, options: Options, table_given: bool) -> list[Entry]:
-    """A slice is about pages as they lie, so a sliced cache stays as it is."""
+    """Return the entries that are taken for paged caches.
+
+    A cache that the user slices is left out, since a slice refers to the physical page layout.
+    """
     tensors = [e for e in dump.entries if isinstance(e.value, Lazy) and len(e.value.shape) >= 3]
     plain = ["kv", *([names.UNNAMED] if "cache" in os.path.basename(os.path.abspath(dump.root)) else [])]
     if options.caches:
@@ -100,7 +103,10 @@ def _layout(entry: Entry, options: Options, dump: Dump, dumped: str) -> str:
 
 
 def _dumped_table(entry: Entry, parts: dict[Scope, dict[str, Entry]]) -> tuple[Scope | None, Pages | None]:
-    """The nearest: that of the call or its plan; or of the layer, the step or the dump."""
+    """Return the dumped page table that is nearest to a cache, with its scope.
+
+    For a logged call that is the call's or its plan's; otherwise the layer's, the step's or the dump's.
+    """
     step, layer, _, rank, _ = entry.key
     nearest_first = [(s, n, r) for s in (step, None) for n in (layer, None) for r in (rank, None)]
     scopes: list[Any] = [entry.call, entry.call.plan] if entry.call else nearest_first
@@ -127,7 +133,10 @@ def _replace_tables(
 
 
 def drop_padded_rows(dump: Dump) -> None:
-    """A logged run's plan says how many query rows are live. Under a CUDA graph the rest hold anything."""
+    """Cut the per-query tensors of logged calls down to the live rows that their plan's `qo_indptr` gives.
+
+    Under a CUDA graph the other rows are padding, and may hold anything.
+    """
     for entry in dump.entries:
         call, value = entry.call, entry.value
         if not call or not call.plan or "qo_indptr" not in call.plan.tensors or not isinstance(value, Lazy):
@@ -165,7 +174,7 @@ def unused_slots(a: Paged, b: Paged) -> UnusedSlots:
 
 
 def _slots(pool: np.ndarray, chosen: np.ndarray) -> Iterator[np.ndarray]:
-    """The chosen slots, [some, elements of a slot] at a time."""
+    """Yield the chosen slots of a pool in chunks, each [slots, elements of a slot]."""
     if not pool.size:
         return
     stride = max(PIECE * len(pool) // pool.size, 1)

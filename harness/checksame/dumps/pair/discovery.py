@@ -45,7 +45,10 @@ class _Layer:
     noise: float = 0.0  # the largest error that counts as agreement
 
     def error(self, link: Link) -> float:
-        """Return infinity if this layer lacks one of the tensors, or their widths differ."""
+        """Return the relative error between the link's two terms in this layer.
+
+        It is infinity if this layer lacks one of the tensors, or their widths differ.
+        """
         if link not in self.errors:
             x, y = _values(link.a, self.a), _values(link.b, self.b)
             fits = x is not None and y is not None and x.shape == y.shape
@@ -171,10 +174,11 @@ def _combined(samples: dict[str, _Sample]) -> Iterator[Term]:
 
 
 def _unrivalled_links(layers: list[_Layer], for_a: bool, for_b: bool) -> list[Link]:
-    """Return the links that hold in some layer, less those with a term that fits something else better.
+    """Return the links that match in some layer, except those whose term has a better match in another link.
 
     Tensors can be alike by chance, as a norm's result and its input are. Copies of a tensor fit equally well.
-    Links compete for A's terms and for B's, but not for those that a run followed: it holds their copies.
+    `for_a` and `for_b` say whether links compete for A's terms and for B's. They do not if the other run was
+    fed that side's values, since it then holds copies of them.
     """
     sound = [layer for layer in layers if layer.agreeing()]
     candidates = list(dict.fromkeys(link for layer in sound for link in layer.agreeing()))
@@ -197,7 +201,7 @@ def _unrivalled_links(layers: list[_Layer], for_a: bool, for_b: bool) -> list[Li
 
 
 def _choose(candidates: list[Link], side: str, links: list[Link]) -> None:
-    """Add a link for each of one side's tensors that has none: to its namesake, or else to a free term."""
+    """Add a link for each of one side's unlinked tensors, preferring the same name, then unused terms."""
     covered = {name for link in links for name in getattr(link, side).names}
     choices: dict[Term, list[Link]] = defaultdict(list)
     for link in candidates:
@@ -209,9 +213,9 @@ def _choose(candidates: list[Link], side: str, links: list[Link]) -> None:
 
 
 def _guessed_links(layers: list[_Layer], found: list[Link], differ: bool) -> list[Link]:
-    """Link tensors whose values agree in no layer: a fault in every layer must still be compared.
+    """Link tensors whose values agree in no layer, so that a fault in every layer is still compared.
 
-    If their values are unrelated and what follows them agrees again, they are different things.
+    If two tensors' values are unrelated and later tensors agree again, the two are not counterparts.
     """
     links: list[Link] = []
     for at, layer in enumerate(layers):
@@ -252,7 +256,7 @@ def _free_channels(linked: list[Term], width: int, samples: dict[str, _Sample]) 
 
 
 def _alike(link: Link, layer: _Layer) -> bool:
-    """Return whether the two have one name, or one width and either related values or the same role."""
+    """Return whether a link's terms share a name, or share a width and have related values or one role."""
     error, name, other = layer.error(link), link.a.names[0], link.b.names[0]
     both_logits = _may_be_logits(name, layer.a) and _may_be_logits(other, layer.b)
     same_role = both_logits or names.role(name) == names.role(other)

@@ -331,7 +331,10 @@ def _in_execution_order(pairs: list[Pair]) -> list[Pair]:
 
 
 def _depths(entries: list[Entry]) -> dict[int, float]:
-    """For entries in a known order: the deepest layer that their rank had reached in that step."""
+    """Map each entry's index to the deepest layer that its rank had reached by then in that step.
+
+    Only entries whose execution order is known are included.
+    """
     ordered = sorted(
         (at for at, e in enumerate(entries) if e.sequence is not None),
         key=lambda at: entries[at].sequence or 0,

@@ -28,7 +28,7 @@ def squeezed(shape: Shape) -> Shape:
 
 
 def with_axes(shape: Shape, count: int) -> Shape:
-    """Drops leading axes of size 1, as far as `count` axes."""
+    """Drop leading axes of size 1, but keep at least `count` axes."""
     while len(shape) > count and shape[0] == 1:
         shape = shape[1:]
     return shape

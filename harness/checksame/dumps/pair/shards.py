@@ -117,7 +117,10 @@ def _gathered(key: Key, sides: list[Group], given: int | str | None, resharded: 
 
 
 def _as_replicas(key: Key, a: Group, b: Group) -> list[Group]:
-    """Every rank meets the other side's first, so two runs whose replicas part alike still fail."""
+    """Pair each rank of a replicated tensor with the other side's first rank.
+
+    Two runs whose replicas diverge in the same way then still fail.
+    """
     first_a, first_b = next(iter(a.values())), next(iter(b.values()))
     if len(a) == len(b) == 1:
         key = key._replace(rank=first_a.key.rank) if first_a.key.rank == first_b.key.rank else key
@@ -136,7 +139,10 @@ def _as_replicas(key: Key, a: Group, b: Group) -> list[Group]:
 
 
 def _declared(group: Group) -> int | str | None:
-    """SGLang's `dims`: "t h[tp] d" is sharded on axis 1, and "t h[tp:partial]" is a term of a sum."""
+    """Return the sharding that SGLang's `dims` declares: an axis from the end, "sum", "replica" or None.
+
+    "t h[tp] d" is sharded on its second axis, and "t h[tp:partial]" is a term of a sum.
+    """
     entry = next(iter(group.values()))
     if not entry.dims or not isinstance(entry.value, Lazy):
         return None
@@ -166,7 +172,7 @@ def _joined_shape(shapes: list[Shape], axis: int) -> Shape | None:
 
 
 def _joining_axis(a: Group, b: Group) -> int | None:
-    """The one axis, counted from the end, along which joining each side gives both the same shape."""
+    """Return the axis, counted from the end, along which joining the shards gives A and B the same shape."""
     shapes_a, shapes_b = _shapes(a), _shapes(b)
     if not shapes_a or not shapes_b or common_shape(shapes_a[0], shapes_b[0]) is not None:
         return None

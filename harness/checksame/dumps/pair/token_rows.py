@@ -84,7 +84,7 @@ class TokenIndex:
                     yield (name, axis), TokenRows((axis,), tokens)
 
     def _step_layouts(self, step: int | None) -> dict[str, np.ndarray]:
-        """Return the lists of tokens that one axis may run over."""
+        """Return by name the token lists that an axis may run over, such as all, live or last tokens."""
         run, grid = self.run, self.run.grids[step]
         flat, asked = grid.ravel(), run.steps[step].logit_rows
         live = flat[flat >= 0]

@@ -1,4 +1,4 @@
-"""Cuts B's tensors as A's are cut, token by token, and marks the rows of A that have no counterpart."""
+"""Regroups B's rows into A's steps, token by token, and marks the rows of A that have no counterpart."""
 
 import math
 from collections import Counter
@@ -82,7 +82,7 @@ def _warm_up_hint(matching: Matching) -> list[str]:
 
 
 class _Cutter:
-    """Collects both sides' entries, one series after another."""
+    """Regroups B's entries into A's steps, one series at a time, and collects both sides' new entries."""
 
     def __init__(self, matching: Matching, shown: set[int]) -> None:
         self._a, self._b = matching.a, matching.b
@@ -193,7 +193,7 @@ class _Cutter:
         bookkeeping: bool,
         kept: list[Entry],
     ) -> None:
-        """Set an unpaired entry aside if the cut explains that. Otherwise keep it, to list as missing."""
+        """Set an unpaired entry aside if the runs' batching explains it. Else keep it, to list as missing."""
         grid = run.grids[entry.key.step]
         tokens, other_run = grid[grid >= 0], self._b if run is self._a else self._a
         if not bookkeeping and (count := self._lacking(tokens, counterparts, other_run, other)):

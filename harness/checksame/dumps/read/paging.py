@@ -19,7 +19,7 @@ _FIELDS = "kv_indptr, kv_indices and kv_last_page_len (or kv_lens), or block_tab
 
 
 def given_table(source: Any) -> Pages:
-    """From a mapping, a JSON file or a tensor file."""
+    """Load and validate the user's page table, from a mapping, a JSON file or a tensor file."""
     where = "the page table" if isinstance(source, Mapping) else f"the page table {os.fspath(source)}"
     try:
         if not isinstance(source, Mapping) and os.fspath(source).lower().endswith(".json"):
@@ -41,7 +41,11 @@ def given_table(source: Any) -> Pages:
 
 
 def logical(cache: Lazy, table: Pages, layout: str) -> tuple[Lazy, Paged, np.ndarray]:
-    """The live tokens of all requests, [tokens, ...]; how to find them again; and each request's count."""
+    """Gather a paged cache's live tokens in logical order.
+
+    Return them as [tokens, ...], a `Paged` that finds each one's page and slot, and each request's token
+    count.
+    """
     axes = _page_and_slot_first(cache.shape, layout)
     page_count, page_size, *inner = (cache.shape[axis] for axis in axes)
     if not page_size:
@@ -77,7 +81,10 @@ def logical(cache: Lazy, table: Pages, layout: str) -> tuple[Lazy, Paged, np.nda
 
 
 def _page_and_slot_first(shape: tuple[int, ...], layout: str) -> list[int]:
-    """Caches are [pages, slots, dim], [pages, slots, heads, dim], or that with K and V on axis 1 or 0."""
+    """Return the order of axes that puts a paged cache's page and slot axes first.
+
+    Caches are [pages, slots, dim], [pages, slots, heads, dim], or that with K and V on axis 1 or 0.
+    """
     if not 3 <= len(shape) <= 5 or (len(shape) == 5 and 2 not in shape[:2]):
         raise TableError(f"{list(shape)} is not the shape of a paged cache")
     page = 1 if len(shape) == 5 and shape[1] != 2 else 0

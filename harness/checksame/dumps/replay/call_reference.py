@@ -29,7 +29,7 @@ class Reference:
         self._truth, self._paging = cached_truth(call.evidence), call.paging
 
     def on_pages_of(self, batch: Batch) -> "Reference":
-        """Return the reference for a backend, which found the same keys on the pages of `batch`."""
+        """Return a copy of the reference, to judge a backend that read the same keys from `batch`'s pages."""
         other = copy.copy(self)
         other._strict, other._paging = self._asked_strict, lambda: paging_of(batch)
         return other

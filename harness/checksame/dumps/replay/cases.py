@@ -18,7 +18,11 @@ from checksame.problem.recorded import save_case
 
 
 def as_case(call: Loaded) -> tuple[Case, Tokens]:
-    """Only the live keys, on as many pages as they need; those are shuffled unless they were consecutive."""
+    """Convert a dumped call into a Case and its tensors.
+
+    It has only the live keys, on as many pages as they need. The pages are shuffled unless they were
+    consecutive.
+    """
     evidence, tokens = call.evidence, call.evidence.tokens
     dtype = evidence.rounding.dtype
     names: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.items()}

@@ -43,7 +43,7 @@ class Loaded:
         return None if self.pages is None else next(iter(self.dumped.k.values())).shape[1]
 
     def inputs(self) -> dict[str, torch.Tensor]:
-        """By the names that the dump gives them."""
+        """Return the call's input tensors, by the names that the dump gives them."""
         tokens = self.evidence.tokens
         found: dict[str, torch.Tensor] = {}
         for whole, parts in ((tokens.q, self.dumped.q), (tokens.k, self.dumped.k)):
@@ -54,7 +54,11 @@ class Loaded:
         return found | {name: tensor for name, tensor in others.items() if tensor is not None}
 
     def paging(self) -> Paging | None:
-        """With the whole pool if that is small, or else the stretch of it that is in use, or none."""
+        """Return the call's page layout, or None if it is not paged.
+
+        It includes the whole pool if that is small, or else the range of pages in use if that is, or else no
+        pool.
+        """
         if self.pages is None or not self.page_size or not isinstance(self.dumped.table, Pages):
             return None
         bare = Paging(self.page_size, [pages.tolist() for pages in self.pages])
@@ -75,7 +79,10 @@ class Loaded:
 
 
 def load(dumped: Dumped, device: torch.device, precision: str | None = None) -> Loaded:
-    """`precision` is the type that wider tensors were computed in."""
+    """Load a dumped call onto the device, as inputs for the reference.
+
+    `precision` is the type that the call was computed in, if its tensors were saved in a wider one.
+    """
     _check_shapes(dumped)
     qo_lens, kv_lens, pages, index = _live_keys(dumped)
     rows = np.s_[: sum(qo_lens)]
@@ -164,7 +171,7 @@ def _live_keys(dumped: Dumped) -> tuple[list[int], list[int], list[np.ndarray] |
 
 
 def _without_spare_pages(table: Pages, page_size: int) -> Pages:
-    """From lengths to last page lengths."""
+    """Convert a page table with KV lengths into one with last page lengths, dropping the unused pages."""
     if (lengths := table.lengths) is None:
         return table
     held, needed = np.diff(table.indptr), -(-lengths // page_size)
@@ -180,7 +187,7 @@ def _without_spare_pages(table: Pages, page_size: int) -> Pages:
 
 
 def _validated(dumped: Dumped, table: Pages, page_size: int, pool_pages: int | None) -> np.ndarray:
-    """Each request's keys."""
+    """Validate the call's page table and `qo_indptr`, and return each request's number of keys."""
     arrays = (dumped.qo_indptr, table.indptr, table.indices, np.asarray(table.last_page_len))
     qo_indptr, indptr, indices, last = (torch.tensor(a.clip(-(2**31), 2**31 - 1)).int() for a in arrays)
     try:
@@ -222,7 +229,10 @@ def _keys_and_values(
 
 
 def _result(name: str, tensor: Tensor | None, shape: tuple, device: torch.device) -> torch.Tensor | None:
-    """Engines dump an output with its heads merged, or under further axes of size 1."""
+    """Load a dumped output, LSE or sinks tensor, and reshape it to `shape`.
+
+    Engines dump an output with its heads merged, or with extra axes of size 1.
+    """
     if tensor is None:
         return None
     if tensor.raw.size != math.prod(shape):
@@ -233,7 +243,10 @@ def _result(name: str, tensor: Tensor | None, shape: tuple, device: torch.device
 
 
 def _rounding(dumped: Dumped, k: torch.Tensor, precision: str | None) -> Rounding:
-    """Of the coarsest type among queries, cache and output. fp32 made from 16 bits counts as that."""
+    """Return the rounding that the bound allows, from the coarsest type among queries, cache and output.
+
+    fp32 values that were converted from a 16-bit type count as that type.
+    """
     dtype = "float32"
     for tensor in (*dumped.q.values(), *dumped.k.values(), *filter(None, [dumped.out])):
         own = "bfloat16" if tensor.dtype == RAW16 else tensor.dtype
@@ -256,7 +269,10 @@ def _rounding(dumped: Dumped, k: torch.Tensor, precision: str | None) -> Roundin
 
 
 def _without_poison(call: Loaded) -> Loaded:
-    """Such a request has no right answer, but its batch mates have."""
+    """Zero the requests whose inputs hold NaN or infinity, and list them as `poisoned`.
+
+    Such a request has no right answer, but the other requests of its batch can still be judged.
+    """
     evidence, tokens = call.evidence, call.evidence.tokens
     by_query, by_key = ragged(evidence.qo_lens)[0], ragged(evidence.kv_lens)[0]
     poisoned: set[int] = set()

@@ -117,7 +117,7 @@ def _error(sample: list[_Rows], options: CallOptions) -> float:
 
 
 def _search(sample: list[_Rows], starts: list[_Guess], unknown: Sequence[str]) -> _Guess:
-    """Fit the window and the numbers in turns, from the best of `starts`."""
+    """Fit the window and the continuous options alternately, starting from the best of `starts`."""
     longest = max(len(rows.v) for rows in sample)
 
     def with_window(guess: _Guess) -> _Guess:

@@ -1,7 +1,7 @@
-"""Batches that go far along one axis and stay small along the others.
+"""Draws batches that are extreme in one dimension (an axis), such as heads or keys, and small in the others.
 
-A fixed capacity fails every case past it, so one case at an axis's end stands for all thresholds below.
-Independent draws would seldom get there; a campaign takes the axes in turn.
+A kernel with a fixed capacity fails every case past it, so one case at an axis's maximum tests all lower
+thresholds. Independent draws would seldom get there; a campaign takes the axes in turn.
 """
 
 from typing import Literal
@@ -94,7 +94,7 @@ def giant_requests(
 
 
 def needed_checks(axis: Axis, case: Case) -> list[str]:
-    """List the checks that keep a rare, extreme case from missing a lost key or a drifting sum."""
+    """List the extra checks that an extreme case needs to reveal a skipped key or an imprecise long sum."""
     if axis in ("heads", "requests"):
         return []
     telling = case.values in ("normal", "flat") and (case.dtype != "bf16" or max(case.kv_lens) < 300)
@@ -102,7 +102,7 @@ def needed_checks(axis: Axis, case: Case) -> list[str]:
 
 
 def _past_an_edge(between: Between, most: int) -> int:
-    """Just past the largest power of two below `most`, or anywhere from there on."""
+    """Draw a number up to `most`: one past the largest power of two below `most`, or any from there on."""
     edge = 1 << max(0, (most - 1).bit_length() - 1)
     return min(most, edge + 1) if rarely(between, 2) else between(min(most, edge + 1), most)
 

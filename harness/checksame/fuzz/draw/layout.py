@@ -1,4 +1,7 @@
-"""Draws a layout for a specialisation: lengths, page placement, values and a check. None of it compiles."""
+"""Draws a layout for a specialisation: lengths, page placement, values and a check.
+
+None of these makes a kernel compile anew.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -49,7 +52,10 @@ def draw_extreme_layout(between: Between, specialisation: Specialisation, axis: 
 
 
 def draw_giant_layout(between: Between, specialisation: Specialisation, axis: extremes.GiantAxis) -> Case:
-    """Draw a batch past the usual limits. It lies compactly, gets no further check, and is cut to fit."""
+    """Draw a batch past the usual size limits, halving its lengths until it fits in memory.
+
+    It has one layer, no gaps between pages, and no optional check.
+    """
     keys, limits = specialisation.keys, specialisation.space.limits
     requests = extremes.giant_requests(between, axis, limits, keys["kv_heads"] * keys["head_dim"])
     case = draw_call(between, specialisation, requests)

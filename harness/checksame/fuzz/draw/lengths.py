@@ -93,7 +93,11 @@ def _alike(between: Between, contract: Contract, limits: Limits, page_size: int,
 def draw_requests(
     between: Between, contract: Contract, limits: Limits, page_size: int, real: bool = False, reach: int = 0
 ) -> tuple[Request, ...]:
-    """Draw a batch. A `real` model's heads get more drafts, and a mask with a `reach` more long prefills."""
+    """Draw the requests of a batch.
+
+    With a `real` model's heads, speculative drafts are likelier. With a window or chunk (`reach` keys wide),
+    long prefills are.
+    """
     shapes = [*_SHAPES, *["draft"] * 4 * real, *["overflow"] * contract.more_queries_than_keys]
     shape = pick(between, shapes) if contract.prefill else "decode"
     count = _count(between, limits.requests)

@@ -1,4 +1,4 @@
-"""Draws a server's life as the steps of a case, in one go or as a Hypothesis state machine."""
+"""Draws a sequence of server steps as a case, all at once or through a Hypothesis state machine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

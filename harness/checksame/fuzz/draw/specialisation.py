@@ -126,7 +126,7 @@ def _needed_causal(chosen: Kinds) -> bool:
 
 
 def _draw_kind(between: Between, contract: Contract, *needs: Kinds) -> Kind:
-    """Choose paged attention or MLA, so as to have the features of each of `needs` in turn, where one can."""
+    """Choose paged attention or MLA, preferring a kind that has the features in `needs`, earliest first."""
     choices = kinds(contract)
     for needed in filter(None, needs):
         served = [kind for kind in set(choices) if {*needed} <= {*features.offered(contract, kind)}]

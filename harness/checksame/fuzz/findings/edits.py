@@ -133,9 +133,10 @@ def shorter_requests(case: Case) -> Iterator[Edit]:
 
 
 def smaller_with_other_data(case: Case) -> Iterator[Edit]:
-    """Repeat the edits that a fault may have survived with other data.
+    """Yield the edits to fewer heads and shorter requests again, with the spans fixed or another seed.
 
-    Spans move with the end of their request, and a shift of the scores goes up or down by chance.
+    Those edits also change the data, which may hide the fault: spans move with the end of their request, and
+    a shift of the scores goes up or down by chance.
     """
     others: list[Edit] = [{"spans": case.spans}] if isinstance(case.spans, tuple) else []
     if case.values in ("shifted", "level"):

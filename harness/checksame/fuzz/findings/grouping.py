@@ -15,7 +15,10 @@ def kind_of(finding: Finding) -> str:
 
 
 def traits(case: Case) -> frozenset[str]:
-    """Name what sets a case apart from the plainest."""
+    """Return the case's features and unusual settings, such as "scattered" pages or "long" requests.
+
+    Those of the plainest case (paged, causal, NHD, fp16) are left out.
+    """
     present = {
         case.dtype: case.dtype != "fp16",
         "sm_scale": case.sm_scale is not None,

@@ -10,10 +10,11 @@ _MOST_RECENT = 200
 
 
 def needed_calls(case: Case, history: Sequence[Case], fails: Callable[[Case], bool]) -> Case | None:
-    """Return the case with as few earlier ones in `after` as make it fail, or None if none do.
+    """Find the fewest earlier calls from `history` after which the case fails.
 
-    A stale plan comes from the call just before, and a stale cache entry from a call with the same shapes.
-    Those are tried before the longer past.
+    Return the case with those calls in `after`, or None if no tried calls make it fail. A stale plan comes
+    from the call just before, and a stale cache entry from a call with the same shapes. Those calls are tried
+    before the longer history.
     """
     calls = [call for each in history for call in (*each.after, replace(each, after=()))]
     places = range(len(calls))
@@ -38,7 +39,7 @@ def _likeness(call: Case, case: Case) -> int:
 
 
 def _fewest(items: tuple[int, ...], enough: Callable[[Sequence[int]], bool]) -> tuple[int, ...]:
-    """Drop ever shorter runs of items, as long as the rest are enough."""
+    """Minimise `items`: remove chunks of halving size, as long as `enough` holds for the rest."""
     run = len(items)
     while run > 1:
         run, start = -(-min(run, len(items)) // 2), 0

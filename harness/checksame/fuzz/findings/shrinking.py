@@ -101,7 +101,10 @@ class Shrinker:
                 yield {"kind": "paged", "head_dim": qk_dim, "v_head_dim": v_dim}
 
     def _improve(self, kind: _Edits, may_compile: bool) -> bool:
-        """Try each edit on the case and its earlier ones together, and on each of them alone."""
+        """Try edits of one kind until a smaller case still fails, and return whether one did.
+
+        Each edit is tried on the case and its earlier calls together, and on each call alone.
+        """
         calls = [*self.best.case.after, replace(self.best.case, after=())]
         places = range(len(calls))
         for chosen in dict.fromkeys([tuple(places), *((place,) for place in places)]):
@@ -160,7 +163,7 @@ class Shrinker:
         return bool(self.best.case.after)
 
     def _weaken(self) -> Case:
-        """Shrink the magnitudes, and return the weakest case that fails."""
+        """Lower the case's `strength` (the size of its values), and return the weakest case that fails."""
         self._extend_time()
         failures: dict[Case, Finding] = {}
 

@@ -84,7 +84,7 @@ class Triage:
         return early or self._sorting < self._elapsed() * _SHARE_FOR_REPEATS
 
     def _needing_earlier_calls(self, trials: Trials, finding: Finding) -> Group | None:
-        """Return the backend's group for stale state, if it has one and this failure also needs that."""
+        """Return the backend's group of failures that need earlier calls, if this failure needs them too."""
         groups = (g for g in self._groups if g.finding.backend == finding.backend and g.finding.case.after)
         if (group := next(groups, None)) is None or finding.subject.after or not self._may_spend_on(group):
             return None if self._group_of(finding) not in (None, group) else group
@@ -101,7 +101,10 @@ class Triage:
         return finding if again is None or again.known else again
 
     def _time_to_shrink(self) -> float:
-        """Shrinking may outlast the campaign's time, by about a quarter of that at most."""
+        """Return the seconds allowed for shrinking one failure.
+
+        Shrinking may overrun the campaign's time limit, by about a quarter of that limit at most.
+        """
         budget = self._budget
         left = max(budget.seconds * 1.25 - self._elapsed(), budget.seconds / 4)
         return min(budget.shrink_seconds, budget.seconds / 2, left)

@@ -33,7 +33,10 @@ class Trials:
         afresh: bool = False,
         witness: Witness | None = None,
     ) -> tuple[Result, object]:
-        """Return the result, and what the witness saw. A case with earlier calls always starts afresh."""
+        """Run a case on one backend. Return its result, and the value that the `witness` callback returned.
+
+        A case with earlier calls always runs in a fresh worker, as with `afresh`.
+        """
         if self._standby and (afresh or case.after):
             self._standby.timeout = self.runner.timeout
             try:

@@ -26,7 +26,7 @@ _NORMAL_SCORES = 5.0  # standard normal values give scores up to about this
 
 
 def weakened(case: Case, share: Callable[[Case], float]) -> tuple[Case, Case]:
-    """Return the case with the weakest values that still fail, and with the weakest that fail clearly.
+    """Bisect the case's `strength`. Return the weakest case that fails, and the weakest that fails clearly.
 
     `share` gives a case's error over its bound, or 0 if it does not fail in the same way.
     """
@@ -43,7 +43,10 @@ def weakened(case: Case, share: Callable[[Case], float]) -> tuple[Case, Case]:
 
 
 def trigger_line(trials: Trials, finding: Finding, weakest: Case, contract: Contract) -> str:
-    """Say how ordinary the values of `weakest` are, or return "" if that is not known."""
+    """Return the report's "trigger:" line: how extreme the values must be for the fault to show.
+
+    `weakest` is the failing case with the smallest values. Return "" if the answer is not known.
+    """
     if weakest.values == "normal":
         return "trigger: ordinary values; q, K and V are standard normal"
     if weakest.values == "offset":

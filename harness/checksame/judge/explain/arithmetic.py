@@ -69,7 +69,10 @@ def _source_of(sources: dict[int, int], group: int, head: int) -> int:
 
 
 def _fit_heads(suspect: Suspect, halves: str) -> dict[int, int]:
-    """Return for each wrong KV head the one that fits best in its place, or nothing once one has no fit."""
+    """Map each KV head with wrong output to the KV head that the kernel most likely read in its place.
+
+    Return an empty dict if no head fits for one of them.
+    """
     sources = {}
     for fit in suspect.samples():
         misfits = [
@@ -100,7 +103,10 @@ def _other_heads(suspect: Suspect, rule: Callable[[int], int], halves: str) -> E
 
 
 def scales(suspect: Suspect) -> Iterator[Guess]:
-    """Yield other softmax scales: any well-known value that fits as well as the best, then the best."""
+    """Yield hypotheses of a wrong softmax scale, fitted to the output.
+
+    Well-known values that fit about as well as the fitted one come first, then the fitted one itself.
+    """
     fit = suspect.sample
     scale, dims = fit.excerpt.attention.scale, (fit.excerpt.k.shape[1], fit.excerpt.v.shape[1])
     known = {dim**-0.5: f"1/sqrt({dim})" for dim in (*dims, 128, 192)}

@@ -67,7 +67,10 @@ def take_census(case: Case, backend: Backend, suspect: Suspect, deadline: float)
 
 
 def _sweep(case: Case, backend: Backend, suspect: Suspect, deadline: float) -> Tensor | None:
-    """Return the weights [rows, keys], from one run for each `v_dim` keys. Marks go by position alone."""
+    """Measure the softmax weights [rows, keys] with q = 0 and a one-hot V, in one run per `v_dim` keys.
+
+    A key's channel in V depends only on its position, not on its request.
+    """
     tokens, parts = suspect.evidence.tokens, []
     position = torch.from_numpy(ragged(case.kv_lens)[1]).to(tokens.q.device)
     sinks = None if tokens.sinks is None else torch.full_like(tokens.sinks, _NO_SINK)
@@ -115,7 +118,7 @@ def read_census(census: Census, suspect: Suspect) -> Explanation | None:
 
 
 def confirms(census: Census, suspect: Suspect, guess: Guess, right_rows_too: bool = False) -> bool:
-    """Return whether a kernel with this fault would show the counted keys to the wrong rows."""
+    """Return whether the hypothesis's mask matches the keys that the census counted in the wrong rows."""
     wrong = suspect.wrong[:, suspect.head].nonzero().flatten().tolist()
     rows = rows_to_draw(wrong, suspect.queries if right_rows_too else 0)
     rows = [row for row in rows if row in wrong or census.expected[row].any()]
@@ -177,7 +180,10 @@ def _row(census: Census, suspect: Suspect, row: int) -> str:
 
 
 def _as_counted(excerpt: Excerpt, counts: Tensor) -> Excerpt:
-    """Edit an excerpt to use the counted keys. One that some row read twice is appended again."""
+    """Edit an excerpt so that each row attends to the keys that the census counted for it.
+
+    A key that some row read twice is appended again.
+    """
     counts = counts[excerpt.rows]
     edited = replace(excerpt, hidden=counts == 0)
     for times in range(2, min(int(counts.max()), 4) + 1):

@@ -56,7 +56,10 @@ def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Exp
 
 
 def qualified(found: Explanation, case: Case, contract: Contract, suspect: Suspect, run: Run) -> Explanation:
-    """Say so if the kernel is right on a similar input, on which the named mistake would make it wrong."""
+    """Add a line to the explanation if the named mistake needs a further condition to show.
+
+    That is so if the kernel is right on a similar input, where the mistake alone would make it wrong.
+    """
     if not suspect.keys or (guess := _named(found.summary, suspect)) is None:
         return found
     for how, other in _on_similar_inputs(case, contract, suspect, run):
@@ -83,7 +86,10 @@ def _is_refuted(guess: Guess, right: Suspect) -> bool:
 
 
 def _with_simpler_lists(case: Case) -> Iterator[tuple[str, Case]]:
-    """Yield the case with simpler listed data, such as one span fewer. Other changes could compile anew."""
+    """Yield variants of the case in which a feature's list is simpler, such as with one span fewer.
+
+    Only lists change, since other changes could make the kernel recompile.
+    """
     for feature in case.attention.features:
         for simpler in feature.simpler(case.shape):
             changed = {key: x for key, x in simpler.settings().items() if feature.settings()[key] != x}
@@ -143,7 +149,7 @@ def _rerun(case: Case, values: Case, suspect: Suspect, run: Run) -> Suspect:
 
 
 def _own(guess: Guess, suspect: Suspect) -> Guess | None:
-    """Return the same hypothesis for another suspect. Some hold the tensors that they were made for."""
+    """Rebuild a hypothesis for another suspect, since some hypotheses hold their own suspect's tensors."""
     return _named(guess.summary, suspect)
 
 

@@ -1,4 +1,4 @@
-"""What an explanation starts from, and what it gives."""
+"""The input and the result of explaining a wrong output: `Evidence` and `Explanation`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -42,7 +42,7 @@ class Excerpt:
 
     @property
     def places(self) -> Places:
-        """The places [m, n] under the first head."""
+        """The coordinates (request, head, query, key) of the scores [m, n], for the excerpt's first head."""
         places = Places.in_request(self.request, *self.lengths, self.rows)
         key = torch.arange(self.keys, device=self.k.device)[None]
         return replace(places, key=key, head=self.heads[:1, None])

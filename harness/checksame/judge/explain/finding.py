@@ -100,7 +100,10 @@ def _unlisted(suspect: Suspect) -> Explanation:
 
 
 def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> Explanation:
-    """Looks for the cause of a symptom, or for the exact keys behind a hypothesis."""
+    """Refine an explanation by rerunning the kernel, in control experiments and a key census.
+
+    They look for the cause if `found` is only a symptom, and for the exact keys if it is a hypothesis.
+    """
     suspect, symptom = controls.suspect, found.cause in _SYMPTOMS
     if symptom and (shown := _tried(controls.unwritten) or _tried(controls.unused_slots)):
         return shown
@@ -135,7 +138,10 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
 
 
 def _held_to_census(found: Explanation, census: Census, suspect: Suspect) -> Explanation | None:
-    """Explain by the wrong masks that the census bears out: in all rows if any, else in the wrong rows."""
+    """Check a wrong-mask explanation against the key census, and keep only the masks that match it.
+
+    Masks that match in all rows are preferred to those that match only in the wrong rows.
+    """
     named = next((guess for guess in all_guesses(suspect) if guess.summary == found.summary), None)
     if named is None or named.cause not in KEY_CAUSES:
         return found

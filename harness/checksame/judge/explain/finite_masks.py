@@ -1,4 +1,7 @@
-"""Hypotheses for a kernel that masks with a finite score, so that hidden keys win in very negative rows."""
+"""Hypotheses for a kernel that masks with a finite score, not minus infinity.
+
+Hidden keys then outweigh the visible ones in rows whose scores are all very negative.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -28,7 +31,10 @@ class _StandIn(ScoreMod):
 
 
 def finite_masks(suspect: Suspect) -> Iterator[Guess]:
-    """Yield, for each mask, stand-ins for minus infinity that lie near the wrong rows' scores or above."""
+    """Yield, for each mask, hypotheses that it gives hidden keys a finite score, not minus infinity.
+
+    The scores tried lie near those of the wrong rows, or above them.
+    """
     fit = suspect.sample
     top = float(fit.excerpt.exact().lse[0, 0, ..., 0][fit.wrong].max())
     if not -float("inf") < top < -_OUTWEIGHS:

@@ -8,9 +8,10 @@ from checksame.problem.describe import count
 
 
 def entries_read(lists: tuple[KeyList, ...], token: int, counts: np.ndarray, others: int) -> str:
-    """Say which entries of a token's lists a row misread.
+    """Describe which entries of a token's top-k lists a row left out or should not have read.
 
-    `counts` has how often it read each key of its request, and `others` how many slots that hold none.
+    `counts` is how often the row read each key of its request. `others` is how many slots it read that hold
+    no key of the request.
     """
     due, said = np.zeros(len(counts) + 1, int), []
     for own in lists:

@@ -80,7 +80,7 @@ def _misaligned(excerpt: Excerpt) -> Iterator[tuple[str, Hiding]]:
 
 
 def _fitted(suspect: Suspect) -> Iterator[tuple[str, Hiding]]:
-    """Yield the single key, the tail, the beginning and the page whose loss best matches the output."""
+    """Yield masks that drop the key, the suffix, the prefix or the page that best explains the output."""
     n, paging = suspect.keys, suspect.evidence.paging
     key = torch.arange(n, device=suspect.got.device)
     ranges = [(key, key + 1), (key, torch.full_like(key, n)), (torch.zeros_like(key), key + 1)]

@@ -147,9 +147,10 @@ def _best(errors: Tensor) -> tuple[int, int]:
 
 
 def _closest_pages(fit: Fit, own: list[int], k: Tensor, v: Tensor) -> list[tuple[int, int]]:
-    """Find which page, read in place of which table entry, best fits: for the whole sample, then each row.
+    """Find the (table entry, page read in its place) that best explains the wrong output.
 
-    An output is `got` where the sum of weight * (v - got) over the keys is 0, and pages add up in that sum.
+    Return one pair for the whole sample, then one for each row. The output equals `got` when the sum of
+    weight * (v - got) over the keys is 0, and each page adds its own term to that sum.
     """
     excerpt, (pages, size, _) = fit.excerpt, k.shape
     v = excerpt.in_output_units(v.nan_to_num(0, 0, 0))

@@ -16,7 +16,10 @@ _DECLARE = 'that is imprecise, but no fault; declare precision="low-sums" if it 
 
 
 def explain_score_sums(evidence: Evidence, rerun: Callable[[Tokens], Evidence]) -> Explanation | None:
-    """Name 16-bit sums as the cause if they cover the error, and it goes when there is nothing to sum."""
+    """Blame the error on summing q . k in 16 bits, or return None if that does not fit.
+
+    The error must be within the bound for such sums, and must go away when q has one nonzero channel.
+    """
     if not fits_score_sums(evidence):
         return None
     q = evidence.tokens.q

@@ -174,7 +174,10 @@ def _in_empty_rows(suspect: Suspect) -> Explanation | None:
 
 
 def unexplained(suspect: Suspect, tested: bool = False) -> Explanation:
-    """`tested` says that some hypotheses fitted this output, but none stood out on other inputs."""
+    """Return the explanation "unexplained", for a wrong output that no hypothesis accounts for.
+
+    `tested` says that some hypotheses fitted this output, but none stood out on other inputs.
+    """
     line = (
         f"no one hypothesis reproduces {suspect.where} on other inputs too"
         if tested

@@ -1,4 +1,4 @@
-"""The keys that rows read, as plain values that a report can draw."""
+"""Summarises which keys some rows attended to, as plain values that a report can draw."""
 
 from typing import Literal
 

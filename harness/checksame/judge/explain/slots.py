@@ -13,7 +13,10 @@ from checksame.judge.explain.suspect import Fit, Suspect
 
 
 def stale_slots(suspect: Suspect) -> Iterator[Guess]:
-    """Yield the key whose zeroing fits best, and the key that fits best in the newest key's place."""
+    """Yield hypotheses that a key's slot was read as zeros, or that the newest key's held another key.
+
+    The keys are chosen to fit the output best.
+    """
     fit, newest, paging = suspect.sample, suspect.keys - 1, suspect.evidence.paging
     zeroed, source = _closest(fit)
 
@@ -38,9 +41,10 @@ def _filled(key: int, content: Callable[[Tensor], Tensor | float]) -> Edit:
 
 
 def _closest(fit: Fit) -> tuple[int, int]:
-    """Return the best key to zero, and the best one to read in place of the newest.
+    """Return the key whose zeroing best explains the output, and the best to read in place of the newest.
 
-    An output is `got` where the sum of weight * (v - got) over the keys is 0, and a slot is one term of it.
+    The output equals `got` when the sum of weight * (v - got) over the keys is 0, and each slot is one term
+    of that sum.
     """
     excerpt = fit.excerpt
     longer = excerpt.with_more_keys(torch.zeros_like(excerpt.k[:1]), torch.zeros_like(excerpt.v[:1]))

@@ -1,4 +1,4 @@
-"""Sets of rows and keys, in few words."""
+"""Formats sets of row and key numbers briefly, for messages."""
 
 from collections.abc import Iterable
 

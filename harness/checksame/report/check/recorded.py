@@ -26,7 +26,7 @@ class Recorded:
 
     @property
     def missing(self) -> list[str]:
-        """The cases that lack a recording. Empty if all do, as with a user's own case files."""
+        """The cases that lack a recording. Empty if no case has one, as with a user's own case files."""
         return [each.key for each, _ in self.rows if not self.goldens.of(each)] if self._compared else []
 
     def summary(self) -> list[str]:

@@ -47,7 +47,10 @@ def _divergence(first: Divergence) -> dict[str, Any]:
 
 
 def _tensor(item: Comparison) -> dict[str, Any]:
-    """Fields that do not apply are left out, which keeps a report of many tensors small."""
+    """Return one tensor's comparison as JSON fields.
+
+    Fields that do not apply are left out, which keeps a report of many tensors small.
+    """
     optional = {
         "reason": item.reason,
         "message": item.message,

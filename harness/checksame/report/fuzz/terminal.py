@@ -192,7 +192,7 @@ class FuzzReport:
         return f"{count(summary.specialisations, 'specialisation')}; compiling took {share:.0%} of the time"
 
     def _reach(self) -> list[str]:
-        """Count the examples with each feature, at each edge, and under each check."""
+        """Return report lines that count the examples by feature, by edge condition and by check."""
         summary = self.summary
         applied = sum((tally.applied for tally in summary.tallies.values()), Counter())
         counts = {

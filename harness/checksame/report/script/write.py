@@ -46,7 +46,10 @@ class Script:
 def write_script(
     case: Case, backend: str, message: str = "", contract: Contract | None = None, version: str = ""
 ) -> Script | None:
-    """Return None for a sequence of calls, a very large case, or a backend that needs checksame."""
+    """Build a stand-alone script, with its data, that reproduces a case on a backend.
+
+    Return None for a sequence of calls, a very large case, or a backend that needs checksame.
+    """
     if case.steps or case.serving or flops(case) > _MAX_FLOPS:
         return None
     if contract and contract.own_features:

@@ -77,7 +77,7 @@ class FlashinferTopK:
 
 
 def _rows_per_page(batch: Batch) -> int:
-    """Other layers, and padding between the pages, count as rows too."""
+    """Return the cache's page stride in rows. That includes other layers, and padding between the pages."""
     return batch.k_cache.stride(0) // batch.qk_dim
 
 

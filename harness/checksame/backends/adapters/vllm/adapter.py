@@ -119,7 +119,10 @@ class Unified(_Vllm):
         return case.kv_heads * (queries // max(1, 16 // case.group) + 1) * (keys // 32 + 1)
 
     def plan(self, batch: Batch) -> None:
-        """Pad the spans, and add an empty request to 1 or 16n requests, so that Triton compiles less."""
+        """Plan the batch, and pad its tables so that Triton compiles fewer variants.
+
+        The spans are padded, and a batch of 1 request or of a multiple of 16 gets an extra, empty request.
+        """
         super().plan(batch)
         requests = len(batch.kv_lens)
         extra = int(requests == 1 or requests % 16 == 0)

@@ -99,7 +99,7 @@ def _unknown(function: str, arguments: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _has_fp32_scores(arguments: Mapping[str, Any], cache: Tensor) -> bool:
-    """Only what the bound was calibrated on."""
+    """Return whether the call is known to use fp32 scores, in a setup that the bound was calibrated on."""
     plain = (
         not arguments.get("use_fp16_qk_reduction") and arguments.get("pos_encoding_mode", "NONE") == "NONE"
     )
@@ -113,7 +113,10 @@ def _needed(tensors: Mapping[str, Lazy], name: str) -> Tensor:
 
 
 def _mla(tensors: Mapping[str, Lazy], arguments: Mapping[str, Any]) -> tuple[dict, dict]:
-    """Queries and cache each come as two arguments, as a pair, or packed."""
+    """Return an MLA call's (q_nope, q_pe) and (ckv, k_pe), as two dicts by name.
+
+    The queries and the cache may each be logged as two arguments, as a pair, or as one packed tensor.
+    """
 
     def parts(first: str, second: str, packed: str) -> tuple[Tensor, Tensor]:
         if packed in tensors:
@@ -150,7 +153,7 @@ def _keys_and_values(
 
 
 def _evident_layout(k: Tensor, kv_heads: Any) -> str:
-    """For a wrapper whose constructor was not logged."""
+    """Infer NHD or HND from K's shape, for a wrapper whose constructor was not logged."""
     first, second = k.shape[-3:-1]
     if (first == second != 1) or kv_heads not in (first, second):
         raise Lacking("the wrapper's constructor was not logged: give --kv-layout NHD or HND")

@@ -80,7 +80,7 @@ class _Run:
         )
 
     def _anchor(self) -> int:
-        """The step that --kv-len speaks of. Steps are numbered as in A."""
+        """The step of this dump at which the length in --kv-len holds. The option numbers steps as A does."""
         step = self._options.length and self._options.length[1]
         offset = (self._options.step_offset or 0) if self._dump.side == "b" else 0
         if step is None:
@@ -88,7 +88,7 @@ class _Run:
         return min(self.tokens) if step is None else step + offset
 
     def _grown(self, start: int, stop: int) -> int:
-        """The keys added after one step up to another. A step that was not dumped adds one."""
+        """Count the keys added after step `start`, through `stop`. A step that was not dumped adds one."""
         if stop < start:
             return -self._grown(stop, start)
         return stop - start + sum(more for step, more in self._long_steps if start < step <= stop)
@@ -119,7 +119,7 @@ class _Run:
         }
 
     def _cache(self, layer: int | None, width: int | None = None) -> Tensor:
-        """[pages, page_size, 1, width]"""
+        """Load one layer's cache file, as [pages, page_size, 1, width]."""
         if not (path := self._cache_files.get(layer)):
             raise Unreadable(f"{self._cache_folder} holds no cache of layer {layer}")
         try:

@@ -40,7 +40,10 @@ def read_file(path: str) -> Any:
 
 
 def _let_go(tree: Any, path: str, keys: tuple) -> Any:
-    """A NumPy array inside a pickle cannot be mapped. It is parsed again when needed, and not kept."""
+    """Replace the tree's pickled NumPy arrays by lazy tensors that parse the file again when read.
+
+    An array inside a pickle cannot be memory-mapped, and would otherwise stay in memory.
+    """
     if isinstance(tree, dict | list):
         for key in tree.keys() if isinstance(tree, dict) else range(len(tree)):
             tree[key] = _let_go(tree[key], path, (*keys, key))

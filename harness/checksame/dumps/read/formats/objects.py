@@ -87,7 +87,7 @@ class Decoder:
         return node.name if isinstance(node, Global) else node
 
     def _sequence(self, items: list[Any], depth: int) -> Any:
-        """A list of numbers, such as token ids, is one tensor."""
+        """Convert a list's items. A list of numbers, such as token ids, becomes one tensor."""
         if not items or not all(isinstance(item, int | float) for item in items):
             return [self.tree(item, depth) for item in items]
         self._numbers += len(items)
@@ -183,7 +183,7 @@ def _bytes_of(node: Any) -> bytes:
 
 
 def _resolved(tensor: Lazy, flag: str) -> Lazy:
-    """torch conjugates and negates lazily, and saves such a view with a flag."""
+    """Apply a tensor's "conj" or "neg" flag. torch does both lazily, and saves such a view with the flag."""
     operation = {"conj": np.conjugate, "neg": np.negative}[flag]
     if not math.prod(tensor.shape):
         return tensor

@@ -88,7 +88,7 @@ class _Machine:
             self.stack.append(self._build(name, argument))
 
     def _update(self, name: str) -> bool:
-        """The operations that push nothing."""
+        """Run a pickle opcode that pushes nothing onto the stack. Return False for any other opcode."""
         match name:
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self._pop(1) if name == "APPEND" else self._pop_to_mark()

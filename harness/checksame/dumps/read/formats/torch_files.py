@@ -46,5 +46,5 @@ def read_legacy(file: BinaryIO, whole: FileRange) -> Any:
 
 @lru_cache(maxsize=256)
 def _parse_small(data: bytes) -> Any:
-    """Bare tensors of one shape have the same pickle, and a dump holds thousands of them."""
+    """Parse a pickle and cache the result: a dump's thousands of bare tensors of one shape share a pickle."""
     return pickles.parse(io.BytesIO(data))

@@ -47,7 +47,10 @@ class Log:
     """Gathers the calls' files as they are read, in order of time, and links each run to its plan."""
 
     def __init__(self, dump: Dump, bookkeeping: list[str]) -> None:
-        """`bookkeeping` holds the metadata files: a call without tensor arguments has no other."""
+        """Find the calls' folders from `bookkeeping`, the list of metadata files.
+
+        A call without tensor arguments has no other file.
+        """
         self._dump = dump
         self._folders = {match[1]: _Folder(match) for file in bookkeeping if (match := _FILE.fullmatch(file))}
         self._latest: dict[tuple[str, str, str], Call] = {}  # by process, wrapper and method
@@ -105,7 +108,7 @@ class Log:
                 dump.entries.append(Entry(inner, leaf, file, sequence=len(dump.entries), call=call))
 
     def _metadata(self, folder: str, key: Key) -> dict[str, Any]:
-        """The last whole line: a crash may have cut the one after it."""
+        """Read a call's metadata from its file's last complete line. A crash may have cut a later one."""
         file = f"{folder}/metadata.jsonl"
         try:
             with open(os.path.join(self._dump.root, file), encoding="utf-8-sig") as stream:
@@ -138,7 +141,10 @@ def _parameters(signature: str) -> tuple[str, ...]:
 
 
 def _parameter_name(logged: str, parameters: tuple[str, ...]) -> str:
-    """The same for a positional and a keyword argument: "arg_2__0" becomes "paged_kv_cache.0"."""
+    """Turn a logged argument's name, positional or keyword, into its parameter's name.
+
+    For example, "arg_2__0" becomes "paged_kv_cache.0".
+    """
     match = _ARGUMENT.fullmatch(logged)
     if not match or (match[1] and int(match[1]) >= len(parameters)):
         return logged

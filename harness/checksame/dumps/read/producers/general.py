@@ -49,7 +49,10 @@ def _comparable(leaf: Any) -> Lazy | str:
 
 
 def _runs_through_layers(entries: list[Entry]) -> bool:
-    """Hooks fill a dict as the model runs. One that was sorted as text says nothing of that."""
+    """Return whether the entries seem to be in execution order: by step and layer, but not sorted by name.
+
+    Hooks fill a dict as the model runs. A dict that was sorted as text says nothing about that order.
+    """
     places = [(entry.key.step or 0, entry.key.layer) for entry in entries if entry.key.layer is not None]
     found = [entry.key.name for entry in entries]
     return len(set(places)) > 1 and places == sorted(places) and found != sorted(found)

@@ -82,7 +82,7 @@ def add(dump: Dump, manifest: str, files: list[str]) -> list[str]:
 
 
 def _read_manifest(dump: Dump, manifest: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """A killed process may have cut the last line."""
+    """Return a manifest's header and records. A last line that a killed process cut short is ignored."""
     try:
         with open(os.path.join(dump.root, manifest), encoding="utf-8-sig") as file:
             lines = [line for line in file if line.strip()]
@@ -137,7 +137,7 @@ def _add_file(
 
 
 def _comparable(call: _Call, names: list[str]) -> dict[str, tuple[Lazy, Paged | None]]:
-    """What two right runs agree on: lengths and live values, and not where the pages lie."""
+    """Return the tensors of a call that two right runs agree on: lengths and live values, but no page ids."""
     tensors, found = call.tensors, {}
     if "qo_indptr" in names:
         found["qo_lens"] = Lazy.of(np.diff(integers(tensors["qo_indptr"].load()))), None
@@ -158,7 +158,11 @@ def _in_base_e(lse: Lazy) -> Lazy:
 
 
 def _live(tensors: dict[str, Lazy], name: str) -> tuple[Lazy, Paged, np.ndarray] | None:
-    """None for a faulty table, which `replay` names. The kept pages then compare as they lie."""
+    """Gather the live tokens of a recorded cache, as `paging.logical` does.
+
+    Return None for a faulty page table, which `replay` reports. The recorded pages are then compared in their
+    stored order.
+    """
     ids, indices = (integers(tensors[part].load()) for part in ("page_ids", "kv_indices"))
     fields = {field: tensor for part, tensor in tensors.items() if (field := field_of(part))}
     kept = np.where(np.isin(indices, ids), np.searchsorted(ids, indices), -1)

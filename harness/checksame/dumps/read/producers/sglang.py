@@ -57,9 +57,10 @@ def add(dump: Dump, file: str, key: Key, tree: Any) -> bool:
 
 
 def _add_pass(dump: Dump, file: str, key: Key, tree: dict[str, Any]) -> None:
-    """The file is written as the top module returns, so it opens with the end of the pass before.
+    """Add the tensors of one file of SGLang's forward hook, each to the step that computed it.
 
-    The top module's inputs, such as the token ids, are added last although they came first.
+    The file is written as the top module returns, so it opens with the end of the pass before. The top
+    module's inputs, such as the token ids, come last in the file although they came first in the pass.
     """
     paths = list(tree)
     late = 0
@@ -94,7 +95,10 @@ def _of_shared_modules(paths: list[str]) -> set[str]:
 
 
 def _tags(stem: str) -> dict[str, str]:
-    """A value may itself end in underscores or hold three, so a tag starts only where `word=` does."""
+    """Parse the `key=value` tags of a dumper file's name, which `___` separates.
+
+    A value may itself end in underscores or hold three, so a tag starts only where `word=` does.
+    """
     file = stem.rpartition("/")[2]
     if "name=" not in file or "___" not in file:
         return {}
