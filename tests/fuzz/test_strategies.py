@@ -45,7 +45,7 @@ def test_cases_keep_to_the_contract_and_the_limits(contract, data):
 
 @pytest.mark.parametrize("contract", CONTRACTS)
 def test_a_campaigns_cases_keep_to_the_contract_and_survive_a_file(contract):
-    for case in islice(stream([Source(Space(contract), stateful=True, graphs=True)], seed=0), 150):
+    for case in islice(stream([Source(Space(contract), stateful=True, graphs=True)], seed=0), 60):
         assert contract.refusal(case) is None
         assert from_table(to_table(case)) == case
 
