@@ -78,8 +78,8 @@ def seeded():
     ("dim", "cache_format", "heads", "splits"),
     [
         (576, None, 70, 1),
-        (576, None, 5, 2),
-        (512, None, 16, 1),
+        (576, None, 12, 2),
+        (512, None, 5, 1),
         (576, "fp8_ds_mla", 40, 3),
         (512, "fp8_v4", 20, 1),
     ],
