@@ -164,6 +164,11 @@ def opens_step(name: str) -> bool:
     )
 
 
+def has_role(name: str) -> bool:
+    """Return whether the name says which part of a layer it is."""
+    return role(name)[0] != len(_ROLES)
+
+
 def has_digit(name: str) -> bool:
     return any(map(str.isdigit, name))
 

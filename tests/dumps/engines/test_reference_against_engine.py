@@ -18,6 +18,21 @@ def editing(path, change):
     return lambda engine: engine.get_submodule(path).register_forward_hook(lambda _, __, out: change(out))
 
 
+def with_other_names(folder):
+    """Rename a recording's modules, so that no name says what its tensor is."""
+    manifest = folder / "checksame-manifest.jsonl"
+    others = {
+        "model.layers": "blocks",
+        "self_attn.attn": "mixer.core",
+        "self_attn": "mixer",
+        "o_proj": "second",
+    }
+    others |= {"input_layernorm": "ln_a", "post_attention_layernorm": "ln_b", "lm_head": "unembed"}
+    for old, new in (others | {"embed_tokens": "tok"}).items():
+        manifest.write_text(manifest.read_text().replace(old, new))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def right(llama):
     return llama.engine()
@@ -178,13 +193,41 @@ def test_what_only_the_reference_ran_is_no_plain_pass(llama):
     ("module", "change", "seen_in"),
     [
         ("model.layers.0.self_attn.attn", lambda out: out * torch.nan, (0, "self_attn.o_proj")),
-        ("model.layers.0.self_attn.attn", lambda out: out * 0, (0, "self_attn.o_proj")),
+        ("model.layers.0.input_layernorm", lambda out: out * torch.nan, (0, "input_layernorm")),
+        ("model.embed_tokens", lambda out: out.roll(1, -1), (None, "embed_tokens")),
         ("lm_head", lambda out: out.roll(1, -1), (None, "lm_head")),
     ],
 )
 def test_garbage_under_other_names_is_still_paired(llama, module, change, seen_in):
     wrong = llama.engine(editing(module, change), exclude="output")
-    manifest = wrong / "checksame-manifest.jsonl"
-    text = manifest.read_text().replace("model.layers", "blocks").replace("lm_head", "unembed")
-    manifest.write_text(text.replace("o_proj", "wo").replace("down_proj", "w2"))
-    assert place(diff(llama.a, wrong, steps="0")) == seen_in
+    assert place(diff(llama.a, with_other_names(wrong), steps="0")) == seen_in
+
+
+def test_a_factor_in_every_layer_is_paired_though_a_norm_undoes_it(llama, tmp_path):
+    def scale(engine):
+        for layer in engine.model.layers:
+            layer.self_attn.o_proj.register_forward_hook(lambda _, __, out: out * 1.1)
+            layer.post_attention_layernorm.register_forward_pre_hook(
+                lambda _, given: (given[0] / 1.1, given[1])
+            )
+
+    wrong, file = with_other_names(llama.engine(scale)), tmp_path / "names.txt"
+    assert place(diff(llama.a, wrong, save_mapping=file)) == (0, "self_attn.o_proj")
+    assert "o_proj = blocks.{layer}.mixer.second  # guessed" in file.read_text()
+    assert place(diff(llama.a, wrong, mapping=file)) == (0, "self_attn.o_proj")
+    file.write_text("".join(line for line in file.read_text().splitlines(True) if "guessed" not in line))
+    assert diff(llama.a, wrong, mapping=file).caveats == ["attention's results were not compared"]
+
+
+def test_an_embedding_that_is_scaled_later_is_not_blamed(llama):
+    def scale_later(engine):
+        embed = engine.model.embed_tokens
+        embed.register_forward_hook(lambda _, __, out: out / 8)
+        engine.model.layers[0].register_forward_pre_hook(
+            lambda _, given: (given[0], given[1] * 8, *given[2:])
+        )
+        editing("model.layers.1.self_attn.attn", lambda out: out.roll(16, -1))(engine)
+
+    wrong = llama.engine(scale_later)
+    assert place(diff(llama.a, wrong)) == (1, "self_attn.o_proj")
+    assert place(diff(llama.a, with_other_names(wrong))) == (1, "self_attn.o_proj")

@@ -7,7 +7,7 @@ import numpy as np
 
 from checksame.dumps import names
 from checksame.dumps.compare.results import Comparison, DiffResult
-from checksame.dumps.entries import Dump
+from checksame.dumps.entries import Dump, Key
 from checksame.dumps.pair.pairing import Pairing
 
 
@@ -22,6 +22,10 @@ def add_caveats(result: DiffResult, pairing: Pairing) -> None:
         result.caveats.append(f"not compared: {_listed('layer', lost)}")
     if lost := _lost_steps(result, pairing, floats):
         result.caveats.append(f"not compared: {_listed('step', lost)}")
+    if _has_attention(item.key for item in result.missing) and not _has_attention(
+        item.key for item in floats
+    ):
+        result.caveats.append("attention's results were not compared")
     if layers <= {None} and all(_has_layers(dump, result) for dump in (result.a, result.b)):
         result.vacuous = "no layer was compared, though both sides have layers (see --mapping and --rename)"
     have_logits = any(_has_logits(dump, result) for dump in (result.a, result.b))
@@ -46,6 +50,10 @@ def _lost_steps(result: DiffResult, pairing: Pairing, compared: list[Comparison]
     recut = pairing.matching and not pairing.matching.in_place  # then B's steps have other numbers
     lost = {item.key.step for item in result.missing if item.only_in == "a" or not recut}
     return lost - {item.key.step for item in compared} - {None}
+
+
+def _has_attention(keys: Iterable[Key]) -> bool:
+    return any(key.layer is not None and names.is_attention_result(key.name) for key in keys)
 
 
 def _compared_logits(result: DiffResult, compared: list[Comparison]) -> bool:

@@ -10,6 +10,7 @@ from checksame.dumps.compare.layer_map import drift_line, map_lines
 from checksame.dumps.compare.results import Comparison, Details, DiffResult, Divergence
 from checksame.dumps.entries import Key
 from checksame.dumps.lines import Line, percent, saved_line, spelled_out
+from checksame.dumps.names import role
 from checksame.dumps.pair.mapping import template_of
 from checksame.dumps.pair.pairing import Missing
 
@@ -94,6 +95,10 @@ def _findings(report: DiffResult) -> Iterator[Line]:
         yield from blame_lines(first)
         yield from tensor_lines(first.comparison)
         yield Line(f"  {_inputs(first)}")
+        if unpaired := _unpaired_before(report, first.comparison.key):
+            yield Line(
+                f"  the fault may lie earlier, since B has no counterpart of {', '.join(unpaired[:4])}"
+            )
         files = first.comparison.pair.a.file, first.comparison.pair.b.file
         yield Line(
             f"  file: {files[0]}" if files[0] == files[1] else "  files: {} and {}".format(*files), "aside"
@@ -131,7 +136,7 @@ def _near_ties(report: DiffResult) -> Iterator[Line]:
 def _mapping(report: DiffResult) -> Iterator[Line]:
     if report.mapping:
         yield Line("mapping, A = B (--save-mapping FILE writes it, and --mapping FILE reads it):")
-    for text in map(str, report.mapping[: 5 * _LISTED]):
+    for text in (link.line for link in report.mapping[: 5 * _LISTED]):
         yield Line(f"  {text}" if len(text) < 200 else f"  {text[:200]}...", "aside")
 
 
@@ -149,6 +154,13 @@ def _first_nans(report: DiffResult) -> Iterator[Line]:
     new = next((item for item in report.comparisons if item.reason == "non-finite"), None)
     if new and new is not first:
         yield Line(f"NaN or infinity on one side only first appears at {new.key}", "warning")
+
+
+def _unpaired_before(report: DiffResult, key: Key) -> list[str]:
+    """Return the names of A's tensors that come before this one in its layer, and were not compared."""
+    in_layer = (lost.key for lost in report.missing if lost.only_in == "a" and lost.key[:2] == key[:2])
+    earlier = (own.name for own in in_layer if own.layer is not None and role(own.name) < role(key.name))
+    return sorted(earlier, key=role)
 
 
 def _inputs(first: Divergence) -> str:

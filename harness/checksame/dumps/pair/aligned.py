@@ -42,8 +42,9 @@ def align(pair: Pair, options: Options) -> Aligned:
     ):
         a, b = both.a, both.b
         both.a, both.b = _typed(a, b, options, both.remarks), _typed(b, a, options, both.remarks)
-    if both.a.dtype != both.b.dtype:
-        both.remarks.append(f"A is {both.a.dtype} and B is {both.b.dtype}")
+    dumped = pair.a.terms or both.a.dtype, pair.b.terms or both.b.dtype  # not the type of our own sums
+    if dumped[0] != dumped[1]:
+        both.remarks.append("A is {} and B is {}".format(*dumped))
     _line_up(both)
     if pair.a.left_out is not None and both.a.shape == both.b.shape:
         both.a, both.b = (_without_rows(side, pair.a.left_out, first.shape) for side in (both.a, both.b))

@@ -11,7 +11,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -71,14 +71,22 @@ class Link:
     a: Term
     b: Term
     same: bool = True
+    guessed: bool = field(default=False, compare=False)  # the values agree in no layer
 
     def __str__(self) -> str:
         return f"{self.a} {'=' if self.same else '!='} {self.b}"
 
+    @property
+    def line(self) -> str:
+        """The link as a line of a mapping, which says if it is a guess."""
+        return f"{self}  # guessed: the values agree in no layer" if self.guessed else str(self)
+
 
 def write_mapping(path: PathLike, links: list[Link]) -> None:
     try:
-        Path(path).write_text("".join(f"{line}\n" for line in ("# A = B", *links)), encoding="utf-8")
+        Path(path).write_text(
+            "".join(f"{line}\n" for line in ("# A = B", *(link.line for link in links))), encoding="utf-8"
+        )
     except OSError as error:
         raise ChecksameError(f"cannot write the mapping {os.fspath(path)}: {error.strerror}") from error
 
@@ -91,8 +99,8 @@ def read_mapping(path: PathLike, a: Dump, b: Dump) -> list[Link]:
         raise ChecksameError(f"cannot read the mapping {os.fspath(path)}: {error}") from error
     held = [{template(entry) for entry in dump.entries} for dump in (a, b)]
     links = []
-    for number, line in enumerate(map(str.strip, lines), start=1):
-        if not line or line.startswith("#"):
+    for number, text in enumerate(lines, start=1):
+        if not (line := re.sub(r"^\s*#.*|\s#\s.*", "", text).strip()):
             continue
         try:
             if len(parts := re.split(r"\s+(!?=)\s+", line)) != 3:
@@ -108,9 +116,10 @@ def _term(text: str, held: set[str], side: str) -> Term:
     if text not in held and len(parts) == 3:
         term = Term((parts[0], parts[2]), parts[1])
     elif text not in held and (match := _CHANNELS.fullmatch(text)):
-        if not all(re.fullmatch(r" *\d{1,7}:\d{1,7}(:[1-9]\d*)? *", span) for span in match[2].split(",")):
+        if not all(re.fullmatch(r" *\d{0,7}:\d{1,7}(:[1-9]\d*)? *", span) for span in match[2].split(",")):
             raise ValueError(f"[{match[2]}] is not a list of channel ranges such as [0:64,128:192]")
-        term = Term((match[1],), channels=tuple(range(*map(int, s.split(":"))) for s in match[2].split(",")))
+        bounds = ([int(bound.strip() or 0) for bound in span.split(":")] for span in match[2].split(","))
+        term = Term((match[1],), channels=tuple(range(*own) for own in bounds))
     if absent := [name for name in term.names if name not in held]:
         raise ValueError(f"{side} has no tensor {absent[0]}")
     return term
