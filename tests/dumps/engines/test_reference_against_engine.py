@@ -194,7 +194,7 @@ def test_what_only_the_reference_ran_is_no_plain_pass(llama):
     [
         ("model.layers.0.self_attn.attn", lambda out: out * torch.nan, (0, "self_attn.o_proj")),
         ("model.layers.0.input_layernorm", lambda out: out * torch.nan, (0, "input_layernorm")),
-        ("model.embed_tokens", lambda out: out.roll(1, -1), (None, "embed_tokens")),
+        ("model.embed_tokens", lambda out: out.square(), (None, "embed_tokens")),
         ("lm_head", lambda out: out.roll(1, -1), (None, "lm_head")),
     ],
 )

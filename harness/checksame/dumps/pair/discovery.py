@@ -64,6 +64,8 @@ def _measure(layer: Layer) -> None:
     open_b = [name for name in layer.b if all(link.b.names != (name,) for link in close)]
     for name_a, name_b in product(open_a, open_b):
         x, y = layer.a[name_a], layer.b[name_b]
+        if x.entry.key.layer is None and x.rows.shape == y.rows.shape:
+            continue  # the channels of embeddings and logits have one right order
         if x.rows.shape[1] <= y.rows.shape[1] and y.is_flat:
             if spans := channels.find(x.rows, y.rows, _MOST_NOISE):
                 layer.error(Link(Term((name_a,)), Term((name_b,), channels=spans)))
