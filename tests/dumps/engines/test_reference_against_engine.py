@@ -231,3 +231,10 @@ def test_an_embedding_that_is_scaled_later_is_not_blamed(llama):
     wrong = llama.engine(scale_later)
     assert place(diff(llama.a, wrong)) == (1, "self_attn.o_proj")
     assert place(diff(llama.a, with_other_names(wrong))) == (1, "self_attn.o_proj")
+
+
+def test_a_divergence_names_the_unpaired_tensors_before_it(llama):
+    wrong = llama.engine(
+        editing("model.layers.1.self_attn.attn", lambda out: -out), include=["input_ids", "positions", "mlp"]
+    )
+    assert "B has no counterpart of model.layers.1.input_layernorm, " in str(diff(llama.a, wrong))
