@@ -21,6 +21,7 @@ def test_a_greedy_fork_passes_only_at_a_near_tie(dump, randn, runner_up, found):
 
     report = checksame.diff(run(0, 0), run(1, 0.06))
     assert (where(report), report.ok) == (found, not found)
+    assert report.caveats == ([] if found else ["1 request was compared only up to a fork at a near tie"])
     assert report.token_forks[0].margins[0] == pytest.approx(5 - runner_up, abs=0.02)
 
 

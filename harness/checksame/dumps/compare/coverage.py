@@ -35,6 +35,9 @@ def add_caveats(result: DiffResult, pairing: Pairing) -> None:
     for side, count in zip("AB", lone, strict=True):
         if count:
             result.caveats.append(f"{count:,} {'request' if count == 1 else 'requests'} ran only in {side}")
+    if forked := sum(fork.near_tie and result.options.has_step(fork.step) for fork in result.token_forks):
+        which = "1 request was" if forked == 1 else f"{forked:,} requests were"
+        result.caveats.append(f"{which} compared only up to a fork at a near tie")
     if blind := next((item for item in compared if item.blind), None):
         result.caveats.append(f"from {blind.key._replace(step=None)} on, {blind.blind}")
     if floats and all(min(item.nans) == item.elements for item in floats):
