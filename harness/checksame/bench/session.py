@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -36,6 +37,20 @@ class DeviceLost(Exception):
 
 class _Wrong(Exception):
     pass
+
+
+class _TimedBatch(Batch):
+    """Holds its cache views and an int32 page list ready, as a server does: making them is not timed."""
+
+    def __init__(self, case: Case, tokens: Tokens) -> None:
+        super().__init__(case, tokens=tokens)
+        self.host = replace(self.host, kv_indices=self.host.kv_indices.astype("int32"))
+
+    k_cache = cached_property(vars(Batch)["k_cache"].fget)
+    v_cache = cached_property(vars(Batch)["v_cache"].fget)
+    kv_cache = cached_property(vars(Batch)["kv_cache"].fget)
+    ckv = cached_property(vars(Batch)["ckv"].fget)
+    k_pe = cached_property(vars(Batch)["k_pe"].fget)
 
 
 def measure_all(job: Job, done: Collection[tuple[str, str]] = ()) -> Iterator[Message]:
@@ -110,7 +125,7 @@ def _measure_shape(
             shared = Sample(case, tokens)
         own = backend.contract.applied_to(served)
         sample = shared if own is case else Sample(own, tokens)
-        batch = Batch(own, tokens=tokens)  # its own, in case an earlier kernel wrote to its inputs
+        batch = _TimedBatch(own, tokens=tokens)  # its own, in case an earlier kernel wrote to its inputs
         yield Starting(case.name, backend.name)
         try:
             yield _measure(renew(backend.name), batch, sample, stopwatch)

@@ -11,7 +11,7 @@ from checksame_kernels.ops.library import define
 from checksame_kernels.runtime.arguments import CHUNK_BYTES, ELEMENT_NAMES, check_tensor
 from checksame_kernels.runtime.build import Specialisation, sources_in_use
 from checksame_kernels.runtime.chips import resolve
-from checksame_kernels.runtime.launch import Launch, PreparedCalls, load, prepare
+from checksame_kernels.runtime.launch import Launch, PreparedCalls, allocator, load, prepare
 from checksame_kernels.runtime.launcher import launcher
 from checksame_kernels.runtime.params import MergeParams
 
@@ -64,9 +64,11 @@ def _prepare(outs: Tensor, lses: Tensor) -> Merge:
         device, _ARGUMENTS, Launch(load(merge_kernel(*shape), device), params, bindings, "blocks")
     )
     threads_per_token = heads * max(dim // _thread_shape(*shape)[1], 1)
+    allocate, dtype = allocator(device), outs.dtype
 
     def call(outs: Tensor, lses: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-        out, lse = outs.new_empty(tokens, heads, dim), lses.new_empty(tokens, heads)
+        out = allocate((tokens, heads, dim), (heads * dim, dim, 1), dtype)
+        lse = allocate((tokens, heads), (heads, 1), torch.float32)
         launch(outs, lses, out, lse, tokens * heads, -(-tokens * threads_per_token // _THREADS))
         return out, lse
 

@@ -33,7 +33,14 @@ from checksame_kernels.runtime.arguments import (
 )
 from checksame_kernels.runtime.build import sources_in_use
 from checksame_kernels.runtime.chips import chip_of, resolve
-from checksame_kernels.runtime.launch import Kernel, PreparedCalls, capture_test, prepare
+from checksame_kernels.runtime.launch import (
+    Allocator,
+    Kernel,
+    PreparedCalls,
+    allocator,
+    capture_test,
+    prepare,
+)
 from checksame_kernels.runtime.params import AttentionParams, Rows
 
 # Of a prepared launch.
@@ -58,6 +65,7 @@ class Plan(NamedTuple):
     splits: int | None
     kernels: list[Kernel]
     runs: PreparedCalls[PreparedRun]  # shared by all plans with these settings and this variant
+    allocate: Allocator
     tokens: int
     max_page: int  # -1 if the pages are addresses, which no pool bounds
     grids: tuple[int, int]
@@ -213,9 +221,12 @@ class Wrapper(Registered):
 
         `inputs` are the first five of the _ARGUMENTS: q, q_pe, sinks, k_cache and v_cache.
         """
-        if out is None or lse is None:
-            out, lse = self._outputs(tokens, out, lse)
         plan, buffers = self._current_plan(), self._buffers
+        heads, dim = plan.settings.q_heads, plan.settings.operands.v_dim
+        if out is None:
+            out = plan.allocate((tokens, heads, dim), (heads * dim, dim, 1), plan.settings.out_dtype)
+        if lse is None:
+            lse = plan.allocate((tokens, heads), (heads, 1), torch.float32)
         grids = self._capture(plan, tokens, run.pool_pages) if self._is_capturing() else plan.grids
         run.launch(*inputs, out, lse, tokens, buffers.words, buffers.workspace, *grids)
         return out, lse
@@ -260,6 +271,6 @@ def check_sinks(sinks: Tensor | None, heads: int, device: torch.device) -> None:
 @lru_cache(maxsize=256)
 def _loaded(
     variant: Variant, _settings: Settings, device: torch.device, _sources: str
-) -> tuple[list[Kernel], PreparedCalls[PreparedRun]]:
-    """Returns the variant's kernels, and the runs that have been prepared for them under these settings."""
-    return variant.load(device), PreparedCalls()
+) -> tuple[list[Kernel], PreparedCalls[PreparedRun], Allocator]:
+    """Returns the variant's kernels, the runs prepared for them under these settings, and an allocator."""
+    return variant.load(device), PreparedCalls(), allocator(device)

@@ -24,6 +24,7 @@ from checksame_kernels.runtime.params import Binding, Recipe
 _MAX_LAYOUTS = 1024  # of one PreparedCalls; a model has one, or with fp8 scales one for each layer
 
 Prepared = TypeVar("Prepared")
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
 class Kernel(NamedTuple):
@@ -80,6 +81,19 @@ def capture_test(device: torch.device) -> Callable[[], bool]:
     if device.type == "cpu":
         return _is_recording
     return partial(launcher().is_capturing, _current_stream(device))
+
+
+def allocator(device: torch.device) -> Allocator:
+    """Returns a function of (sizes, strides, dtype) that allocates a tensor, faster than torch.empty."""
+
+    def plain(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # what Inductor's code calls
+    if device.type == "cpu" or direct is None:
+        return plain
+    current, index = torch._C._cuda_getDevice, device.index
+    return lambda *form: (direct if current() == index else plain)(*form)
 
 
 def _current_stream(device: torch.device) -> Callable[[], int]:

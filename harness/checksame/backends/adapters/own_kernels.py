@@ -166,9 +166,8 @@ def _hopper_refusal(case: Case) -> str | None:
 
 def page_table(batch: Batch) -> ck.PageTable:
     host = batch.host
-    qo_indptr, kv_indptr, kv_indices, last_page_len = on_host(
-        host.qo_indptr, host.kv_indptr, host.kv_indices, host.kv_last_page_len
-    )
+    qo_indptr, kv_indptr, last_page_len = on_host(host.qo_indptr, host.kv_indptr, host.kv_last_page_len)
+    kv_indices = torch.from_numpy(host.kv_indices.astype("int32", copy=False))  # may be long; plan copies it
     table = ck.PageTable(qo_indptr, kv_indptr, kv_indices, last_page_len, batch.page_size)
     return table.to_pointers(batch.pages) if batch.case.pointers else table
 

@@ -48,65 +48,47 @@ DEVICE void widen_queries(Tile<kRows, kQkDim>& q) {
 }
 
 // Loads a work item's K and V with cp.async, one key tile at a time. A key that none of its rows sees becomes zeros
-// and is never read, so NaN in an unused slot cannot reach an mma. Pages are looked up a step ahead of their use.
+// and is never read, so NaN in an unused slot cannot reach an mma. The eight threads that share rows look up one key
+// each, a step ahead of its use, and pass its addresses round.
 class KeyLoader {
   static constexpr int kTurns = kKeys / kRowsAtOnce;  // keys that a thread helps to copy in each step
-  static_assert(kKeys % kRowsAtOnce == 0);
+  static_assert(kKeys % kRowsAtOnce == 0 && kTurns <= 8);
   const AttentionParams& p;
   const Work& work;
   const KeySteps& steps;
-  int first_key;  // this thread's, in the coming step
-  int64_t pages[kTurns];
-  int next_step = 0, live_turns = 0;  // general masks only; the latter has a bit for each turn
+  int next_step = 0, slot;
+  int64_t page;
+  bool live;
 
-  DEVICE_MEMBER bool is_live(int key, int turn) const { return kGeneralMasks ? live_turns >> turn & 1 : key < work.key_end; }
-
-  DEVICE_MEMBER void look_up_pages() {
-    if constexpr (kGeneralMasks) {
-      const KeyStep step = steps[next_step++];
-      first_key = step.first_key + threadIdx.x / 8, live_turns = 0;
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) live_turns |= step.loads(threadIdx.x / 8 + turn * kRowsAtOnce) << turn;
-    }
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int key = first_key + turn * kRowsAtOnce;
-      pages[turn] = page_entry(p, work, quotient(key, p.paging.page_size), is_live(key, turn));
-    }
+  DEVICE_MEMBER void look_up_page() {
+    const KeyStep step = steps[next_step++];
+    const int offset = threadIdx.x / 8 + threadIdx.x % 8 % kTurns * kRowsAtOnce, key = step.first_key + offset;
+    const int nth = quotient(key, p.paging.page_size);
+    live = kGeneralMasks ? step.loads(offset) : key < work.key_end;
+    page = page_entry(p, work, nth, live), slot = key - nth * p.paging.page_size.value;
   }
 
  public:
-  DEVICE_MEMBER KeyLoader(const AttentionParams& p, const Work& work, const KeySteps& steps)
-      : p(p), work(work), steps(steps), first_key(work.key_begin + threadIdx.x / 8) {
-    look_up_pages();
+  DEVICE_MEMBER KeyLoader(const AttentionParams& p, const Work& work, const KeySteps& steps) : p(p), work(work), steps(steps) {
+    look_up_page();
   }
 
   template <class Stage>
   DEVICE_MEMBER void load_next(Stage& stage) {
-    struct {
-      const char *k, *v;
-      bool live;
-    } sources[kTurns];
+    const int64_t own_k = live ? reinterpret_cast<int64_t>(slot_address(p.k, page, slot, work.kv_head)) : 0;
+    const int64_t own_v = reinterpret_cast<int64_t>(slot_address(p.v, page, slot, work.kv_head));
+    look_up_page();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int key = first_key + turn * kRowsAtOnce;
-      const int slot = key - quotient(key, p.paging.page_size) * p.paging.page_size.value;
-      const bool live = is_live(key, turn);
-      sources[turn] = {slot_address(p.k, pages[turn], slot, work.kv_head),
-                       slot_address(p.v, pages[turn], slot, work.kv_head), live};
-    }
-    first_key += kKeys;
-    look_up_pages();
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const auto [k, v, live] = sources[turn];
+      const char* k = reinterpret_cast<const char*>(__shfl_sync(~0u, own_k, turn, 8));
+      const char* v = reinterpret_cast<const char*>(__shfl_sync(~0u, own_v, turn, 8));
       const int row = threadIdx.x / 8 + turn * kRowsAtOnce;
       if constexpr (kMla) {
-        copy_row<kCacheBytes * kVDim>(stage.k, row, 0, k, live);
-        copy_row<kCacheBytes * (kQkDim - kVDim)>(stage.k, row, kCacheBytes * kVDim / 16, v, live);
+        copy_row<kCacheBytes * kVDim>(stage.k, row, 0, k, k);
+        copy_row<kCacheBytes * (kQkDim - kVDim)>(stage.k, row, kCacheBytes * kVDim / 16, v, k);
       } else {
-        copy_row<kCacheBytes * kQkDim>(stage.k, row, 0, k, live);
-        copy_row<kCacheBytes * kVDim>(stage.v, row, 0, v, live);
+        copy_row<kCacheBytes * kQkDim>(stage.k, row, 0, k, k);
+        copy_row<kCacheBytes * kVDim>(stage.v, row, 0, v, k);
       }
     }
   }
