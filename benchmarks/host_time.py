@@ -1,6 +1,7 @@
 """Times what each eager call costs the host, beside flashinfer's: python benchmarks/host_time.py
 
-`checksame bench` gives this figure for `run` and `plan`. Here are the small calls, on 8 tokens.
+`checksame bench` gives this figure for `run` and `plan`. Here are the small calls, on 8 tokens, and a `plan`
+on pages of 1 for which flashinfer too gets its page list on the host.
 """
 
 import math
@@ -52,13 +53,25 @@ def pairs() -> dict[str, Pair]:
     }
 
 
+def plans(requests: int = 32, keys: int = 2048) -> Pair:
+    qo_indptr, indices = torch.arange(requests + 1).int(), torch.randperm(requests * keys).int()
+    pages = (qo_indptr * keys, indices, torch.ones(requests).int())
+    ours, table = ck.PagedAttention("cuda"), ck.PageTable(qo_indptr, *pages, 1)
+    workspace = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
+    theirs = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True, backend="fa2")
+    return (
+        partial(ours.plan, table, q_heads=Q_HEADS, kv_heads=KV_HEADS, qk_dim=DIM, dtype=torch.bfloat16),
+        partial(theirs.plan, *pages, Q_HEADS, KV_HEADS, DIM, 1, q_data_type=torch.bfloat16),
+    )
+
+
 def main() -> None:
     stopwatch = Stopwatch(torch.device("cuda", 0), repeats=300)
     print(f"{'us':16}{'checksame':>10}{'flashinfer':>12}")
-    for name, calls in pairs().items():
+    for name, calls in (pairs() | {"plan": plans()}).items():
         for call in calls:
             call()
-        ours, theirs = map(stopwatch.launch_time, calls)
+        ours, theirs = map(stopwatch.host_time if name == "plan" else stopwatch.launch_time, calls)
         print(f"{name:16}{ours:10.1f}{theirs:12.1f}", flush=True)
 
 

@@ -76,6 +76,7 @@ def prepare(device: torch.device, arguments: Sequence[str], *launches: Launch) -
     return partial(launcher().launch, recipes, _current_stream(device))
 
 
+@cache
 def capture_test(device: torch.device) -> Callable[[], bool]:
     """Returns a function that says whether a graph is capturing the device's current stream."""
     if device.type == "cpu":
