@@ -2,12 +2,12 @@
 # Written by checksame. Exits with status 1 if the result differs from float64 attention beyond rounding.
 # The inputs, the expected values and their bounds are in the .pt.xz file of the same name.
 #
-# vllm-unified (vllm 0.35.0): causal, 1 query, 48 keys, 1/1 heads, dim 64, page 16, fp16, window_left 30, unused zeros, spans
+# vllm-unified (vllm 0.35.0): causal, 1 query, 2 keys, 1/1 heads, dim 64, page 16, fp16, window_left 0, unused zeros, spans [[[0, 1]]]
 # the output is wrong in row 0 of request 0: 64 of 64 elements
-# worst at request 0, row 0, head 0, channel 54: -0.161865, expected 0.015812 within 0.00056, 320 times the bound
+# worst at request 0, row 0, head 0, channel 39: -0.00432587, expected 0.267434 within 0.00054, 505 times the bound
 # row 0 of request 0: reproduced within the bound by a kernel that counts keys in the softmax sum, but takes their V as 0
-# in a key census, row 0 lacks the V of 0..16, among its keys 0..47
-# the time for shrinking ran out, so the fault may not need all of this case
+# in a key census, row 0 lacks the V of 0, among its keys 0..1
+# trigger: ordinary values; q, K and V are standard normal
 
 from __future__ import annotations
 

@@ -4,8 +4,10 @@ import pytest
 
 from checksame import ChecksameError
 from checksame.backends.loading import load_target
+from checksame.checks import CaseResult
 from checksame.fuzz import Budget, Campaign, Limits, Scope
 from checksame.fuzz.declines import Declines
+from checksame.fuzz.pacing import Pace, Visited
 from checksame.problem import Case, Request
 from checksame.running.known import KnownFault
 from checksame.running.runner import Runner
@@ -134,6 +136,20 @@ def test_only_what_a_backend_declines_in_many_shapes_is_avoided():
     for size in range(1, 7):
         declines.note(Case((Request(1, 1),), head_dim=64, page_size=size, sinks=True), declined=True)
     assert declines.avoided() == ["sinks"]
+
+
+def test_one_large_case_does_not_hide_later_compiling():
+    pace, case = Pace(), Case((Request(1, 1),))
+
+    def run_on_a_new_specialisation(cold, warm):
+        pace.note(CaseResult(case, {}, {}, seconds=cold, call_seconds=cold), Visited(None, None))
+        if pace.to_run_again:
+            pace.note_second_run(CaseResult(case, {}, {}, seconds=warm, call_seconds=warm))
+
+    for cold, warm in [(3.0, 0.0), (0.9, 0.9), (1.0, 0.0), (1.0, 0.0)]:
+        run_on_a_new_specialisation(cold, warm)
+    assert pace.compile_seconds == 5.0
+    assert not pace.affords_another()
 
 
 def test_a_scope_that_leaves_nothing_is_an_error():

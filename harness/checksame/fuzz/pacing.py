@@ -65,7 +65,9 @@ class Pace:
     def note(self, ran: CaseResult, visited: Visited | None) -> None:
         """Account for the first run of a case."""
         self.other_seconds += ran.seconds
-        affordable = self._wasted <= _WASTED_SHARE * self.other_seconds
+        # Once the backend is known to compile, a specialisation's first case is always worth a second run.
+        is_first = visited is not None and not visited.passed + visited.failed
+        affordable = (self.compiles and is_first) or self._wasted <= _WASTED_SHARE * self.other_seconds
         if ran.call_seconds > max(_SLOW_CALLS, 0 if affordable else 2 * self._slowest_warm):
             self._suspect = ran, visited
 
