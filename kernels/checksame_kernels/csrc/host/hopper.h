@@ -22,7 +22,6 @@ inline void publish_barriers() {}
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
 inline void prefetch_line(const void*) {}
-inline void prefetch_bytes(const void*, int) {}
 inline void prefetch_map(const TensorMap&) {}
 
 namespace host {

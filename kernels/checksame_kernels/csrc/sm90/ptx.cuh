@@ -108,9 +108,6 @@ class Barrier {
 };
 
 DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
-DEVICE void prefetch_bytes(const void* global, int bytes) {  // into L2
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
-}
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 

@@ -142,15 +142,23 @@ DEVICE void store_results(const AttentionParams& p, const Work& work, const Colu
     }
     return each_output(work, output, [&](int i, int at, float x) { rows[i][at] = x; });
   }
+  // Eight lanes hold the same heads, and each finishes one.
+  const int own = lane_row(0) % kLaneHeads;
+  Partial total = {softmax.peak[0], softmax.sum[0], {1.f}};  // the 1 becomes what a sink leaves
+#pragma unroll
+  for (int i = 1; i < kLaneHeads; ++i) total.peak = i == own ? softmax.peak[i] : total.peak, total.sum = i == own ? softmax.sum[i] : total.sum;
+  const RowPlace place(p, work, min(lane_head(own), work.rows - 1));
+  add_sink(p, place, total);
+  if (channel < kLaneHeads && lane_head(own) < work.rows) *reinterpret_cast<float*>(place.in(p.lse)) = natural_lse(total.peak, total.sum);
+  const float factor = total.weighted.x * normaliser(p, total.sum);
+
+  char* const first = RowPlace(p, work, 0).in(p.out) + 2 * channel;
   uint16_t* rows[kLaneHeads];
   ByHead factors;
 #pragma unroll
   for (int i = 0; i < kLaneHeads; ++i) {
-    const RowPlace place(p, work, min(lane_head(i), work.rows - 1));
-    Partial total = {softmax.peak[i], softmax.sum[i], {1.f}};  // the 1 becomes what a sink leaves
-    add_sink(p, place, total);
-    if (channel == 0 && lane_head(i) < work.rows) *reinterpret_cast<float*>(place.in(p.lse)) = natural_lse(total.peak, total.sum);
-    factors[i] = total.weighted.x * normaliser(p, total.sum), rows[i] = reinterpret_cast<uint16_t*>(place.in(p.out)) + channel;
+    factors[i] = __shfl_sync(~0u, factor, 4 * i + thread_index() % 4);
+    rows[i] = reinterpret_cast<uint16_t*>(first + lane_head(i) * p.out.head_stride);
   }
   each_output(work, output, [&](int i, int at, float x) { rows[i][at] = from_float<Element>(x * factors[i]); });
 }
