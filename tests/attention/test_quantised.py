@@ -201,6 +201,14 @@ def test_the_fp8_class_lets_the_newest_keys_meet_an_unrounded_q():
     assert (errors <= expected(case, precision="fp8").out_bound).all()
 
 
+def test_the_fp8_class_allows_for_the_short_accumulator_over_576_channels():
+    """On an H200 our MLA kernel gave this LSE, and the emulator's model of the accumulator gives it too."""
+    formats = {"fp8_cache": True, "fp8_query": True, "dtype": "bf16"}
+    case = Case((Request(1, 1, id=3),), kind="mla", q_heads=126, values="shifted", **formats)
+    truth = expected(case, precision="fp8")
+    assert 1 < abs(-408.006 - truth.lse[0, 125]) < truth.lse_bound[0, 125]
+
+
 class LosesOneKey(plain.Fp8Products):
     def seen(self, batch, request):
         seen = batch.mask(request)

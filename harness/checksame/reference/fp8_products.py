@@ -14,7 +14,7 @@ from checksame.reference.softmax import Dense, Softmax, mix, top_weight, weight_
 
 _U = 2.0**-4  # e4m3's unit roundoff
 _VANISHES = 2.0**-10  # half of its smallest subnormal
-_SHORT_SCORE = 2.0**-10  # of |q| . |k|: each product is truncated at about 2^-13 of the running sum
+_SHORT_SCORE = 2.0**-12  # of |q| . |k|, for each wgmma of 32 channels: it truncates at 2^-13 of the sum
 _SHORT_SUM = 2.0**-6  # of the output: that truncation, over some hundred keys between two moves to fp32
 
 
@@ -53,7 +53,7 @@ def _score_error(block: Dense, attention: Attention, rounds_q: bool) -> Tensor:
     q, k = block.q.abs(), block.k.abs()
     for mod in attention.scores:
         q, k = mod.channel_sizes(q), mod.channel_sizes(k)
-    error = dots(q, k).mul_(_SHORT_SCORE)
+    error = dots(q, k).mul_(_SHORT_SCORE * max(4, q.shape[-1] / 32))
     if rounds_q:  # as it is, where large values saturate; or scaled to the range, where small ones vanish
         floor = _VANISHES * (q.amax(-1, keepdim=True) / FP8_MAX).clamp(min=1)
         error += dots(torch.maximum(_U * q, torch.minimum(q, floor)).square_(), k.square()).sqrt_().mul_(2)
