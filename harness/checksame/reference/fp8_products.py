@@ -45,7 +45,8 @@ def fp8_terms(
         common = (slip.sum(-1, keepdim=True) + _U * rounds_q) * size
         out = torch.minimum(out, independent.sqrt_() + common)
     out += _SHORT_SUM * (size + mix(p, block.v.abs()) / 32)
-    lse = (drift + slip).sum(-1, keepdim=True)
+    # `drift` grows as exp(2 E), but an LSE moves by no more than its scores do. Twice that leaves a margin.
+    lse = drift.sum(-1, keepdim=True).minimum(2 * uneven.amax(-1, keepdim=True)) + slip.sum(-1, keepdim=True)
     return out, lse + error.amax(-1, keepdim=True) if rounding.level_scores else lse
 
 
