@@ -385,7 +385,9 @@ def test_the_assertion_and_the_recorder_take_paged_formats(case, tmp_path):
         named |= {"block_table": batch.block_table, "kv_lens": batch.kv_lens, "qo_indptr": batch.qo_indptr}
         recorder.attention(*inputs, out, layer=0, **named)
         recorder.attention(*inputs, out * 1.2, layer=1, **named)
-    assert checksame.replay(tmp_path).counts() == {"right": 1, "wrong": 1}
+    # With fp8 queries, replay allows for products in fp8. That bound covers the factor, which is no pass.
+    scaled = "unverified" if case.fp8_query else "wrong"
+    assert checksame.replay(tmp_path).counts() == {"right": 1, scaled: 1}
 
 
 def test_a_users_own_format():
