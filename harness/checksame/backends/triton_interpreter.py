@@ -104,8 +104,12 @@ def _patch(interpreter: Any) -> None:
         combine = tl.tensor.logical_and if is_and else tl.tensor.logical_or
         return functools.reduce(combine, tensors) if tensors else value
 
+    def assignment(original: Callable[..., Any], transformer: Any, node: ast.Assign) -> Any:
+        return original(transformer, transformer.generic_visit(node))  # Triton 3.6 skips the right side
+
     setattr(interpreter, _LOGICAL, logical)  # a rewritten kernel sees the interpreter's globals
     interpreter.ASTTransformer.visit_BoolOp = _call_logical
+    _wrap(interpreter.ASTTransformer, "visit_Assign", assignment)
     for name in ("unary_op", "binary_op", "ternary_op", "create_fma"):
         _wrap(Builder, name, elementwise)
     _wrap(Builder, "create_dot", dot)
