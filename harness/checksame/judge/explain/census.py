@@ -16,7 +16,7 @@ from checksame.judge.explain.evidence import Explanation
 from checksame.judge.explain.excerpt import Excerpt, Guess
 from checksame.judge.explain.list_census import entries_read
 from checksame.judge.explain.masks import key_cause
-from checksame.judge.explain.seen import rows_to_draw, seen_keys
+from checksame.judge.explain.seen import rows_to_draw, seen_keys, visible_under, wrong_rows_to_draw
 from checksame.judge.explain.suspect import Suspect
 from checksame.judge.explain.words import named, spans
 from checksame.problem import Batch, Case, Tokens
@@ -119,12 +119,9 @@ def read_census(census: Census, suspect: Suspect) -> Explanation | None:
 
 def confirms(census: Census, suspect: Suspect, guess: Guess, right_rows_too: bool = False) -> bool:
     """Return whether the hypothesis's mask matches the keys that the census counted in the wrong rows."""
-    wrong = suspect.wrong[:, suspect.head].nonzero().flatten().tolist()
-    rows = rows_to_draw(wrong, suspect.queries if right_rows_too else 0)
-    rows = [row for row in rows if row in wrong or census.expected[row].any()]
-    chosen = [torch.tensor(numbers, device=suspect.got.device) for numbers in (rows, [suspect.head])]
-    seen = ~guess.edit(suspect.excerpt(*chosen)).hidden
-    return torch.equal(seen[:, : suspect.keys], census.counts[rows] > 0)
+    sampled = wrong_rows_to_draw(suspect, right_rows_too)
+    rows = [row for row in sampled if suspect.wrong[row, suspect.head] or census.expected[row].any()]
+    return torch.equal(visible_under(guess, suspect, rows)[:, : suspect.keys], census.counts[rows] > 0)
 
 
 def accounts_for_output(census: Census, suspect: Suspect) -> bool:

@@ -13,7 +13,7 @@ from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation,
 from checksame.judge.explain.excerpt import Guess
 from checksame.judge.explain.finite_masks import finite_masks
 from checksame.judge.explain.lse import explain_lse
-from checksame.judge.explain.seen import rows_to_draw, seen_keys
+from checksame.judge.explain.seen import seen_keys, visible_under, wrong_rows_to_draw
 from checksame.judge.explain.suspect import Suspect, output_shares, shares
 from checksame.judge.explain.words import named
 from checksame.reference import truth_of
@@ -89,9 +89,8 @@ def _seen(suspect: Suspect, match: Guess) -> SeenKeys | None:
     """Return the keys that the wrong rows saw under the hypothesis, which says nothing of other rows."""
     if match.cause not in masks.KEY_CAUSES:
         return None
-    rows = rows_to_draw(suspect.wrong[:, suspect.head].nonzero().flatten().tolist(), queries=0)
-    chosen = (torch.tensor(numbers, device=suspect.got.device) for numbers in (rows, [suspect.head]))
-    return seen_keys(suspect, rows, ~match.edit(suspect.excerpt(*chosen)).hidden, "hypothesis")
+    rows = wrong_rows_to_draw(suspect)
+    return seen_keys(suspect, rows, visible_under(match, suspect, rows), "hypothesis")
 
 
 def _matches(suspect: Suspect) -> Iterator[Guess]:
