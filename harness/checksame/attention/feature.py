@@ -170,6 +170,11 @@ class Feature:
         """The number of keys past which the feature hides some, if any. The fuzzer draws lengths past it."""
         return 0
 
+    @property
+    def query_reach(self) -> int:
+        """The number of queries in a request past which the feature has an effect."""
+        return 0
+
     def simpler(self, shape: Shape) -> Iterator[Self]:
         """Yield plainer values to try when shrinking. Removing the feature is tried anyway."""
         return iter(())

@@ -128,6 +128,7 @@ class Contract:
     mla_options: Collection[str] = ()  # flags above, such as "sinks", that hold in MLA too, or there alone
     cache_formats: Collection[str] = ()  # packed formats; each name is also a flag
     requires: Collection[str | tuple[str, ...]] = ()  # flags that every case must need; of a tuple, any one
+    equal_queries: bool = False  # all requests of a batch must have the same number of queries
 
     if TYPE_CHECKING:  # a type checker cannot see the appended flags
 
@@ -230,6 +231,8 @@ class Contract:
             self.applied_to(case)
         except CaseError as error:
             return str(error)
+        if self.equal_queries and len(set(case.qo_lens)) > 1:
+            return "needs the same number of queries in every request"
         if case.freed_pages and not self.freed_pages:
             return "does not declare freed_pages"
         if case.dtype not in self.dtypes:

@@ -29,7 +29,7 @@ class Visited:
     @property
     def is_worth_more(self) -> bool:
         """Whether more layouts could show something new, and not just a known failure or a refusal."""
-        mostly_right = self.failed <= self.passed // 8 + 1 and self.declined <= 2 * self.passed + 2
+        mostly_right = self.failed <= self.passed + 2 and self.declined <= 2 * self.passed + 2
         return mostly_right and self.drawn < _MOST_LAYOUTS
 
 

@@ -104,6 +104,8 @@ class CaseSupply:
                 if self._avoid_declined and telling and not source.declared.refusal(ran.case):
                     source.declines.note(ran.case, declined=result.outcome == "unsupported")
                 if worker.running and worker.running.source is source:
+                    if result.outcome == "unsupported" and not worker.running.declined:
+                        self._rounds.note_declined(source, worker.running.specialisation)
                     worker.running.passed += result.outcome == "pass"
                     worker.running.failed += result.outcome in ("fail", "known")
                     worker.running.declined += result.outcome in ("unsupported", "unavailable")
@@ -153,16 +155,17 @@ class CaseSupply:
         else:
             source, planned, retry = self._rounds.new(costly)
             cases = planned.draw()
-        self._new += _wanted(Visited(source, planned.specialisation), planned, cases, retry)
+        self._new += self._wanted(Visited(source, planned.specialisation), planned, cases, retry)
 
     def _draw_further(self, worker: _Worker, visited: Visited) -> None:
         planned = self._rounds.further(visited.source, visited.specialisation)
-        worker.waiting += _wanted(visited, planned, planned.draw())
+        worker.waiting += self._wanted(visited, planned, planned.draw())
 
-
-def _wanted(visited: Visited, planned: Round, cases: list[Case], retry: bool = False) -> list[_Drawn]:
-    """Add a round's count to `visited`, and drop the cases that the backend would likely decline."""
-    cases = [case for case in cases if retry or not visited.source.declines.avoids(case)]
-    visited.drawn += planned.count
-    visited.declined += not cases
-    return [(case, visited) for case in cases]
+    def _wanted(
+        self, visited: Visited, planned: Round, cases: list[Case], retry: bool = False
+    ) -> list[_Drawn]:
+        """Add a round's count to `visited`, and drop the cases that the backend would likely decline."""
+        cases = [case for case in cases if retry or not visited.source.declines.avoids(case)]
+        visited.drawn += planned.count
+        visited.declined += not cases
+        return [(case, visited) for case in self._rounds.chosen(visited.source, planned, cases)]

@@ -111,6 +111,10 @@ class Tree(Mask):
     def draw(cls, draw: Draw) -> "Tree":
         return cls(True)
 
+    @property
+    def query_reach(self) -> int:
+        return 1
+
     def simpler(self, shape: Shape) -> Iterator["Tree"]:
         """Move towards a chain, which is the causal mask: a whole request at a time, then node by node."""
         listed = self._listed(shape)

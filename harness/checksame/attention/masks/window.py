@@ -22,6 +22,7 @@ class Window(Mask):
     name = "window"
     title = "the window"
     example: ClassVar = {"window_left": 5}
+    telling_values = ("level",)  # a mask that is only a very negative score
     is_interval = True
     frees_pages = True
 

@@ -48,10 +48,14 @@ class WindowRight(Mask):
         Only the new tokens lie to a query's right, so a wider window would hide no key.
         """
         left = draw.earlier.get("window_left", -1)
-        if left >= 0 and rarely(draw.between, 2):  # symmetric, as in encoder models
+        if left >= 0 and not rarely(draw.between, 3):  # symmetric, as in encoder models
             return cls(left)
         widest = max(1, draw.queries // pick(draw.between, (1, 2, 2, 8)))
         return cls(draw_length(draw.between, widest, draw.page_size) - pick(draw.between, (1, 0)))
+
+    @property
+    def query_reach(self) -> int:
+        return self.window_right + 1
 
     def simpler(self, shape: Shape) -> Iterator["WindowRight"]:
         return map(WindowRight, below(self.window_right, 0))

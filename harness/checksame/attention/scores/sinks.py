@@ -25,6 +25,7 @@ class Sinks(ScoreMod):
     title = "the sinks"
     example: ClassVar = {"sinks": True}
     keeps = frozenset({Keeps.ANY_BATCH, Keeps.LONG_SUMS})
+    telling_values = ("shifted", "level")  # scores far above the sink, and far below it
 
     @classmethod
     def unused(cls) -> Mapping[str, Any]:

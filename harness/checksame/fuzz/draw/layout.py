@@ -10,7 +10,7 @@ from checksame.attention import Feature, Shape
 from checksame.basics.choices import Between, pick, rarely
 from checksame.fuzz.draw import extremes, settings
 from checksame.fuzz.draw.checks import draw_check, has_work
-from checksame.fuzz.draw.lengths import draw_requests, fit, past_reach
+from checksame.fuzz.draw.lengths import draw_requests, fit, past_query_reach, past_reach
 from checksame.fuzz.draw.specialisation import Specialisation, feature_draw
 from checksame.problem import Case, Request
 from checksame.problem.case import Values
@@ -30,6 +30,8 @@ def draw_layout(between: Between, specialisation: Specialisation) -> Case:
     requests = draw_requests(
         between, contract, limits, size, bool(specialisation.model), specialisation.reach
     )
+    if specialisation.query_reach:
+        requests = past_query_reach(between, requests, specialisation.query_reach, contract, limits)
     if specialisation.reach:
         requests = past_reach(between, requests, specialisation.reach, size, limits.keys)
     few = keys["q_heads"] * (keys["head_dim"] + keys["v_head_dim"]) <= _FEW_CHANNELS
@@ -72,6 +74,8 @@ def draw_call(between: Between, specialisation: Specialisation, requests: tuple[
     """Complete some requests to a case, with page placement, values and the features' run-time data."""
     space, keys = specialisation.space, specialisation.keys
 
+    if each := specialisation.queries:
+        requests = _with_equal_queries(requests, each)
     if _unsuited(specialisation, requests):  # a feature may need each query to have its own key
         requests = tuple(replace(r, keys=max(r.keys, r.queries)) for r in requests)
     longest = max(requests, key=lambda r: (r.queries > 0, r.keys))
@@ -83,6 +87,10 @@ def draw_call(between: Between, specialisation: Specialisation, requests: tuple[
             drawn |= {key: getattr(again, key) for key in feature.data_keys}
     off = {key: x for feature in _unsuited(specialisation, requests) for key, x in feature.off().items()}
     return Case(requests, **{**drawn, **keys, **off})
+
+
+def _with_equal_queries(requests: tuple[Request, ...], queries: int) -> tuple[Request, ...]:
+    return tuple(replace(r, queries=queries, keys=max(r.keys, queries)) for r in requests)
 
 
 def _unsuited(specialisation: Specialisation, requests: tuple[Request, ...]) -> list[Feature]:
@@ -104,7 +112,9 @@ def _completed(between: Between, specialisation: Specialisation, case: Case) -> 
     """
     space = specialisation.space
     freed = space.contract.freed_pages and case.attention.frees_pages and rarely(between, 2)
-    checks = draw_check(between, space.checks, case, large=flops(case) > space.limits.flops / 8)
+    # Chunks have other numbers of queries, for which such a kernel may compile anew.
+    usable = [name for name in space.checks if name != "chunks" or not specialisation.queries]
+    checks = draw_check(between, usable, case, large=flops(case) > space.limits.flops / 8)
     changes: dict[str, Any] = {"freed_pages": freed, "checks": checks}
     case = replace(case, **changes | settings.draw_high_pages(between, case, space.limits))
     return settings.with_serving(between, case) if "serving" in case.checks else case
@@ -116,11 +126,15 @@ def _fitted(
     """Cut a batch down to 1 / `part` of the limit on elements, and 1 / `of_flops` of that on flops."""
     keys, limits = specialisation.keys, specialisation.space.limits
     q_heads, kv_heads, dim = keys["q_heads"], keys["kv_heads"], keys["head_dim"]
+    pairs = limits.flops / of_flops / (2 * q_heads * (dim + keys["v_head_dim"]))
     # Each request takes a whole page, however short it is.
     most = requests[: max(8, 2 * limits.elements // (keys["page_size"] * kv_heads * dim))]
+    if each := specialisation.queries:  # fitted as a decode, so that only the keys are cut
+        most = _with_equal_queries(most[: max(1, int(pairs / 4) // each**2)], 1)
+        pairs /= each + (each > 1)
     return fit(
         most if any(request.queries for request in most) else requests,
-        pairs=limits.flops / of_flops / (2 * q_heads * (dim + keys["v_head_dim"])),
+        pairs=pairs,
         keys=limits.elements // part // (kv_heads * dim),
         queries=max(8, limits.elements // 4 // part // (q_heads * dim)),
         keep_keys=rarely(between, 2),

@@ -173,6 +173,18 @@ def past_reach(
     return tuple(longer(request) if request.id in changed else request for request in requests)
 
 
+def past_query_reach(
+    between: Between, requests: tuple[Request, ...], reach: int, contract: Contract, limits: Limits
+) -> tuple[Request, ...]:
+    """Mostly give one request more than `reach` queries, the number up to which a feature changes nothing."""
+    longest = max(requests, key=lambda r: r.queries)
+    queries, keys = longest.queries + reach, longest.keys + reach
+    fits = contract.prefill and queries <= limits.queries and keys <= limits.keys
+    if longest.queries > reach or not fits or rarely(between, 4):
+        return requests
+    return tuple(replace(r, queries=queries, keys=keys) if r == longest else r for r in requests)
+
+
 def fit(
     requests: tuple[Request, ...], *, pairs: float, keys: int, queries: int, keep_keys: bool = False
 ) -> tuple[Request, ...]:

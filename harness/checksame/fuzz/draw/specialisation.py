@@ -9,7 +9,7 @@ from checksame.attention.building import kinds_with
 from checksame.attention.format import CacheFormat, OutputFormat, QueryFormat
 from checksame.attention.formats.packed import PackedCache
 from checksame.backends import Contract
-from checksame.basics.choices import Between, pick, rarely
+from checksame.basics.choices import Between, draw_length, pick, rarely
 from checksame.fuzz.draw import features
 from checksame.fuzz.draw.features import Kinds
 from checksame.fuzz.draw.heads import STYLES, Style, draw_geometry
@@ -29,11 +29,17 @@ class Specialisation:
     keys: Mapping[str, Any] = field(hash=False)  # of a Case
     features: tuple[Feature, ...] = ()  # each layout draws their `data_keys` again, unless `keys` has them
     model: str = ""  # the name of the model whose geometry it has, if any
+    queries: int = 0  # of every request, if the backend needs them equal
 
     @property
     def reach(self) -> int:
         """The number of keys from which all its features have an effect."""
         return max((feature.reach for feature in self.features), default=0)
+
+    @property
+    def query_reach(self) -> int:
+        """The number of queries in a request past which all its features have an effect."""
+        return max((feature.query_reach for feature in self.features), default=0)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> 
     for dims in filter(None, (each.mla_dims for each in chosen)):
         fixed |= {"head_dim": dims[0], "v_head_dim": dims[1]}
     if any(issubclass(each, PackedCache) for each in (*chosen, *always)):
-        fixed = {"pools": 1 if fixed["kind"] == "mla" else 2, **fixed}
+        fixed = {"pools": 1 if fixed["kind"] == "mla" else 2, "unaligned": False, **fixed}
     keys = _draw_engine_settings(between, space, fixed, wish.largest_page)
     keys["causal"] = pick(between, features.causal_choices(contract, chosen) or [_needed_causal(chosen)])
     keys |= fixed
@@ -97,7 +103,16 @@ def draw_specialisation(between: Between, space: Space, wish: Wish = Wish()) -> 
         own = {key: fixed[key] for key in each.off() if key in fixed}
         drawn.append(feature := replace(each.draw(draw), **own))
         keys |= {key: value for key, value in feature.settings().items() if key not in each.data_keys}
-    return Specialisation(space, keys, tuple(drawn), layer.name if layer else "")
+    found = Specialisation(space, keys, tuple(drawn), layer.name if layer else "")
+    return replace(found, queries=_draw_equal_queries(between, found)) if contract.equal_queries else found
+
+
+def _draw_equal_queries(between: Between, specialisation: Specialisation) -> int:
+    """Draw the number of queries for a kernel that takes one for the whole batch, and may compile for it."""
+    space = specialisation.space
+    most = min(space.limits.usual.queries, space.limits.keys) if space.contract.prefill else 1
+    drawn = draw_length(between, min(most, pick(between, (1, 1, 1, 1, 8, 8, 40, most))))
+    return min(most, drawn + specialisation.query_reach)
 
 
 def feature_draw(between: Between, space: Space, keys: Mapping[str, Any], queries: int, length: int) -> Draw:

@@ -30,6 +30,7 @@ class Xqa:
             page_sizes=(16, 32, 64, 128),
             groups=range(1, 17),
             declines=_unserved,
+            equal_queries=True,
             window=True,
             tree=True,
             sinks=True,
@@ -50,8 +51,8 @@ class Xqa:
 
 def _unserved(case: Case) -> str | None:
     most = 1 if case.qk_dim > 256 else _MOST_QUERIES
-    if len(set(case.qo_lens)) > 1 or case.qo_lens[0] > most:
-        return f"needs the same number of queries in every request, and at most {most}"
+    if case.qo_lens[0] > most:
+        return f"takes at most {most} queries in a request"
     if case.features >= {"tree", "window"}:
         return "applies a window only to a chain of draft tokens"
     if case.page_padding % case.qk_dim:
