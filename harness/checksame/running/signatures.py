@@ -4,7 +4,7 @@ A known fault names its signature, so that it does not hide another fault on the
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,6 +24,7 @@ from checksame.judge.verdict import LSE_PER_NAT
 from checksame.reference import Call
 
 _SAMPLE = 12  # wrong (row, head) pairs whose keys are fitted
+_TILES = (16, 32, 64, 128)  # (query, head) rows of a block
 _LONG_SUM = 2048  # keys; XQA uses about half of the bound when a split has 2,700
 
 
@@ -63,16 +64,31 @@ class _WrongResult:
 
         That key is after the right one if `later`, and otherwise before it.
         """
-        places = where.nonzero()
-        sample = places[torch.linspace(0, len(places) - 1, min(len(places), _SAMPLE)).round().long()]
-        return all(self._row_ends_elsewhere(query, head, later) for query, head in sample.tolist())
+        return all(self._row_ends_elsewhere(query, head, later) for query, head in _sample(where))
 
-    def _row_ends_elsewhere(self, query: int, head: int, later: bool) -> bool:
+    def fit(self, where: Tensor, edits: Callable[[Suspect, Excerpt], Iterable[Excerpt]]) -> bool:
+        """Return whether each sampled row of `where` is what one of the `edits` of its exact call gives."""
+
+        def fits(query: int, head: int, edited: Excerpt) -> bool:
+            out, bound = edited.out_and_bound()
+            if (shares(self.evidence.out[query, head], out[0, 0], bound[0, 0]) > 1).any():
+                return False
+            if self.wrong_out[query, head] or self.evidence.lse is None:
+                return True
+            error = self.evidence.lse[query, head] - edited.exact().lse.squeeze()
+            return bool(error.abs() <= 2 * self.truth.lse_bound[query, head])
+
+        return all(any(fits(*at, each) for each in edits(*self._row(*at))) for at in _sample(where))
+
+    def _row(self, query: int, head: int) -> tuple[Suspect, Excerpt]:
         only = torch.zeros_like(self.truth.lse)
         only[query, head] = 2  # the suspect is the row and head with the largest error
         suspect = Suspect(self.evidence, self.truth, only)
-        excerpt = suspect.excerpt(*(torch.tensor([i], device=only.device) for i in (suspect.row, head)))
-        keys = torch.arange(suspect.keys, device=only.device)
+        return suspect, suspect.excerpt(*(torch.tensor([i], device=only.device) for i in (suspect.row, head)))
+
+    def _row_ends_elsewhere(self, query: int, head: int, later: bool) -> bool:
+        suspect, excerpt = self._row(query, head)
+        keys = torch.arange(suspect.keys, device=excerpt.k.device)
         own = suspect.keys - suspect.queries + suspect.row  # the row's position
         end = int(((keys + 1) * ~excerpt.hidden[0]).max()) if suspect.keys else 0
         ends = range(end + 1, suspect.keys + 1) if later else range(max(own, 0) + 1, end)
@@ -90,6 +106,12 @@ class _WrongResult:
         got = self.evidence.out[query, head]
         out, bound = ending_at(_best_end(ending_at(suspect.keys), got, ends)).out_and_bound()
         return bool((shares(got, out[0, 0], bound[0, 0]) <= 1).all())
+
+
+def _sample(where: Tensor) -> list[list[int]]:
+    """Return a few (query, head) pairs of those marked, evenly spread."""
+    places = where.nonzero()
+    return places[torch.linspace(0, len(places) - 1, min(len(places), _SAMPLE)).round().long()].tolist()
 
 
 def _best_end(excerpt: Excerpt, got: Tensor, ends: range) -> int:
@@ -156,6 +178,50 @@ def _long_sum_falls_short(result: _WrongResult) -> bool:
     )
 
 
+def _values_in_first_rows_window(result: _WrongResult) -> bool:
+    """Test for a kernel that zeroes V outside the window of the first row of each block of rows."""
+    case = result.case
+
+    def edits(suspect: Suspect, row: Excerpt) -> Iterator[Excerpt]:
+        for rows in dict.fromkeys(max(1, tile // case.group) for tile in _TILES):
+            age = row.places.age[0] - suspect.row % rows
+            lost = (age if case.causal else age.abs()) > case.window_left
+            yield replace(row, v=row.v.masked_fill(lost[:, None], 0))
+
+    return bool(result.evidence.out.isfinite().all()) and result.fit(result.wrong, edits)
+
+
+def _group_rounded_up(result: _WrongResult) -> bool:
+    """Test for a kernel that finds the KV head by a group size rounded up to a multiple of 16."""
+    group = result.case.group
+    padded, heads = -(-group // 16) * 16, torch.arange(result.case.q_heads, device=result.wrong.device)
+
+    def edits(suspect: Suspect, row: Excerpt) -> Iterator[Excerpt]:
+        k, v = suspect.stored(suspect.head // padded)
+        yield replace(row, k=k, v=v)
+
+    return not result.wrong[:, heads // padded == heads // group].any() and result.fit(result.wrong, edits)
+
+
+def _decodes_below_minus_10000(result: _WrongResult) -> Tensor:
+    """Return which rows and heads are decodes whose scores lie near or below a mask value of -10000."""
+    return (result.of_each_row(result.case.qo_lens) == 1) & (result.truth.lse < -1e4 + 20)
+
+
+def _mask_of_minus_10000(result: _WrongResult) -> bool:
+    finite = bool(result.evidence.out.isfinite().all())
+    return finite and not (result.wrong & ~_decodes_below_minus_10000(result)).any()
+
+
+def _prefill_ignores_window(result: _WrongResult) -> bool:
+    def edits(suspect: Suspect, row: Excerpt) -> Iterator[Excerpt]:
+        yield replace(row, hidden=row.places.age < 0)
+
+    wrong = result.wrong & ~_decodes_below_minus_10000(result)  # the same call may have that fault too
+    decodes = result.of_each_row(result.case.qo_lens) == 1
+    return bool(wrong.any()) and not (wrong & decodes).any() and result.fit(wrong, edits)
+
+
 SIGNATURES: dict[str, Callable[[_WrongResult], bool]] = {
     "sees-later-keys": partial(_ends_elsewhere, later=True),
     "misses-last-keys": partial(_ends_elsewhere, later=False),
@@ -164,6 +230,10 @@ SIGNATURES: dict[str, Callable[[_WrongResult], bool]] = {
     "very-negative-scores": _very_negative_scores,
     "only-early-queries": _only_early_queries,
     "long-sum-falls-short": _long_sum_falls_short,
+    "values-in-first-rows-window": _values_in_first_rows_window,
+    "group-rounded-up": _group_rounded_up,
+    "mask-of-minus-10000": _mask_of_minus_10000,
+    "prefill-ignores-window": _prefill_ignores_window,
 }
 
 
