@@ -18,12 +18,13 @@ BASE = Case((Request(1, 9), Request(20, 60)), q_heads=2, kv_heads=1, head_dim=64
 WINDOW = replace(BASE, window_left=30)
 SURPLUS = replace(BASE, requests=(Request(20, 12),))
 SINKS = replace(BASE, sinks=True, values="level")
+DECLARED = ("window", "window_right", "alibi", "sinks", "rope", "fp8_cache", "more_queries_than_keys")
 
 
 def outcome(peer, case, fault):
     """`fault(batch, out, lse)` gives what a kernel returns in place of the right result."""
 
-    @checksame.backend(window=True, sinks=True, rope=True, fp8_cache=True, more_queries_than_keys=True)
+    @checksame.backend(**dict.fromkeys(DECLARED, True))
     def kernel(batch):
         truth = expected(batch.case, batch._tokens)
         out, lse = fault(batch, truth.out, truth.lse)
@@ -151,6 +152,73 @@ MANY = replace(BASE, requests=(Request(100, 129),))
     ],
 )
 def test_the_faults_of_fp8_kernels_are_told_from_others(peer, case, fault, want):
+    assert outcome(peer, case, fault) == want
+
+
+UNIFIED, DECODE, CHUNKED = ((f"vllm-{name}", "vllm 0.35.0") for name in ("unified", "decode", "chunked"))
+TWO_SIDED = replace(BASE, causal=False, window_left=3, window_right=3)
+GROUP_17 = replace(BASE, requests=(Request(1, 9),), q_heads=34, kv_heads=2)
+BIASED = replace(WINDOW, alibi=True)
+LOW = replace(BASE, requests=(Request(1, 9),), q_heads=8, window_left=3, values="level", dtype="bf16")
+
+
+def loses_values(block_rows):
+    """Zeroes V outside the two-sided window of each block's first row. Only the last request has blocks."""
+
+    def fault(batch, out, lse):
+        if windowed(batch):
+            k, v = (x[-60:, 0].double() for x in batch.unpaged())
+            mask, row = batch.mask(1), torch.arange(20)
+            scores = (batch.q[1:].double() @ k.T * batch.sm_scale).masked_fill(~mask[:, None], -math.inf)
+            out[1:] = scores.softmax(-1) * mask[row - row % block_rows, None] @ v
+        return out, lse
+
+    return fault
+
+
+def kv_head_by(divisor):
+    def fault(batch, out, lse):
+        k, v = (x.double()[:, torch.arange(34) // divisor] for x in batch.unpaged())
+        scores = torch.einsum("mhd,nhd->mhn", batch.q.double(), k) * batch.sm_scale
+        return torch.einsum("mhn,nhd->mhd", scores.softmax(-1), v), scores.logsumexp(-1)
+
+    return fault
+
+
+def biased_with_window(width):
+    def fault(batch, out, lse):
+        other = expected(replace(batch.case, window_left=width), batch._tokens)
+        return (other.out, other.lse) if batch.case.alibi else (out, lse)
+
+    return fault
+
+
+def masks_with(score):
+    def fault(batch, out, lse):
+        k, v = (x[:, 0].double() for x in batch.unpaged())
+        scores = (batch.q.double() @ k.T * batch.sm_scale).masked_fill(~batch.mask(0)[:, None], score)
+        return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("peer", "case", "fault", "want"),
+    [
+        (UNIFIED, TWO_SIDED, loses_values(8), "known"),
+        (UNIFIED, TWO_SIDED, loses_values(5), "fail"),
+        (UNIFIED, TWO_SIDED, scaled(0, windowed), "fail"),
+        (("vllm-unified", "vllm 0.36.0"), TWO_SIDED, loses_values(8), "fail"),
+        (DECODE, GROUP_17, kv_head_by(32), "known"),
+        (DECODE, GROUP_17, kv_head_by(64), "fail"),
+        (CHUNKED, BIASED, biased_with_window(-1), "known"),
+        (CHUNKED, BIASED, biased_with_window(31), "fail"),
+        (CHUNKED, LOW, masks_with(-1e4), "known"),
+        (CHUNKED, LOW, lambda _, out, lse: (out * (lse > -1e4)[..., None], lse), "fail"),
+        (("sglang-extend", "sglang 1.0.1"), SINKS, OVERFLOW, "known"),
+    ],
+)
+def test_the_faults_of_the_engines_kernels_are_told_from_others(peer, case, fault, want):
     assert outcome(peer, case, fault) == want
 
 

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from checksame.attention.masks.window import Window
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
 from checksame.basics.tensors import ragged, widen
@@ -19,6 +20,7 @@ from checksame.checks.results import Finding
 from checksame.checks.trial import Problem
 from checksame.judge.explain.evidence import Evidence
 from checksame.judge.explain.excerpt import Excerpt
+from checksame.judge.explain.finite_masks import with_stand_in
 from checksame.judge.explain.suspect import Suspect, shares
 from checksame.judge.verdict import LSE_PER_NAT
 from checksame.reference import Call
@@ -78,7 +80,10 @@ class _WrongResult:
             error = self.evidence.lse[query, head] - edited.exact().lse.squeeze()
             return bool(error.abs() <= 2 * self.truth.lse_bound[query, head])
 
-        return all(any(fits(*at, each) for each in edits(*self._row(*at))) for at in _sample(where))
+        return all(
+            any(fits(query, head, edited) for edited in edits(*self._row(query, head)))
+            for query, head in _sample(where)
+        )
 
     def _row(self, query: int, head: int) -> tuple[Suspect, Excerpt]:
         only = torch.zeros_like(self.truth.lse)
@@ -209,8 +214,9 @@ def _decodes_below_minus_10000(result: _WrongResult) -> Tensor:
 
 
 def _mask_of_minus_10000(result: _WrongResult) -> bool:
-    finite = bool(result.evidence.out.isfinite().all())
-    return finite and not (result.wrong & ~_decodes_below_minus_10000(result)).any()
+    if (result.wrong & ~_decodes_below_minus_10000(result)).any():
+        return False
+    return result.fit(result.wrong, lambda _, row: [with_stand_in(Window, -1e4, row, first=True)])
 
 
 def _prefill_ignores_window(result: _WrongResult) -> bool:

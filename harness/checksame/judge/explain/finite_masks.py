@@ -43,11 +43,13 @@ def finite_masks(suspect: Suspect) -> Iterator[Guess]:
     for mask in reversed(fit.excerpt.attention.masks):
         summary = f"gives the keys hidden by {mask.title} a finite score, not minus infinity"
         for score in () if mask.stage.widens else scores:
-            yield Guess("finite-mask", summary, partial(_with_stand_in, type(mask), score))
+            yield Guess("finite-mask", summary, partial(with_stand_in, type(mask), score))
 
 
-def _with_stand_in(kind: type[Mask], score: float, excerpt: Excerpt) -> Excerpt:
+def with_stand_in(kind: type[Mask], score: float, excerpt: Excerpt, first: bool = False) -> Excerpt:
+    """Give `score` to the keys that a mask hides: after the score mods, or `first`."""
     right = excerpt.attention
     others = tuple(feature for feature in right.features if not isinstance(feature, kind))
-    wrong = replace(right, features=(*others, _StandIn(right, score)))
+    stand_in = _StandIn(right, score)
+    wrong = replace(right, features=(stand_in, *others) if first else (*others, stand_in))
     return replace(excerpt, attention=wrong, hidden=excerpt.hidden_under(wrong))
