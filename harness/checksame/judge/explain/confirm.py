@@ -16,7 +16,7 @@ from checksame.errors import CaseError
 from checksame.judge.explain.evidence import Evidence, Explanation
 from checksame.judge.explain.excerpt import Guess
 from checksame.judge.explain.masks import KEY_CAUSES
-from checksame.judge.explain.search import all_guesses, explanation_of, fitting_guesses, unexplained
+from checksame.judge.explain.search import all_guesses, fitting_guesses
 from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.problem import Case, Tokens
 from checksame.problem.describe import describe_lengths
@@ -28,13 +28,13 @@ _LARGER = ((3, 7), (9, 40), (0, 5))  # queries and keys to add to a request
 _MOST_SIMPLER = 4
 
 
-def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Explanation | None:
-    """Explain by the hypotheses that hold on other inputs too, or give the symptom alone.
+def confirmed(
+    guesses: list[Guess], case: Case, contract: Contract, suspect: Suspect, run: Run
+) -> list[Guess]:
+    """Return the hypotheses that hold on other inputs too, starting from `guesses`, which fit this one.
 
-    Return None if none fitted to begin with.
+    The list is empty if none holds, or if they have different causes.
     """
-    if not (guesses := fitting_guesses(suspect)):
-        return None
     if any(guess.cause not in KEY_CAUSES for guess in guesses):  # the key census is the test of those
         others = [_rerun(case, values, suspect, run) for values in _other_values(case)]
         held = [guess for guess in guesses if _holds(guess, suspect, others)]
@@ -52,7 +52,7 @@ def confirmed(case: Case, contract: Contract, suspect: Suspect, run: Run) -> Exp
             break
     # Masks that no input tells apart describe the same lost keys. Other rivals leave the cause open.
     causes = {"keys" if guess.cause in KEY_CAUSES else guess.cause for guess in guesses}
-    return explanation_of(suspect, guesses) if len(causes) == 1 else unexplained(suspect, tested=True)
+    return guesses if len(causes) == 1 else []
 
 
 def qualified(found: Explanation, case: Case, contract: Contract, suspect: Suspect, run: Run) -> Explanation:

@@ -24,10 +24,11 @@ from checksame.judge.explain.census import (
 from checksame.judge.explain.confirm import confirmed, qualified
 from checksame.judge.explain.controls import Controls
 from checksame.judge.explain.evidence import UNEXPLAINED, Evidence, Explanation, Paging
+from checksame.judge.explain.excerpt import Guess
 from checksame.judge.explain.lse import explain_lse
 from checksame.judge.explain.masks import KEY_CAUSES
 from checksame.judge.explain.score_sums import explain_score_sums
-from checksame.judge.explain.search import all_guesses, explanation_of, search, unexplained
+from checksame.judge.explain.search import all_guesses, explanation_of, fitting_guesses, search, unexplained
 from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.problem import Batch, Case, Tokens
 from checksame.reference import Call, truth_of
@@ -78,17 +79,20 @@ def explain(
     controls = Controls(case, backend, suspect)
     if shown := _tried(controls.high_pages):  # a wrapped address can look like any other fault
         return shown
-    if found.cause not in _SYMPTOMS:
-        tested = _tried(partial(confirmed, case, backend.contract, suspect, rerun))
-        found = tested or found
-    if suspect.evidence is not evidence and found.cause != UNEXPLAINED:
-        found = _with_line(found, "the bound is here the one for 16-bit scores")
+    standing = [] if found.cause in _SYMPTOMS else fitting_guesses(suspect)
+    if (
+        standing
+        and (held := _tried(partial(confirmed, standing, case, backend.contract, suspect, rerun))) is not None
+    ):
+        standing, found = held, explanation_of(suspect, held) if held else unexplained(suspect, tested=True)
     if found.cause not in (*_SYMPTOMS, *KEY_CAUSES):
         saturated = found.cause == "scale" and case.values == "shifted"  # equal weights fit a scale near 0
         by_values = _tried(controls.ordinary_values) if saturated else None
         found = by_values or found
     else:
-        found = _by_experiment(controls, found, time.monotonic() + seconds)
+        found = _by_experiment(controls, found, standing, time.monotonic() + seconds)
+    if suspect.evidence is not evidence and found.cause != UNEXPLAINED:
+        found = _with_line(found, "the bound is here the one for 16-bit scores")
     if found.cause in _SYMPTOMS:
         return found
     return _tried(partial(qualified, found, case, backend.contract, suspect, rerun)) or found
@@ -99,10 +103,13 @@ def _unlisted(suspect: Suspect) -> Explanation:
     return Explanation("unused-slots", "lets slots that no list names reach the output", (line,))
 
 
-def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> Explanation:
+def _by_experiment(
+    controls: Controls, found: Explanation, standing: list[Guess], deadline: float
+) -> Explanation:
     """Refine an explanation by rerunning the kernel, in control experiments and a key census.
 
-    They look for the cause if `found` is only a symptom, and for the exact keys if it is a hypothesis.
+    They look for the cause if `found` is only a symptom, and for the exact keys if it names the
+    hypotheses in `standing`.
     """
     suspect, symptom = controls.suspect, found.cause in _SYMPTOMS
     if symptom and (shown := _tried(controls.unwritten) or _tried(controls.unused_slots)):
@@ -110,7 +117,7 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
     census = _tried(lambda: take_census(controls.case, controls.backend, suspect, deadline))
     counted = read_census(census, suspect) if census else None
     if census and counted:
-        if not symptom and (held := _held_to_census(found, census, suspect)):
+        if not symptom and (held := _held_to_census(standing, census, suspect)):
             return replace(counted, summary=held.summary, lines=(*counted.lines, *held.lines))
         if accounts_for_output(census, suspect):
             return _with_line(counted, "a key census shows this, and those keys reproduce the wrong output")
@@ -137,25 +144,19 @@ def _by_experiment(controls: Controls, found: Explanation, deadline: float) -> E
     return found
 
 
-def _held_to_census(found: Explanation, census: Census, suspect: Suspect) -> Explanation | None:
-    """Check a wrong-mask explanation against the key census, and keep only the masks that match it.
+def _held_to_census(standing: list[Guess], census: Census, suspect: Suspect) -> Explanation | None:
+    """Explain by the wrong masks that match the key census. Those `standing` so far come first.
 
     Masks that match in all rows are preferred to those that match only in the wrong rows.
     """
-    named = next((guess for guess in all_guesses(suspect) if guess.summary == found.summary), None)
-    if named is None or named.cause not in KEY_CAUSES:
-        return found
-    masks = (guess for guess in chain([named], all_guesses(suspect)) if guess.cause in KEY_CAUSES)
+    masks = (guess for guess in chain(standing[:1], all_guesses(suspect)) if guess.cause in KEY_CAUSES)
     fitting = {g.summary: g for g in masks if confirms(census, suspect, g) and suspect.reproduced_by(g)}
     everywhere = [g for g in fitting.values() if confirms(census, suspect, g, right_rows_too=True)]
-    held = everywhere or list(fitting.values())
-    if not held:
+    if not (held := everywhere or list(fitting.values())):
         return None
-    if held[0].summary == found.summary:  # other inputs have ruled out some rivals, and those stay out
-        refuted = tuple(summary for summary in fitting if all(summary != g.summary for g in held))
-        explained = replace(found, lines=tuple(line for line in found.lines if not line.endswith(refuted)))
-    else:
-        explained = explanation_of(suspect, held)
+    if held[0].summary == standing[0].summary:  # rivals that other inputs have ruled out stay out
+        held = [guess for guess in standing if any(guess.summary == other.summary for other in held)]
+    explained = explanation_of(suspect, held)
     return explained if everywhere else _with_line(explained, "only these rows: the others do not fit that")
 
 
