@@ -147,12 +147,11 @@ def fuzz(
             campaign = Campaign(runner, budget, chosen_seed, scope, limits, on_progress, None, jobs, earlier)
             report = FuzzReport(runner, campaign.summary)
             campaign.run()
-            with suppress(ChecksameError):  # a folder that cannot be written is reported below
+            try:
+                report.save_new_findings(save)
                 report.save_scripts_of_mods(save)
-        try:
-            report.save_new_findings(save)
-        except ChecksameError as error:  # the report then holds the cases themselves
-            print(f"checksame: {printable(str(error))}", file=sys.stderr)
+            except ChecksameError as error:  # the report holds the cases that have no file
+                print(f"checksame: {printable(str(error))}", file=sys.stderr)
         junit, whole = (junit_path, fuzz_entries(report)), report.lines(verbose=True)
         found = report.summary.findings
         finish(report.verdict, report.lines(verbose), report.json(), json_path, html, found, junit, whole)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from checksame.checks import Finding
+from checksame.errors import ChecksameError
 from checksame.fuzz import Summary
 from checksame.fuzz.findings.grouping import Group
 from checksame.fuzz.reach import EDGES
@@ -75,7 +76,12 @@ class FuzzReport:
         with_mods = {info.name for info in self.runner.backends if info.contract.own_features}
         for finding in self.summary.findings:
             if finding.backend in with_mods and _in_one_call(finding):
-                script = self.runner.call(_script_by_worker, finding.case, finding.backend, finding.message)
+                try:
+                    script = self.runner.call(
+                        _script_by_worker, finding.case, finding.backend, finding.message
+                    )
+                except ChecksameError as error:
+                    raise ChecksameError(f"no script was written for {finding.backend}: {error}") from error
                 self._save_script(finding, folder, script)
 
     def _save_script(self, finding: Finding, folder: Path, script: Script | None) -> None:
