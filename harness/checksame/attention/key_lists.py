@@ -10,7 +10,8 @@ from checksame.basics.hashing import hash_places
 
 # "random": as from an indexer, unsorted, with -1 at the end if there are too few keys. "newest": a window,
 # ascending. "short": random, of any length from 0. "holes": short, with -1 anywhere.
-Style = Literal["random", "newest", "short", "holes"]
+# "repeats": random, with some keys listed two or three times.
+Style = Literal["random", "newest", "short", "holes", "repeats"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +39,14 @@ def extents(entries: np.ndarray) -> np.ndarray:
 
 
 def generate(style: Style, width: int, choices: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Choose for each token up to `width` distinct numbers below its `choices`, seeded by its hash."""
+    """Choose for each token up to `width` numbers below its `choices`, seeded by its hash."""
     place = np.broadcast_to(np.arange(width), (len(choices), width))
     counts = np.minimum(choices, width)
     if style == "newest":
         return np.where(place < counts[:, None], (choices - counts)[:, None] + place, -1)
+    if style == "repeats":  # a quarter of the places take the key of the place half as far in
+        again = token_hashes(0, "repeats", np.zeros(width), np.arange(width)) ^ hashes[:, None]
+        return _permuted(np.where(place < counts[:, None], place >> (again % 4 == 0), -1), choices, hashes)
     if style != "random":
         counts = some_of(counts, _rehashed(hashes, "count"))
     if style == "holes":  # scatter a list, or rotate it, so that whole tiles of entries are -1

@@ -29,6 +29,8 @@ def marked_keys(case: Case) -> int:
 
 
 def random_v(case: Case) -> bool:
+    if "repeated_keys" in case.features:
+        return False
     return case.values in ("normal", "sharp", "flat") or (
         case.kind == "paged" and case.values in ("outliers", "shifted", "needle")
     )

@@ -16,8 +16,8 @@ from checksame.attention.places import Shape
 from checksame.basics.choices import pick
 from checksame.errors import require
 
-_LEAST_SCALE = 2.0**-6  # e4m3's smallest normal number
-_TENSOR_SCALES = (1.0, 0.5, 0.3, 0.3, 0.037, 2.5)
+_LEAST_NORMAL, _LEAST_SCALE = 2.0**-6, 2.0**-9  # of e4m3; the second is also the step between subnormals
+_TENSOR_SCALES = (1.0, 0.5, 0.3, 0.3, 0.037, 2.5, 40.0)  # under the last, most groups' scales are subnormal
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Nvfp4(PackedCache):
     v_scale: float = 1.0
 
     name = "nvfp4"
-    example: ClassVar = {"cache_format": name, "k_scale": 0.3, "v_scale": 2.5}
+    example: ClassVar = {"cache_format": name, "k_scale": 0.3, "v_scale": 25.0}
     kinds = ("paged",)
     data_keys = ("k_scale", "v_scale")
     group = 16
@@ -44,7 +44,11 @@ class Nvfp4(PackedCache):
         return self.k_scale if half == "k" else self.v_scale
 
     def pack(self, values: Tensor) -> Parts:
-        scales = E4M3.encode(E2M1.tightest_scales(values, self.group, _LEAST_SCALE))
+        tight = E2M1.tightest_scales(values, self.group, _LEAST_SCALE)
+        # A subnormal scale is rounded down, so that the largest code is used and packing again loses nothing.
+        scales = E4M3.encode(
+            tight.where(tight >= _LEAST_NORMAL, (tight / _LEAST_SCALE).floor() * _LEAST_SCALE)
+        )
         return E2M1.quantise(values, E4M3.decode(scales)), scales
 
     def unpack(self, *parts: Tensor) -> Tensor:
@@ -54,10 +58,15 @@ class Nvfp4(PackedCache):
         """Bound each element's quantisation error.
 
         A scale that is rounded to e4m3 may be a sixteenth too large, and the largest scale may saturate.
+        A subnormal one may be a whole step too small, or be raised to the least normal one.
         """
-        widest = E2M1.tightest_scales(values, self.group, _LEAST_SCALE) * (1 + 1 / 16)
-        step = E2M1.rounding(values, widest).minimum(per_channel(widest, values.shape[-1]))
-        return step.maximum(values.abs() - E2M1.largest * E4M3.largest)
+        tight = E2M1.tightest_scales(values, self.group, _LEAST_NORMAL)
+        widest, dim = tight * (1 + 1 / 16), values.shape[-1]
+        step = E2M1.rounding(values, widest).minimum(per_channel(widest, dim))
+        clipped = per_channel(tight <= _LEAST_NORMAL, dim) * values.abs().clamp(
+            max=E2M1.largest * _LEAST_SCALE
+        )
+        return step.maximum(clipped).maximum(values.abs() - E2M1.largest * E4M3.largest)
 
     @property
     def exact_in_16_bits(self) -> bool:
@@ -75,6 +84,11 @@ class Nvfp4(PackedCache):
             "ignored", f"ignores {self.title}", lambda s: torch.ones(s.shape, device=s.device).to(s.dtype)
         )
         yield from self.group_mistakes()
+        yield self.with_scales(
+            "subnormals-flushed",
+            "takes subnormal scales as 0",
+            lambda s: E4M3.encode((scales := E4M3.decode(s)) * (scales >= _LEAST_NORMAL)),
+        )
         yield self.mistake(
             "nibbles-swapped",
             "takes a byte's high nibble for the even channel",

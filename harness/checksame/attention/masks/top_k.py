@@ -8,6 +8,7 @@ DeepSeek V4 has a second list under the same softmax, whose keys lie in a second
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -58,12 +59,13 @@ class TopK(Mask):
     in_serving = False
     family = PATTERN
     excludes = ("window", "window_right")
-    more_flags = ("extra_pool",)
+    more_flags = ("extra_pool", "repeated_keys")  # a kernel that turns lists into a mask counts a key once
     data_keys = ("topk_lists", "topk_lens", "extra_lists", "extra_lens")
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return (self.name, *self.more_flags) if self.extra_top_k else (self.name,)
+        repeats = any(entries == "repeats" for _, _, entries, _ in self._pools())
+        return (self.name, *compress(self.more_flags, (self.extra_top_k, repeats)))
 
     def _pools(self) -> Iterator[tuple[str, int, Any, Any]]:
         """Yield the prefix, the width, the lists and the lengths of each pool in use."""
@@ -193,9 +195,11 @@ class TopK(Mask):
 
     @classmethod
     def draw(cls, draw: Draw) -> "TopK":
+        styles: tuple[Style, ...] = (*_STYLES, "repeats") if draw.declares("repeated_keys") else _STYLES
+
         def pool(widths: tuple[int, ...]) -> tuple[int, Style, bool]:
             fitting = [width for width in widths if width <= max(128, draw.keys)]
-            return pick(draw.between, fitting), pick(draw.between, _STYLES), rarely(draw.between, 3)
+            return pick(draw.between, fitting), pick(draw.between, styles), rarely(draw.between, 3)
 
         first = pool((64, 128, 128, 1, 7, 33, 100, 192, 256, 512, 2048, 2048, 2176, 4096))
         second = draw.earlier.get("extra_top_k")  # known when only the lists are drawn again
@@ -222,7 +226,7 @@ class TopK(Mask):
         yield from super().mistakes(scale)
 
 
-_STYLE_RANKS = {"random": 0, "newest": 1, "short": 1, "holes": 2}  # how many styles are plainer
+_STYLE_RANKS = {"random": 0, "newest": 1, "short": 1, "repeats": 1, "holes": 2}  # how many styles are plainer
 
 
 def integer_array(name: str, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:

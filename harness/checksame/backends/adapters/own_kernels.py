@@ -46,6 +46,7 @@ class OwnKernels:
             mla_options=("sinks", "fp8_cache", "window", "soft_cap")[: 2 if kernel == "sm90" else None],
             top_k=True,
             extra_pool=True,
+            repeated_keys=True,
             cache_formats=PACKED_FORMATS,
             declines=_hopper_refusal if kernel == "sm90" else _refusal,
             window=True,

@@ -21,7 +21,8 @@ class EveryFeature(Model):
 
     contract = replace(
         Model.contract,
-        **{flag: True for kind in OPTIONAL for flag in (kind.name, *kind.more_flags)},  # type: ignore[arg-type]
+        **{flag: True for kind in OPTIONAL for flag in (kind.name, *kind.more_flags)}  # type: ignore[arg-type]
+        | {"repeated_keys": False},  # it turns lists into a mask
         mla_dims=((576, 512), (512, 512)),
         mla_options=("window", "soft_cap", "sinks", "fp8_cache"),
     )

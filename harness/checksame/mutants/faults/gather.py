@@ -21,6 +21,7 @@ class Gather:
         mla=True,
         top_k=True,
         extra_pool=True,
+        repeated_keys=True,
         requires="top_k",
         cache_formats=("fp8_ds_mla", "fp8_v4"),
         mla_dims=((576, 512), (512, 512)),
@@ -106,6 +107,14 @@ class GatherSkipsTileByFirstEntry(Gather):
     def valid(self, slots: Tensor, lens: Tensor) -> Tensor:
         first = torch.arange(slots.shape[1], device=slots.device) // 64 * 64
         return super().valid(slots, lens) & (slots[:, first] >= 0)
+
+
+@mutant(Kind.MASK)
+class GatherCountsRepeatOnce(Gather):
+    """Drops an entry that names the same slot as the entry before it."""
+
+    def valid(self, slots: Tensor, lens: Tensor) -> Tensor:
+        return super().valid(slots, lens) & (slots.diff(prepend=slots[:, :1] - 1) != 0)
 
 
 @mutant(Kind.UNUSED)

@@ -97,6 +97,7 @@ class SparseDecode(SparseDecodeCall):
             **_SPARSE,
             cache_formats=formats,
             extra_pool=True,
+            repeated_keys=True,
             requires=("top_k", formats),
             declines=_unserved_by_sparse_decode,
         )
