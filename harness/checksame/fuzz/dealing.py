@@ -23,6 +23,7 @@ _COSTLY_CANDIDATES = 100  # likewise, where that one takes seconds to compile
 _MOST_TRIES = 10  # to find candidates that are wanted
 _PAIR_ONE_IN = 3  # specialisations that compile nothing
 _FEW_PAIRS = 3  # of features; chance alone brings up so few often enough
+_EARLY_EXTREME_ONE_IN = 4  # until each axis has had a turn
 _GIANT_SPACING = 50  # the nth giant comes after 50 n^2 cases, since each takes seconds
 _DECLINED_SHARE = 0.25  # of a try, for a specialisation that the backend declines
 
@@ -35,7 +36,7 @@ class Dealer:
         self._waiting: dict[Hashable, list[Any]] = {}  # by kind of choice: options whose turn has not come
         self._tried = Tried()
         self._pairs = feature_pairs(space.contract) if space.options_at_once > 1 else []
-        self._dealt = self._turns = self._cases = self._giants = 0
+        self._dealt = self._extremes = self._until_extreme = self._cases = self._giants = 0
         self._steps_due = dice.random()
 
     def batches(self, count: int, owner: Hashable = None) -> tuple[Batches, int]:
@@ -52,9 +53,12 @@ class Dealer:
         if giants and self._cases >= _GIANT_SPACING * (self._giants + 1) ** 2:
             self._giants += 1
             return self._next("giants", giants), 1
-        self._turns += 1
-        if self._turns % EXTREME_ONE_IN == 1:
-            return self._next(("axes", owner), axes(self._space.contract)), count
+        self._until_extreme -= 1
+        if self._until_extreme <= 0:
+            self._extremes += 1
+            early = self._extremes < len(every := axes(self._space.contract))
+            self._until_extreme = _EARLY_EXTREME_ONE_IN if early else EXTREME_ONE_IN
+            return self._next(("axes", owner), every), count
         return "ordinary", count
 
     def specialisation(

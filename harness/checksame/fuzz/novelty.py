@@ -27,6 +27,8 @@ _FIRST = (
 )
 # A feature that lacks one of these hides some faults of any other: a window those of long sums, for example.
 _TELLING = (Keeps.LONG_SUMS, Keeps.EQUAL_SCORES)
+_CHECK = 2.0  # the weight of a case's one check, over that of each of its many edges
+_LONG = 512  # keys, from which kernels split a request by themselves
 _HUGE_SCORES = ("shifted", "level")
 
 
@@ -64,12 +66,13 @@ def specialisation_pairs(specialisation: Specialisation) -> Pairs:
         f"dim {keys['head_dim']}/{keys['v_head_dim']}",
         f"page {size if size in (1, 16) else _size_class(size, 32)}",
         f"causal: {keys['causal']}",
-        f"splits: {min(keys['splits'], 2)}",
+        f"split: {keys['splits'] > 1}",
         keys.get("layout", "NHD"),
         *([f"group {group}"] if group <= 8 else []),
     ]
     by_label = {_label(feature): feature for feature in features}
     major = [
+        keys["kind"],
         *by_label,
         *(keeps.name for keeps in _TELLING if all(keeps in feature.keeps for feature in features)),
         f"group {group > 1 and _size_class(group, 16)}, several KV heads: {keys['kv_heads'] > 1}",
@@ -92,14 +95,15 @@ def _label(feature: Feature) -> str:
 def layout_pairs(specialisation: Specialisation, case: Case) -> Pairs:
     """Weigh the pairs of a case's edges, values and checks. A feature counts only where it has an effect."""
     idle = {feature.name for feature in specialisation.features} - set(acting(specialisation, case))
-    traits = [*case.features - idle, *edges(case), f"values {case.values}", *case.checks]
+    traits = [*case.features - idle, *edges(case), f"values {case.values}"]
     present = {
         "decode": 1 in case.qo_lens,
         "several requests": len(case.requests) > 1,
-        "split": case.splits > 1,
+        "split": case.splits > 1 or (not case.splits and max(case.kv_lens) > _LONG),
         "scores past 10^4": case.values in _HUGE_SCORES and case.dtype != "fp16",
     }
-    return _weighed(dict.fromkeys([*traits, *(name for name, there in present.items() if there)], 1.0))
+    traits += [name for name, there in present.items() if there]
+    return _weighed(dict.fromkeys(traits, 1.0) | dict.fromkeys(case.checks, _CHECK))
 
 
 def acting(specialisation: Specialisation, case: Case) -> list[str]:
