@@ -75,6 +75,11 @@ class AlibiKernelHasNoWindow(Right):
         return self.mix(scores.softmax(-1), seen, v), scores.logsumexp(-1).T
 
 
+class LosesKey20(Right):
+    def masked(self, scores, seen):
+        return super().masked(scores, seen & (torch.arange(seen.shape[1]) != 20))
+
+
 class KeepsTheFirstScale(Right):
     def __init__(self):
         self.by_shape = {}

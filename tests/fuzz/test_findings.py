@@ -58,6 +58,13 @@ def test_a_mistake_that_similar_inputs_refute_needs_a_further_condition(kernel, 
     assert ("needs a further condition" in result.finding.message) != always
 
 
+def test_a_mistake_that_only_the_smallest_case_fits_is_not_named():
+    finding = shrunk(kernels.LosesKey20, Case((Request(1, 40),), **HEADS))
+    assert (finding.case.kv_lens, finding.cause) == ((21,), "missing-keys")
+    assert "the first missing is key 20" in finding.message
+    assert "newest" not in finding.message
+
+
 def test_a_window_that_only_the_alibi_kernel_drops_is_named():
     case = Case((Request(2, 32),), **HEADS, window_left=30, alibi=True)
     (result,) = Runner([kernels.AlibiKernelHasNoWindow], "cpu").run(case).results.values()

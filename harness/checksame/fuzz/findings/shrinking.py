@@ -13,6 +13,7 @@ from checksame.fuzz.findings.history import needed_calls
 from checksame.fuzz.findings.trials import Trials
 from checksame.fuzz.findings.trigger import trigger_line, weakened
 from checksame.judge.compare import BLANK_ROW
+from checksame.judge.explain.evidence import UNEXPLAINED
 from checksame.problem import Case, CaseError
 from checksame.problem.describe import describe
 from checksame.running.runner import Runner
@@ -55,6 +56,8 @@ class Shrinker:
             self._edit()
         weakest = self._weaken() if thorough else self.best.case
         self._confirm(first)
+        if thorough and self.best.cause == UNEXPLAINED and self.best.case != first.case:
+            self._explain_larger(first.case)
         lines = [self.best.message]
         if self.best.case.after:
             lines += _earlier_lines(self.best.case)
@@ -197,6 +200,15 @@ class Shrinker:
         failed, runs = sum(map(bool, failures)) + 1 + bool(again), _RUNS + 2 + bool(again)
         note = f"it failed in {failed} of {runs} runs: a race, or state left by an earlier call"
         self.best = replace(self.best, message=f"{self.best.message}\n{note}", cause="intermittent")
+
+    def _explain_larger(self, case: Case) -> None:
+        """Add the explanation of a larger failing case, if it has one: a tiny case may show too little."""
+        if self._out_of_time() or not (plain := self._failure(case)):
+            return
+        if (found := self._failure(case, explain=True)) and found.cause not in (UNEXPLAINED, found.check):
+            lines = found.message.splitlines()[len(plain.message.splitlines()) :]
+            message = "\n".join([self.best.message, f"before shrinking ({describe(case)}):", *lines])
+            self.best = replace(self.best, message=message, cause=found.cause)
 
 
 def _earlier_lines(case: Case) -> list[str]:

@@ -121,6 +121,8 @@ def confirms(census: Census, suspect: Suspect, guess: Guess, right_rows_too: boo
     """Return whether the hypothesis's mask matches the keys that the census counted in the wrong rows."""
     sampled = wrong_rows_to_draw(suspect, right_rows_too)
     rows = [row for row in sampled if suspect.wrong[row, suspect.head] or census.expected[row].any()]
+    if (census.counts > _times_due(census, suspect).clamp(min=1))[rows].any():  # no mask repeats a key
+        return False
     return torch.equal(visible_under(guess, suspect, rows)[:, : suspect.keys], census.counts[rows] > 0)
 
 
@@ -128,7 +130,12 @@ def accounts_for_output(census: Census, suspect: Suspect) -> bool:
     """Whether the counted keys, under the case's own values, reproduce the wrong output."""
     if census.others is not None and census.others.any():
         return False
-    return suspect.reproduced_by(Guess("", "", lambda excerpt: _as_counted(excerpt, census.counts)))
+    counted = Guess("", "", lambda excerpt: _as_counted(excerpt, census.counts))
+    if (
+        _times_due(census, suspect) > 1
+    ).any():  # an unedited excerpt counts a repeated key once, as a kernel may
+        return suspect.agrees_with(counted)
+    return suspect.reproduced_by(counted)
 
 
 def lost_values(census: Census, suspect: Suspect) -> Explanation | None:

@@ -11,7 +11,9 @@ from itertools import chain, islice
 
 import torch
 
+from checksame.attention import OPTIONAL
 from checksame.backends import Contract
+from checksame.basics.tensors import ragged
 from checksame.errors import CaseError
 from checksame.judge.explain.evidence import Evidence, Explanation
 from checksame.judge.explain.excerpt import Guess
@@ -20,12 +22,15 @@ from checksame.judge.explain.search import all_guesses, fitting_guesses
 from checksame.judge.explain.suspect import Suspect, output_shares
 from checksame.problem import Case, Tokens
 from checksame.problem.describe import describe_lengths
+from checksame.problem.examples import example_case
 from checksame.problem.values import WITH_STRENGTH
 from checksame.reference import rounding_of, truth_of
 
 Run = Callable[[Case, Tokens], Evidence]  # runs the kernel on a case with these values
 _LARGER = ((3, 7), (9, 40), (0, 5))  # queries and keys to add to a request
 _MOST_SIMPLER = 4
+_CLEAR_SHARE = 2.0  # of the bound; a smaller error refutes no hypothesis
+_GEOMETRY = ("kind", "q_heads", "kv_heads", "head_dim", "v_head_dim", "dtype", "page_size", "layout")
 
 
 def confirmed(
@@ -43,7 +48,12 @@ def confirmed(
             found = (guess for other in others if other.share > 1 for guess in fitting_guesses(other))
             held = [guess for guess in found if _holds(guess, suspect, others)][:1]
         guesses = [_own(guess, suspect) or guess for guess in held]
-    for _, other in _on_similar_inputs(case, contract, suspect, run) if len(guesses) > 1 else ():
+    similar = [other for _, other in _on_similar_inputs(case, contract, suspect, run)] if guesses else []
+    wrong = [other for other in similar if other.share > _CLEAR_SHARE]
+    if wrong and all(_is_contradicted(guess, other) for guess in guesses for other in wrong):
+        found = (_own(guess, suspect) for other in wrong for guess in fitting_guesses(other))
+        guesses = [guess for guess in found if guess and suspect.reproduced_by(guess)][:1]
+    for other in chain(similar, _on_examples(case, contract, suspect.got.device, run)) if guesses[1:] else ():
         if other.share > 1:
             guesses = [guess for guess in guesses if _reproduces(guess, other)] or guesses
         else:
@@ -77,6 +87,32 @@ def _on_similar_inputs(
     for how, near in chain(longer, islice(_with_simpler_lists(case), _MOST_SIMPLER)):
         if not contract.refusal(near):
             yield how, _rerun(near, near, suspect, run)
+
+
+def _on_examples(case: Case, contract: Contract, device: torch.device, run: Run) -> Iterator[Suspect]:
+    """Run the kernel on each feature's example, in which its mistakes differ. Yield each wrong request."""
+    for kind in (type(feature) for feature in case.attention.features if isinstance(feature, OPTIONAL)):
+        try:
+            near = replace(example_case(kind), **{key: getattr(case, key) for key in _GEOMETRY})
+        except CaseError:
+            continue
+        if not contract.refusal(near):
+            truth = truth_of(evidence := run(near, Tokens.generate(near, device)))
+            shares = output_shares(evidence, truth, evidence.out)
+            request = torch.from_numpy(ragged(near.qo_lens)[0]).to(device)[:, None]
+            each = (
+                Suspect(evidence, truth, shares.where(request == n, 0)) for n in range(len(near.requests))
+            )
+            yield from (other for other in each if other.share > 1)
+
+
+def _is_contradicted(guess: Guess, wrong: Suspect) -> bool:
+    """Return whether the hypothesis is a mask that fails on another wrong output.
+
+    One with numbers that were fitted to the first output, such as a key's, says nothing of another.
+    """
+    own = _own(guess, wrong) if guess.cause in KEY_CAUSES else None
+    return own is not None and not wrong.agrees_with(own)
 
 
 def _is_refuted(guess: Guess, right: Suspect) -> bool:
