@@ -51,8 +51,8 @@ def confirmed(
     similar = [other for _, other in _on_similar_inputs(case, contract, suspect, run)] if guesses else []
     wrong = [other for other in similar if other.share > _CLEAR_SHARE]
     if wrong and all(_is_contradicted(guess, other) for guess in guesses for other in wrong):
-        found = (_own(guess, suspect) for other in wrong for guess in fitting_guesses(other))
-        guesses = [guess for guess in found if guess and suspect.reproduced_by(guess)][:1]
+        own = (_own(guess, suspect) for other in wrong for guess in fitting_guesses(other))
+        guesses = [guess for guess in own if guess and suspect.reproduced_by(guess)][:1]
     for other in chain(similar, _on_examples(case, contract, suspect.got.device, run)) if guesses[1:] else ():
         if other.share > 1:
             guesses = [guess for guess in guesses if _reproduces(guess, other)] or guesses
