@@ -72,3 +72,13 @@ def test_no_stage_sees_a_decode_step_that_the_backend_declines():
 
     result = result_of(Limited, serving=Serving(3, rope=Rope()))
     assert (result.outcome, result.skipped["serving"]) == ("pass", "at decode step 2: too long")
+
+
+def test_no_page_is_freed_that_a_later_steps_span_reaches():
+    spanned = {"spans": True, "window_left": 3, "page_size": 2, "freed_pages": True, "unused": "nan"}
+    for seed in range(8):
+        result = result_of(
+            OwnKernels, **spanned, seed=seed, serving=Serving(decode_steps=2), checks=("serving",)
+        )
+        assert result.outcome == "pass"
+        assert "serving" in result.measures

@@ -36,6 +36,11 @@ class Sequences:
     def __init__(self, case: Case, decode_steps: int, device: torch.device) -> None:
         self._case = replace(case.without(case.attention.output), checks=(), q_padding=0)
         self.whole = self._grown(decode_steps, [r.queries + decode_steps for r in case.requests])
+        kept = self.whole.attention.first_kept_keys(self.whole.shape)
+        steps = map(self._case_of, range(decode_steps + 1))
+        if case.freed_pages and any((s.attention.first_kept_keys(s.shape) < kept).any() for s in steps):
+            # Each step has spans of its own, and one of them reaches back to a page that would be freed.
+            self.whole = replace(self.whole, freed_pages=False)
         self._stored = Tokens.generate(self.whole, device)  # new keys are replaced as they are appended
         self._fresh = Tokens.generate(self.whole.without(case.attention.cache), device)
         self._live = Batch(self.whole, tokens=self._stored, appended=False)
@@ -45,9 +50,13 @@ class Sequences:
         pairs = zip(self._case.requests, queries, strict=True)
         return self._case.edit(requests=tuple(replace(r, queries=m, keys=r.keys + steps) for r, m in pairs))
 
-    def step(self, number: int) -> tuple[StepBatch, Projection]:
+    def _case_of(self, step: int) -> Case:
         """Return one step's case. Step 0 is the case itself; each later one adds a token to every request."""
-        case = self._grown(number, [1] * len(self._case.requests)) if number else self._case
+        return self._grown(step, [1] * len(self._case.requests)) if step else self._case
+
+    def step(self, number: int) -> tuple[StepBatch, Projection]:
+        """Return one step's batch, on the live cache, and its new tokens."""
+        case = self._case_of(number)
         host = placed_within(self._live.host, case)
         cached = np.array([r.keys - r.queries for r in self.whole.requests])
         rows = self._index((offsets(self.whole.qo_lens)[:-1] - cached)[host.batch_indices] + host.positions)
