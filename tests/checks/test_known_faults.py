@@ -46,7 +46,10 @@ def masked(visible, trigger=lambda batch: batch.window_left >= 0):
         for q, keys, values in zip(batch.q.double().split(batch.case.qo_lens), k, v, strict=True):
             key = torch.arange(len(keys))
             position = torch.arange(len(keys) - len(q), len(keys))[:, None, None]
-            scores = (q @ keys.T * batch.sm_scale).masked_fill(~visible(position, key), -math.inf)
+            scores = q @ keys.T * batch.sm_scale
+            if batch.alibi_slopes is not None:  # by the signed distance, as flashinfer has it
+                scores += batch.alibi_slopes[:, None] * (key - position)
+            scores = scores.masked_fill(~visible(position, key), -math.inf)
             parts.append((scores.softmax(-1).nan_to_num() @ values, scores.logsumexp(-1)))
         return map(torch.cat, zip(*parts, strict=True))
 
@@ -100,6 +103,12 @@ FAULTS = {
     ),
     "first keys": (FA2, replace(WINDOW, causal=False), masked(lambda p, k: k >= p - 20), "fail"),
     "surplus rows": (FA2, SURPLUS, masked(lambda p, key: key <= p.clamp(min=5), causal), "known"),
+    "surplus rows, ALiBi": (
+        FA2,
+        replace(SURPLUS, alibi=True),
+        masked(lambda p, key: key <= p.clamp(min=5), causal),
+        "known",
+    ),
     "surplus zeros": (FA2, SURPLUS, scaled(0, causal), "fail"),
     "negative positions": (FA2, replace(SURPLUS, rope=Rope(), causal=False), rotated_rows(slice(8)), "known"),
     "all positions": (FA2, replace(SURPLUS, rope=Rope(), causal=False), rotated_rows(slice(9)), "fail"),

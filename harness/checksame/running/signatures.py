@@ -99,6 +99,9 @@ class _WrongResult:
         ends = range(end + 1, suspect.keys + 1) if later else range(max(own, 0) + 1, end)
         if not ends:
             return False
+        if later and self.case.causal and self.case.alibi:
+            # A causal kernel takes the distance with its sign, which gives every row the last row's weights.
+            excerpt = replace(excerpt, rows=torch.full_like(excerpt.rows, suspect.queries - 1))
 
         def ending_at(key: int) -> Excerpt:
             return replace(excerpt, hidden=torch.where(keys > own, keys >= key, excerpt.hidden))
