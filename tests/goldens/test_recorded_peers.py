@@ -27,7 +27,7 @@ def test_the_goldens_are_small_and_come_from_each_peer_on_a_gpu():
     recordings = read_folder(BUILT_IN_GOLDENS)
     assert sum(path.stat().st_size for path in BUILT_IN_GOLDENS.glob("*.safetensors")) <= 6_000_000
     peers = {name for name, entry in BUILT_IN.items() if entry.default and name.startswith("flash")}
-    assert {each.backend for each in recordings} >= peers - {"flashinfer-top-k"}  # that has no golden yet
+    assert {each.backend for each in recordings} >= peers
     assert {each.name.split("/")[0] for each in recordings} == {c.name.split("/")[0] for c in named_cases()}
     assert all(each.device.startswith("NVIDIA") for each in recordings)
 

@@ -33,6 +33,7 @@ class FlashinferTopK:
             paged=False,
             mla=True,
             top_k=True,
+            repeated_keys=True,
             requires="top_k",
             declines=_unserved,
             lse_base="2",
