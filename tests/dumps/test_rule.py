@@ -206,6 +206,11 @@ def test_steps_after_a_fork_are_set_aside(dump, randn):
     assert "token ids fork at step 1, input_ids: 2 in A, 7 in B" in str(report)
 
 
+def test_ids_that_were_saved_as_floats_must_be_equal(dump):
+    a, b = (dump({"input_ids.pt": torch.tensor([7.0, last])}) for last in (50000.0, 50001.0))
+    assert checksame.diff(a, b).verdict == "fail"
+
+
 def test_a_common_factor_is_no_drift(dump, randn, noisy):
     x = randn(8, 64)
     base = dump({"x.pt": x})

@@ -180,6 +180,8 @@ class Comparer:
         """Return the coarsest type that the values were computed in, or None for whole numbers."""
         if (precision := rows.precision) is None or rows.holds_integers:
             return None
+        if names.is_token_ids(pair.key.name) and not any((x % 1).any() for x in rows.a.pieces()):
+            return None  # ids that were saved as floats
         value = pair.a.value
         python_float = isinstance(value, Lazy) and value.from_python  # usually a tensor's .item()
         sums_rounded_weights = self._in_16_bits and names.is_lse(pair.key.name)
