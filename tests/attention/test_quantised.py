@@ -390,6 +390,36 @@ def test_the_assertion_and_the_recorder_take_paged_formats(case, tmp_path):
     assert checksame.replay(tmp_path).counts() == {"right": 1, scaled: 1}
 
 
+def test_replay_holds_a_backend_to_the_cache_that_it_was_given(tmp_path):
+    """The dump's writer used only part of e4m3's range, so the harness's own packing moves the values."""
+    q, (k, v) = torch.randn(1, 2, 64).bfloat16(), torch.randn(2, 2, 16, 1, 64)
+    k_scales, v_scales = (x.abs().amax(-1) / 200 for x in (k, v))
+    k, v = ((x / s[..., None]).to(torch.float8_e4m3fn) for x, s in ((k, k_scales), (v, v_scales)))
+    keys, values = ((x.float() * s[..., None]).view(32, 64) for x, s in ((k, k_scales), (v, v_scales)))
+    out = plain.attend(q.float() @ keys.T, values, None)[0].bfloat16()
+    with checksame.record(tmp_path) as recorder:
+        named = {"k_scales": k_scales, "v_scales": v_scales, "cache_format": "fp8_per_token_head"}
+        recorder.attention(q, k, v, out, sm_scale=1.0, block_table=[[0, 1]], kv_lens=[32], **named)
+    (call,) = checksame.replay(tmp_path, backends="torch").calls
+    assert [verdict.standing for verdict in call.judgements.values()] == ["right", "right"]
+
+
+def test_replay_does_not_call_empty_lists_right(tmp_path):
+    (q, cache, slots), named = top_k_arguments(batch := Batch(DS_MLA))
+    with checksame.record(tmp_path) as recorder:
+        out = torch.full(batch.out_shape, torch.nan)
+        recorder.topk_attention(q, cache, torch.full_like(slots, -1), out, **named)
+    assert checksame.replay(tmp_path).counts() == {"not replayed": 1}
+
+
+def test_a_scale_may_be_a_tensor_of_one_value():
+    batch = Batch(replace(FP8, k_scale=0.5, v_scale=1.0))
+    call = (plain.Paged().run(batch)[0], batch.q, batch.k_cache, batch.v_cache, page_table(batch))
+    checksame.assert_paged_attention(*call, k_scale=torch.full((2, 2), 0.5))
+    with pytest.raises(CaseError, match="k_scale must be one number, but it holds 2 different"):
+        checksame.assert_paged_attention(*call, k_scale=torch.tensor([0.5, 0.25]))
+
+
 def test_a_users_own_format():
     class Mine(plain.Paged):
         contract = Contract(own_format=Int4WithOffset)

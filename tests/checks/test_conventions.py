@@ -108,6 +108,18 @@ def test_noise_that_is_not_from_a_sum_is_not_named_so():
     assert finding.cause != "score-sums"
 
 
+def test_bits_lost_from_k_are_not_named_a_16_bit_sum():
+    def coarse(q, k):  # in channels that no probe of one channel meets
+        k = k.clone()
+        k[..., 1:60] = k[..., 1:60].to(torch.float8_e4m3fn).double()
+        return exact_dots(q, k)
+
+    finding = result_of(
+        lambda batch: decode(batch, coarse), replace(CASE, q_heads=32, values="sharp")
+    ).finding
+    assert finding.cause != "score-sums"
+
+
 def test_declared_16_bit_sums_do_not_hide_a_lost_key():
     case = replace(CASE, requests=(Request(1, 900),), checks=("census",))
     result = result_of(lambda batch: decode(batch, keep=slice(1, None)), case, precision="low-sums")
@@ -120,3 +132,18 @@ def test_an_assertion_mentions_16_bit_sums():
     with pytest.raises(WrongAttention, match="low-sums"):
         checksame.assert_attention(result, batch)
     checksame.assert_attention(result, batch, precision="low-sums")
+
+
+def test_assertions_and_recordings_take_an_lse_without_the_sinks(tmp_path):
+    batch = Batch(replace(CASE, sinks=True))
+    out, lse = decode(batch, lse_sinks=False)
+    checksame.assert_attention((out, lse), batch, lse_sinks=False)
+    for wrong, declared in ((lse, True), (lse + 0.1, False)):
+        with pytest.raises(WrongAttention, match="LSE"):
+            checksame.assert_attention((out, wrong), batch, lse_sinks=declared)
+    with checksame.record(tmp_path) as recorder:
+        named = {name: getattr(batch, name) for name in ("sm_scale", "sinks", "block_table", "kv_lens")}
+        recorder.attention(batch.q, batch.k_cache, batch.v_cache, out, lse=lse, lse_sinks=False, **named)
+    other = checksame.backend(sinks=True, lse_sinks=False)(lambda batch: decode(batch, lse_sinks=False))
+    (call,) = checksame.replay(tmp_path, backends=other).calls
+    assert [verdict.standing for verdict in call.judgements.values()] == ["right", "right"]

@@ -13,11 +13,13 @@ import torch
 
 import checksame
 from checksame.attention import REGISTERED
+from checksame.backends.adapters.own_kernels import OwnKernels
 from checksame.backends.loading import load_target
 from checksame.fuzz import Budget, Campaign, Limits
 from checksame.judge.explain.evidence import CAUSES
 from checksame.problem import Case, Request, Serving
 from checksame.problem.examples import example_case
+from checksame.running.conclusion import Coverage, coverage_line
 from checksame.running.known import KnownFault, load_faults, warnings_about
 from checksame.running.runner import Runner
 
@@ -261,3 +263,31 @@ def test_a_cure_must_be_seen_to_cure(cure, outcome):
     """The last two cannot be tried: one is outside the contract, and the other is no valid case."""
     fault = KnownFault("t", ("*",), cured_by=tuple(cure.items()))
     assert result_of(lambda batch: plain(batch) + batch.causal, known=[fault]).outcome == outcome
+
+
+def test_a_case_that_any_output_would_pass_is_not_compared():
+    @checksame.backend(no_keys=True, empty_out=None)
+    def all_nan(batch):
+        return torch.full(batch.out_shape, torch.nan, dtype=batch.dtype)
+
+    (result,) = Runner([all_nan], "cpu").run(Case((Request(1, 0),))).results.values()
+    assert (result.outcome, result.why) == ("unsupported", "outside")
+
+
+def test_a_misnamed_run_is_not_taken_for_checked_attention():
+    class Misnamed:
+        append = staticmethod(OwnKernels(torch.device("cpu")).append)
+
+    coverage, case = Coverage(), Case((Request(1, 9),))
+    coverage.add(case, *Runner([Misnamed], "cpu").run(case).results.values())
+    assert coverage_line([coverage]) == "1 compared, 1 of them as a cache writer only"
+    Misnamed.plan = print
+    with pytest.raises(checksame.ChecksameError, match="has plan but no run method"):
+        Runner([Misnamed], "cpu")
+
+
+def test_a_kernel_that_calls_pytest_skip_declines():
+    (result,) = (
+        Runner([lambda batch: pytest.skip("not built")], "cpu").run(Case((Request(1, 9),))).results.values()
+    )
+    assert (result.why, result.reason) == ("declined", "not built")

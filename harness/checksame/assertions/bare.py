@@ -46,6 +46,7 @@ def assert_paged_attention(
     layout: str = "NHD",
     lse: Tensor | None = None,
     lse_base: str | int = "e",
+    lse_sinks: bool = True,
     precision: Precision = "fp32",
     strict: bool = False,
     k_scales: Tensor | None = None,
@@ -79,7 +80,7 @@ def assert_paged_attention(
     if layout.upper() == "HND":
         k, v = k.transpose(1, 2), v.transpose(1, 2)
     scale = q.shape[2] ** -0.5 if sm_scale is None else sm_scale
-    contract = Contract(precision=precision, lse_base=lse_base)
+    contract = Contract(precision=precision, lse_base=lse_base, lse_sinks=lse_sinks)
     evidence = _evidence((out, lse), q, [k], v, table, scale, {"causal": causal, **features}, contract)
     return require_right(evidence, strict, describe_call(evidence, table.page_size))
 
@@ -96,6 +97,7 @@ def assert_mla_attention(
     causal: bool = True,
     lse: Tensor | None = None,
     lse_base: str | int = "e",
+    lse_sinks: bool = True,
     precision: Precision = "fp32",
     strict: bool = False,
     **features: Any,
@@ -116,7 +118,7 @@ def assert_mla_attention(
         torch.cat([bits(q_nope), bits(q_pe.to(q_nope.dtype))], dim=-1).view(q_nope.dtype),
         [ckv[:, :, None], k_pe[:, :, None]],
     )
-    contract = Contract(precision=precision, lse_base=lse_base)
+    contract = Contract(precision=precision, lse_base=lse_base, lse_sinks=lse_sinks)
     evidence = _evidence(
         (out, lse),
         q,
@@ -199,7 +201,7 @@ def evidence_of(
         v_dim=v.shape[2],
     )
     attention = from_arguments(scale, {**features, **formats_of(q, k)}, shape)
-    out, lse = results(*result, (*q.shape[:2], v.shape[2]), q.device, contract)
+    out, lse = results(*result, (*q.shape[:2], v.shape[2]), q.device, contract, sinks)
     if out.dtype not in _DTYPES and out.dtype != torch.float64:
         raise ValueError(f"the output is {out.dtype}; only assert_attention judges an fp8 output")
     q = q.half() if q.dtype == FP8 else q  # which is exact

@@ -31,6 +31,7 @@ def assert_attention(
     *,
     lse: Tensor | None = None,
     lse_base: str | int = "e",
+    lse_sinks: bool = True,
     precision: Precision = "fp32",
     strict: bool = False,
 ) -> float:
@@ -40,9 +41,9 @@ def assert_attention(
     """
     if not isinstance(batch, Batch):
         raise TypeError(f"batch is a {type(batch).__name__}; for bare tensors use assert_paged_attention")
-    contract = Contract(precision=precision, lse_base=lse_base)
+    contract = Contract(precision=precision, lse_base=lse_base, lse_sinks=lse_sinks)
     case, tokens = batch.case, Tokens.generate(batch.case, batch.device)
-    out, lse = results(out, lse, batch.out_shape, batch.device, contract, case.q_padding)
+    out, lse = results(out, lse, batch.out_shape, batch.device, contract, tokens.sinks, case.q_padding)
     evidence = Evidence(
         **vars(Call.of(case, tokens, contract.precision_for(case))), out=out, lse=lse, paging=paging_of(batch)
     )

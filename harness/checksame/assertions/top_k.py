@@ -30,6 +30,7 @@ def assert_topk_attention(
     extra_topk_lens: Tensor | None = None,
     lse: Tensor | None = None,
     lse_base: str | int = "e",
+    lse_sinks: bool = True,
     precision: Precision = "fp32",
     strict: bool = False,
     **features: Any,
@@ -46,7 +47,7 @@ def assert_topk_attention(
         raise ValueError(f"v_dim must be 1 to the {q.shape[2]} channels of q, not {v_dim}")
     k = k.to(q.device)
     features = with_one_scale(features) | lists | {"cache_format": cache_format}
-    contract = Contract(precision=precision, lse_base=lse_base)
+    contract = Contract(precision=precision, lse_base=lse_base, lse_sinks=lse_sinks)
     with torch.no_grad():
         evidence = evidence_of(
             (out, lse), q, k, k[..., :v_dim], [len(q)], [len(k)], sm_scale, features, contract

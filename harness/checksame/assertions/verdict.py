@@ -11,7 +11,7 @@ from checksame.backends import Contract
 from checksame.backends.kernel import KernelError, real_rows
 from checksame.judge.explain import Evidence
 from checksame.judge.tensors import cached_truth, judge_tensors
-from checksame.judge.verdict import LSE_PER_NAT
+from checksame.judge.verdict import natural_lse
 
 __tracebackhide__ = True
 _LOW = '16-bit scores would explain this; pass precision="low" if they are meant'
@@ -27,15 +27,21 @@ class LowerPrecisionWarning(UserWarning):
 
 
 def results(
-    out: Any, lse: Any, shape: Sequence[int], device: torch.device, contract: Contract, padding: int = 0
+    out: Any,
+    lse: Any,
+    shape: Sequence[int],
+    device: torch.device,
+    contract: Contract,
+    sinks: Tensor | None,
+    padding: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the output and the LSE in base e, on the inputs' device. `out` may be the pair (out, lse)."""
+    """Return the output and the LSE as the reference has them. `out` may be the pair (out, lse)."""
     if isinstance(out, tuple | list) and len(out) == 2 and lse is None:
         out, lse = out
     out = _result("output", out, shape, device, padding)
     if lse is None:
         return out, None
-    return out, _result("LSE", lse, shape[:2], device, padding).double() / LSE_PER_NAT[contract.lse_base]
+    return out, natural_lse(_result("LSE", lse, shape[:2], device, padding), contract, sinks)
 
 
 def _result(what: str, value: Any, shape: Sequence[int], device: torch.device, padding: int) -> Tensor:
@@ -54,7 +60,7 @@ def require_right(evidence: Evidence, strict: bool, title: str, hints: Sequence[
         raise WrongAttention("\n  ".join([title, *worst.fault.split("\n"), *more, *hints]))
     if ruling.unchecked:
         raise WrongAttention("\n  ".join([title, *ruling.unchecked.split("\n"), _SMALLER, *hints]))
-    if (empty := truth(evidence.rounding.precision).empty) is not None and empty.all():
+    if truth(evidence.rounding.precision).sees_no_key:
         warnings.warn(f"nothing was compared, since no query sees a key: {title}", stacklevel=3)
     if worst.lower_precision:
         warnings.warn(f"past the bound for fp32 scores: {_LOW}", LowerPrecisionWarning, stacklevel=3)

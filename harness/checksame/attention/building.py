@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from checksame.attention.description import UNUSED_ARGUMENTS, Attention
 from checksame.attention.feature import Feature
 from checksame.attention.places import Shape
@@ -74,9 +76,21 @@ def require_known(arguments: Mapping[str, Any]) -> None:
             raise TypeError(f"attention has no argument {name!r}{suggestion(name, UNUSED_ARGUMENTS)}")
 
 
+def with_plain_numbers(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Take a tensor that repeats one value, as FA3's descales do, for that number where one is expected."""
+    plain = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and UNUSED_ARGUMENTS[name] is not None:
+            values = value.unique()
+            require(len(values) == 1, f"{name} must be one number, but it holds {len(values)} different ones")
+            plain[name] = values.item()
+    return plain
+
+
 def from_arguments(scale: float, arguments: Mapping[str, Any], shape: Shape) -> Attention:
     """Describe a call from a kernel's arguments, named as a Batch's attributes. None stands for unused."""
     require_known(arguments)
+    arguments = with_plain_numbers(arguments)
     require(0 < scale < math.inf, f"sm_scale must be positive and finite, not {scale}")
     keys: dict[str, Any] = {}
     shape = replace(shape, causal=bool(arguments.get("causal")))

@@ -67,6 +67,8 @@ class Backend:
             self._calls["run"] = kernel
         if not callable(self._calls.get("run", self._calls.get("append"))):
             raise ChecksameError(f"{name} is neither a function nor a class with a run method, or an append")
+        if "run" not in self._calls and (others := sorted(self._calls.keys() & {"plan", "capture"})):
+            raise ChecksameError(f"{name} has {others[0]} but no run method")
         self._keywords = {step: accepted_keywords(call) for step, call in self._calls.items()}
         # Told when a call into the kernel begins, and with None when it ends.
         self.on_call: Callable[[str | None], None] = lambda step: None
@@ -139,9 +141,11 @@ class Backend:
                 result = call()
             if step != "plan" and self.device.type == "cuda":  # so that a fault is laid at this kernel's door
                 torch.cuda.synchronize(self.device)
-        except (Unsupported, Unavailable):
+        except (Unsupported, Unavailable, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if type(error).__name__ == "Skipped":  # from pytest.skip or pytest.importorskip
+                raise Unsupported(str(error)) from error
             if is_out_of_memory(error) and is_too_large(case, self.device, error):
                 raise CaseTooLarge("ran out of memory") from None
             if reason := build_failure(error):

@@ -42,9 +42,9 @@ class Dumped:
     sinks: Tensor | None = None
     lse_base: str = "e"
     fp32_scores: bool = False  # the kernel is known to have them, so that 16-bit scores excuse nothing
-    unknown: tuple[
-        str, ...
-    ] = ()  # the options that the dump cannot show; `settings` has their defaults or lacks them
+    # The options that the dump cannot show. `settings` has their defaults, or lacks them.
+    unknown: tuple[str, ...] = ()
+    lse_sinks: bool = True  # the LSE counts the sinks
 
 
 def integers(tensor: Tensor) -> np.ndarray:

@@ -18,6 +18,12 @@ _GROSS_ERROR, _VAST_BOUND = 0.25, 16.0  # in units of a row's largest exact outp
 _FP8_FACTOR = 0.1  # equal weights share one rounding of up to 2^-4, and the short accumulator adds 2^-6
 
 
+def natural_lse(lse: Tensor, declared: Contract, sinks: Tensor | None) -> Tensor:
+    """Convert an LSE [queries, q_heads] from a kernel's convention to the reference's: base e, with sinks."""
+    lse = lse.double() / LSE_PER_NAT[declared.lse_base]
+    return lse if sinks is None or declared.lse_sinks else torch.logaddexp(lse, sinks.double())
+
+
 @dataclass(frozen=True)
 class Measure:
     """The result of one comparison or check."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from checksame.attention.building import with_plain_numbers
 from checksame.attention.description import UNUSED_ARGUMENTS
 from checksame.dumps.attention import ARGUMENT
 from checksame.errors import ChecksameError
@@ -15,7 +16,7 @@ from checksame.errors import ChecksameError
 def split_arguments(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the arguments that JSON can hold, and the tensors under their names in a recording."""
     settings, tensors = {}, {}
-    for name, value in arguments.items():
+    for name, value in with_plain_numbers(arguments).items():
         if value is None:
             continue
         if callable(value):

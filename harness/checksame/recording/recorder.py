@@ -134,6 +134,7 @@ class Recorder:
         layout: str = "NHD",
         lse: Tensor | None = None,
         lse_base: str | int = "e",
+        lse_sinks: bool = True,
         whole_cache: bool = False,
         qo_indptr: Any = None,
         qo_lens: Any = None,
@@ -170,6 +171,7 @@ class Recorder:
             {"causal": causal, **(with_one_scale(features) if v is None else features)}
         )
         record = {**self._place(name, layer), "call": next(self._calls), "lse_base": str(lse_base)}
+        record |= {} if lse_sinks else {"lse_sinks": False}
         if of_inputs:
             settings = {"sm_scale": float(sm_scale), **settings}
             writer.write(_present(tensors | arguments), {**record, "settings": settings})

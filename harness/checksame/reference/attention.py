@@ -29,6 +29,11 @@ class Truth:
     empty_rows: np.ndarray  # the queries that see no key under any head
     empty: Tensor | None = None  # bool [queries, q_heads]: where no key is seen; None if nowhere
 
+    @property
+    def sees_no_key(self) -> bool:
+        """Whether no row sees a key, so that there is no attention to compare."""
+        return self.empty is not None and bool(self.empty.all())
+
 
 def expected(case: Case, tokens: Tokens | None = None, precision: Precision = "fp32") -> Truth:
     """Compute what a kernel should give for the case."""

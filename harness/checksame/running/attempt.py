@@ -21,6 +21,7 @@ from checksame.problem import Case
 _DECLARE_LOW = '16-bit scores or products would explain this; declare precision="low" if they are meant'
 _SMALL_EXCESS = 1.5  # times the bound: up to this, a failure counts only if fresh values fail too
 _FRESH_SEEDS = 4
+_NO_ROW = "no row sees a key, and it declares no result for such rows"
 
 
 def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, Trial | None]:
@@ -39,6 +40,8 @@ def attempt(problem: Problem, backend: Backend, strict: bool) -> tuple[Result, T
         result.finding = _fault_with_equal_scores(problem, backend)
     if result.finding:
         result.outcome = "fail"
+    elif trial and not problem.case.steps and _compared_nothing(result, trial):
+        return Result(backend.name, "unsupported", _NO_ROW, why="outside"), None
     return result, trial
 
 
@@ -147,6 +150,14 @@ def _run_steps(case: Case, backend: Backend, strict: bool, result: Result) -> Tr
 def _is_small_excess(result: Result) -> bool:
     measure = result.measures.get(result.finding.check) if result.finding else None
     return bool(measure and not measure.lower_precision and 1 < (measure.share or math.inf) <= _SMALL_EXCESS)
+
+
+def _compared_nothing(result: Result, trial: Trial) -> bool:
+    """Return whether any result at all would have passed, since no row has one that the contract defines."""
+    contract = trial.contract
+    if contract.empty_out is not None or ("lse" in result.measures and contract.empty_lse is not None):
+        return False
+    return trial.problem.truth(contract.precision).sees_no_key
 
 
 def _is_unchecked(result: Result, trial: Trial | None) -> bool:

@@ -25,6 +25,7 @@ class Coverage:
     first_declined: Case | None = None
     same_bits: int = 0  # among the compared cases, those with the bits of the backend `--against`
     no_baseline: str = ""  # why a case could not be compared with that backend
+    only_written: int = 0  # among the passed cases, those in which a cache writer ran and no attention
 
     @property
     def compared(self) -> int:
@@ -40,6 +41,7 @@ class Coverage:
         if name == "declined":
             self.first_declined = self.first_declined or case
         self.same_bits += AGAINST in result.measures and not result.measures[AGAINST].fault
+        self.only_written += name == "passed" and result.measures.keys() == {"append"}
         self.no_baseline = self.no_baseline or result.skipped.get(AGAINST, "")
 
     def commonest_reason(self, *kinds: str) -> str:
@@ -74,6 +76,8 @@ def coverage_line(coverages: Iterable[Coverage]) -> str:
     others = [f"{number:,} {words.get(name, name)}" for name, number in total.items() if name != "compared"]
     if same := sum(coverage.same_bits for coverage in coverages):
         others.insert(0, f"{same:,} with the same bits")
+    if written := sum(coverage.only_written for coverage in coverages):
+        others.insert(0, f"{written:,} of them as a cache writer only")
     return ", ".join([f"{total['compared']:,} compared", *others])
 
 

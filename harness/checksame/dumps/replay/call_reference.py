@@ -12,7 +12,7 @@ from checksame.judge.explain.finding import paging_of
 from checksame.judge.explain.words import named
 from checksame.judge.tensors import Ruling, cached_truth, judge_tensors
 from checksame.judge.verdict import DECLARE_FP8
-from checksame.problem import Batch
+from checksame.problem import Batch, Tokens
 from checksame.reference import Precision
 from checksame.reference.call import describe_call
 
@@ -28,9 +28,15 @@ class Reference:
         self._strict = strict or call.dumped.fp32_scores
         self._truth, self._paging = cached_truth(call.evidence), call.paging
 
-    def on_pages_of(self, batch: Batch) -> "Reference":
-        """Return a copy of the reference, to judge a backend that read the same keys from `batch`'s pages."""
+    def for_batch(self, batch: Batch, tokens: Tokens) -> "Reference":
+        """Return the reference for a backend that ran the call as `batch`, which was built from `tokens`.
+
+        A packed cache is packed anew for it, and the values move if the dump's writer chose other scales.
+        """
         other = copy.copy(self)
+        if batch.case.cache_format:
+            evidence = replace(self.call.evidence, tokens=tokens, attention=batch.case.attention)
+            other = Reference(replace(self.call, evidence=evidence))
         other._strict, other._paging = self._asked_strict, lambda: paging_of(batch)
         return other
 
@@ -40,6 +46,8 @@ class Reference:
         """Judge an output and an LSE in base e. Without `explain`, a plainly wrong output gets no cause."""
         evidence = replace(self.call.evidence, out=out, lse=lse)
         evidence = evidence.at_precision(precision) if precision else evidence
+        if self._truth(evidence.rounding.precision).sees_no_key:
+            return CallVerdict("not replayed", "no query sees a key, so there is nothing to compare")
         ruling = judge_tensors(
             evidence, self._truth, strict=self._strict, explain=explain, paging=self._paging
         )

@@ -11,6 +11,7 @@ import torch
 from checksame.attention import Shape
 from checksame.attention.building import from_arguments
 from checksame.attention.stored import without_unlisted
+from checksame.backends import Contract
 from checksame.basics.tensors import FP8, bits, offsets, ragged, widen
 from checksame.dumps.attention import Dumped, InvalidCall, NotReplayable, indexed
 from checksame.dumps.dtypes import FLOATS, RAW16, coarser, widened_from
@@ -19,6 +20,7 @@ from checksame.dumps.page_table import Pages
 from checksame.dumps.tensors import Tensor
 from checksame.errors import CaseError
 from checksame.judge.explain import Evidence, Paging
+from checksame.judge.verdict import natural_lse
 from checksame.page_tables import PageTable, PageTableError, validate
 from checksame.problem import Tokens
 from checksame.reference import Rounding
@@ -114,13 +116,14 @@ def load(dumped: Dumped, device: torch.device, precision: str | None = None) -> 
         raise InvalidCall(str(error)) from error
     except TypeError as error:  # a later release may have recorded it
         raise NotReplayable(str(error)) from error
+    convention = Contract(lse_base="2" if dumped.lse_base == "2" else "e", lse_sinks=dumped.lse_sinks)
     evidence = Evidence(
         Tokens(
             q, *without_unlisted(attention, qo_lens, kv_lens, k, v), None if sinks is None else sinks.float()
         ),
         *(qo_lens, kv_lens, attention, _rounding(dumped, k, precision)),
         out=q.new_zeros(len(q), *shape[1:]) if out is None else out[rows],
-        lse=None if lse is None else lse[rows].double() * (math.log(2) if dumped.lse_base == "2" else 1),
+        lse=None if lse is None else natural_lse(lse[rows], convention, sinks),
     )
     return _without_poison(Loaded(dumped, evidence, pages))
 

@@ -1,6 +1,5 @@
 """A whole replay: every call of one dump, and other backends on the same inputs."""
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +24,7 @@ from checksame.dumps.replay.loading import Loaded, load
 from checksame.dumps.replay.results import DUMPED, Replayed, ReplayReport
 from checksame.dumps.replay.unknown_options import candidates
 from checksame.errors import ChecksameError
+from checksame.judge.verdict import natural_lse
 from checksame.problem import Batch
 
 
@@ -146,6 +146,7 @@ def _judge_backend(reference: Reference, backend: Backend, explain: bool) -> Cal
         return CallVerdict("not replayed", str(error) or "declined")
     except KernelError as error:
         return CallVerdict("wrong", str(error))
-    nats = math.log(2) if contract.lse_base == "2" else 1.0
-    lse = None if result.lse is None else result.lse.double() * nats
-    return reference.on_pages_of(batch).judge(result.out, lse, explain, contract.precision_for(batch.case))
+    lse = None if result.lse is None else natural_lse(result.lse, contract, tokens.sinks)
+    return reference.for_batch(batch, tokens).judge(
+        result.out, lse, explain, contract.precision_for(batch.case)
+    )

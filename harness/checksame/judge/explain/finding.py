@@ -1,6 +1,5 @@
 """Explains a backend's wrong result on a case, running it again where that tells more."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,6 +29,7 @@ from checksame.judge.explain.masks import KEY_CAUSES
 from checksame.judge.explain.score_sums import explain_score_sums
 from checksame.judge.explain.search import all_guesses, explanation_of, fitting_guesses, search, unexplained
 from checksame.judge.explain.suspect import Suspect, output_shares
+from checksame.judge.verdict import natural_lse
 from checksame.problem import Batch, Case, Tokens
 from checksame.reference import Call, truth_of
 
@@ -191,10 +191,7 @@ def _run(backend: Backend, batch: Batch) -> Output:
 
 def _evidence(case: Case, backend: Backend, output: Output, tokens: Tokens) -> Evidence:
     contract = backend.contract.for_case(case)
-    nats = math.log(2) if contract.lse_base == "2" else 1.0
-    lse = None if output.lse is None else output.lse.double() * nats
-    if lse is not None and tokens.sinks is not None and not contract.lse_sinks:
-        lse = torch.logaddexp(lse, tokens.sinks.double())
+    lse = None if output.lse is None else natural_lse(output.lse, contract, tokens.sinks)
     return Evidence(
         **vars(Call.of(case, tokens, contract.precision)),
         out=output.out.clone(),  # a kernel may give the same buffer again

@@ -12,13 +12,14 @@ from checksame.problem import Tokens
 from checksame.reference import Precision, truth_of
 
 _SUMMARY = "sums each score in 16 bits"
-_DECLARE = 'that is imprecise, but no fault; declare precision="low-sums" if it is meant'
+_DECLARE = 'declare precision="low-sums" if that is meant'
 
 
 def explain_score_sums(evidence: Evidence, rerun: Callable[[Tokens], Evidence]) -> Explanation | None:
     """Blame the error on summing q . k in 16 bits, or return None if that does not fit.
 
     The error must be within the bound for such sums, and must go away when q has one nonzero channel.
+    It must also stay when K is made of powers of two, which cures a kernel that loses bits of K instead.
     """
     if not fits_score_sums(evidence):
         return None
@@ -31,6 +32,8 @@ def explain_score_sums(evidence: Evidence, rerun: Callable[[Tokens], Evidence]) 
     for queries in probes:  # the last is all zeros
         if not _is_within(rerun(replace(evidence.tokens, q=queries)), "low"):
             return None
+    if _is_within(rerun(_with_coarse_keys(evidence)), "fp32"):
+        return None
     line = f"within the bound for a kernel that {_SUMMARY}, and right when q has only one nonzero channel"
     return Explanation("score-sums", _SUMMARY, (line, _DECLARE))
 
@@ -38,6 +41,16 @@ def explain_score_sums(evidence: Evidence, rerun: Callable[[Tokens], Evidence]) 
 def fits_score_sums(evidence: Evidence) -> bool:
     """Return whether a result is past the bound for 16-bit scores, but within that for 16-bit sums."""
     return _is_within(evidence, "low-sums") and not _is_within(evidence, "low")
+
+
+def _with_coarse_keys(evidence: Evidence) -> Tokens:
+    """Round K to powers of two, none far below its token's largest, which any format reads exactly."""
+    tokens, form = evidence.tokens, evidence.attention.cache
+    k = form.decode(tokens.k, "k").float()
+    sizes = k.abs().maximum(k.abs().amax(-1, keepdim=True) / 16).log2().floor().exp2()
+    coarse = form.encode(sizes.copysign(k), "k", evidence.rounding.dtype)
+    is_mla = tokens.v.data_ptr() == tokens.k.data_ptr()  # V is then a part of K
+    return replace(tokens, k=coarse, v=coarse[..., : tokens.v.shape[2]] if is_mla else tokens.v)
 
 
 def _is_within(evidence: Evidence, precision: Precision) -> bool:

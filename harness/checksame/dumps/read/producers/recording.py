@@ -30,6 +30,7 @@ class _Call:
     settings: dict[str, Any]
     tensors: dict[str, Lazy] = field(default_factory=dict)
     lse_base: str = "e"
+    lse_sinks: bool = True
 
     def load(self) -> Dumped:
         found = {name: tensor.load() for name, tensor in self.tensors.items()}
@@ -52,6 +53,7 @@ class _Call:
             out=found.get("out"),
             lse=found.get("lse"),
             lse_base=self.lse_base,
+            lse_sinks=self.lse_sinks,
             sinks=found.get("sinks"),
         )
 
@@ -132,6 +134,7 @@ def _add_file(
     call, site = calls[record["call"]]
     call.tensors |= tensors
     call.lse_base = str(record.get("lse_base", call.lse_base))
+    call.lse_sinks = bool(record.get("lse_sinks", call.lse_sinks))
     for name, (value, paged) in _comparable(call, list(tensors)).items():
         entry(name, value, paged=paged, sites=(site,), part=name if name in ("out", "lse") else "input")
 
