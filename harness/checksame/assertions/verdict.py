@@ -10,8 +10,8 @@ from torch import Tensor
 from checksame.backends import Contract
 from checksame.backends.kernel import KernelError, real_rows
 from checksame.judge.explain import Evidence
+from checksame.judge.lse_conventions import natural_lse
 from checksame.judge.tensors import cached_truth, judge_tensors
-from checksame.judge.verdict import natural_lse
 
 __tracebackhide__ = True
 _LOW = '16-bit scores would explain this; pass precision="low" if they are meant'

@@ -9,19 +9,13 @@ from torch import Tensor
 
 from checksame.backends import Contract
 from checksame.judge.compare import Comparison
+from checksame.judge.lse_conventions import LSE_PER_NAT
 from checksame.problem import Case
 from checksame.reference import Precision, Truth
 
-LSE_PER_NAT = {"e": 1.0, "2": math.log2(math.e)}  # an LSE in base e, times this, is in that base
 DECLARE_FP8 = 'products in fp8 could cause an error of this size; declare precision="fp8" if they are meant'
 _GROSS_ERROR, _VAST_BOUND = 0.25, 16.0  # in units of a row's largest exact output
 _FP8_FACTOR = 0.1  # equal weights share one rounding of up to 2^-4, and the short accumulator adds 2^-6
-
-
-def natural_lse(lse: Tensor, declared: Contract, sinks: Tensor | None) -> Tensor:
-    """Convert an LSE [queries, q_heads] from a kernel's convention to the reference's: base e, with sinks."""
-    lse = lse.double() / LSE_PER_NAT[declared.lse_base]
-    return lse if sinks is None or declared.lse_sinks else torch.logaddexp(lse, sinks.double())
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from checksame.judge.explain.evidence import Evidence
 from checksame.judge.explain.excerpt import Excerpt
 from checksame.judge.explain.finite_masks import with_stand_in
 from checksame.judge.explain.suspect import Suspect, shares
-from checksame.judge.verdict import LSE_PER_NAT
+from checksame.judge.lse_conventions import LSE_PER_NAT
 from checksame.reference import Call
 
 _SAMPLE = 12  # wrong (row, head) pairs whose keys are fitted

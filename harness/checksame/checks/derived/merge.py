@@ -10,7 +10,8 @@ from checksame.backends import Unsupported
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.checks.variants import judge_run, run_variant
 from checksame.judge.compare import Comparison
-from checksame.judge.verdict import LSE_PER_NAT, Measure
+from checksame.judge.lse_conventions import LSE_PER_NAT
+from checksame.judge.verdict import Measure
 from checksame.problem import Request
 from checksame.reference import Precision, merge, rounding_of
 from checksame.reference.bounds import lse_floor

@@ -20,7 +20,7 @@ from checksame.dumps.page_table import Pages
 from checksame.dumps.tensors import Tensor
 from checksame.errors import CaseError
 from checksame.judge.explain import Evidence, Paging
-from checksame.judge.verdict import natural_lse
+from checksame.judge.lse_conventions import natural_lse
 from checksame.page_tables import PageTable, PageTableError, validate
 from checksame.problem import Tokens
 from checksame.reference import Rounding

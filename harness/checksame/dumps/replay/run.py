@@ -24,7 +24,7 @@ from checksame.dumps.replay.loading import Loaded, load
 from checksame.dumps.replay.results import DUMPED, Replayed, ReplayReport
 from checksame.dumps.replay.unknown_options import candidates
 from checksame.errors import ChecksameError
-from checksame.judge.verdict import natural_lse
+from checksame.judge.lse_conventions import natural_lse
 from checksame.problem import Batch
 
 

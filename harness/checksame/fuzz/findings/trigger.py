@@ -14,7 +14,7 @@ from checksame.checks.trial import Problem
 from checksame.fuzz.findings.trials import Trials
 from checksame.judge.explain import Evidence
 from checksame.judge.explain.suspect import Suspect, output_shares, shares
-from checksame.judge.verdict import LSE_PER_NAT
+from checksame.judge.lse_conventions import LSE_PER_NAT
 from checksame.problem import Case
 from checksame.problem.values import OFFSET, WITH_STRENGTH
 from checksame.reference import Call, truth_of

@@ -29,7 +29,7 @@ from checksame.judge.explain.masks import KEY_CAUSES
 from checksame.judge.explain.score_sums import explain_score_sums
 from checksame.judge.explain.search import all_guesses, explanation_of, fitting_guesses, search, unexplained
 from checksame.judge.explain.suspect import Suspect, output_shares
-from checksame.judge.verdict import natural_lse
+from checksame.judge.lse_conventions import natural_lse
 from checksame.problem import Batch, Case, Tokens
 from checksame.reference import Call, truth_of
 
