@@ -92,10 +92,17 @@ class Attention:
     def visible(self, places: Places) -> Tensor:
         """Return whether each query sees each key. The head axis is broadcast unless a mask depends on it."""
         shape = np.broadcast_shapes(places.query.shape, places.key.shape)  # torch's imports sympy
-        visible = torch.ones(shape, dtype=torch.bool, device=places.key.device)
+        visible = None
         for mask in self.masks:
-            visible = visible | mask.visible(places) if mask.stage.widens else visible & mask.visible(places)
-        return visible
+            if visible is not None:
+                own = mask.visible(places)
+                visible = visible | own if mask.stage.widens else visible & own
+            elif not mask.stage.widens:
+                visible = mask.visible(places)
+        if visible is None:
+            return torch.ones(shape, dtype=torch.bool, device=places.key.device)
+        shape = np.broadcast_shapes(shape, visible.shape)
+        return visible if visible.shape == shape else visible.expand(shape).contiguous()
 
     def key_range(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Return for each row a first key, and one past a last, that enclose all that it sees."""

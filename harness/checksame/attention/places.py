@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checksame.basics.tensors import ragged
+from checksame.basics.tensors import ragged, to_device
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Places:
     @classmethod
     def in_request(cls, request: int, queries: int, keys: int, rows: Tensor, head: int = 0) -> "Places":
         """Return the places [rows, keys] of one request under one head."""
-        scalars = rows.new_tensor([request, head, queries, keys])[:, None, None]
+        scalars = to_device(np.array([request, head, queries, keys]).reshape(4, 1, 1), rows.device)
         key = torch.arange(keys, device=rows.device)[None]
         return cls(scalars[0], scalars[1], rows[:, None] + (keys - queries), key, scalars[2], scalars[3])
 

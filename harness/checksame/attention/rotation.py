@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -47,10 +48,14 @@ def _pairs(rope: Rope, head_dim: int) -> tuple[slice, slice]:
     )
 
 
+@lru_cache(maxsize=16)
+def _frequencies(base: float, dim: int, device: torch.device) -> Tensor:
+    return base ** -(torch.arange(0, dim, 2, dtype=torch.float64, device=device) / dim)
+
+
 def _pair_angles(positions: Tensor, rope: Rope, head_dim: int) -> Tensor:
-    dim = rope.dim or head_dim
-    exponents = torch.arange(0, dim, 2, dtype=torch.float64, device=positions.device) / dim
-    return positions.double()[..., None] / rope.scale * rope.base**-exponents
+    frequencies = _frequencies(rope.base, rope.dim or head_dim, positions.device)
+    return positions.double()[..., None] / rope.scale * frequencies
 
 
 def rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
@@ -60,8 +65,9 @@ def rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     cos, sin = angles.cos(), angles.sin()
     x = x.double()
     turned = x.clone()
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., second] * cos + x[..., first] * sin
+    a, b = x[..., first], x[..., second]
+    turned[..., first] = a * cos - b * sin
+    turned[..., second] = b * cos + a * sin
     return turned
 
 

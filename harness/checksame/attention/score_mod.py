@@ -17,7 +17,14 @@ FP32_SCORE = 2.0**-20  # the relative error of an fp32 score from tensor cores, 
 
 
 def dots(q: Tensor, k: Tensor) -> Tensor:
-    return torch.einsum("bhmgd,bhnd->bhmgn", q, k)
+    """Multiply bhmgd and bhnd to bhmgn."""
+    return head_products(q, k.flatten(0, 1).mT)
+
+
+def head_products(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply rows [b, h, m, g, x] by matrices [b * h, x, y]. `einsum` takes thrice as long to launch."""
+    b, h, m, g, width = rows.shape
+    return torch.bmm(rows.reshape(b * h, m * g, width), matrices).view(b, h, m, g, matrices.shape[2])
 
 
 @dataclass(frozen=True)

@@ -195,7 +195,13 @@ class Contract:
     def for_case(self, case: Case) -> "Contract":
         """Return the contract with the precision that holds on this case."""
         precision = self.precision_for(case)
-        return self if precision == self.precision else replace(self, precision=precision)
+        if precision != self.precision and precision not in self._by_precision:
+            self._by_precision[precision] = replace(self, precision=precision)
+        return self._by_precision.get(precision, self)
+
+    @cached_property
+    def _by_precision(self) -> dict[Precision, "Contract"]:
+        return {}
 
     @cached_property
     def dim_pairs(self) -> list[tuple[int, int]]:
@@ -204,7 +210,7 @@ class Contract:
     def serves_page_size(self, size: int) -> bool:
         return size % self.page_multiple == 0 and (self.page_sizes is None or size in self.page_sizes)
 
-    @property
+    @cached_property
     def own_features(self) -> dict[str, Any]:
         """The case keys that the backend sets in every case, such as its `mask_mod`."""
         return {k.name: value for k in REGISTERED if k.from_backend and (value := getattr(self, k.name))}

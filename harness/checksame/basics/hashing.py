@@ -10,19 +10,32 @@ from torch import Tensor
 _TABLE_BITS = 16
 # Odd multipliers as signed 32-bit numbers; products wrap.
 _FIRST, _SECOND = -1640531535, -2048144789
+_MIX_STEPS = [(np.uint64(n), np.uint64(x)) for n, x in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))]
+_LAST_SHIFT = np.uint64(31)
+_AT_ONCE = 2**14  # places, whose temporaries stay in the processor's cache
 
 
 def _mix(words: np.ndarray) -> np.ndarray:
-    """The SplitMix64 finaliser."""
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    """Apply the SplitMix64 finaliser in place."""
+    for shift, factor in _MIX_STEPS:
+        words ^= words >> shift
+        words *= factor
+    words ^= words >> _LAST_SHIFT
+    return words
 
 
-def hash_places(seed: int, label: str, *coordinates: np.ndarray) -> np.ndarray:
+@lru_cache(maxsize=16)
+def _first_word(seed: int, label: str) -> np.ndarray:
+    return _mix(_mix(np.array([seed], np.uint64)) + np.uint64(zlib.crc32(label.encode())))
+
+
+def hash_places(seed: int, label: str, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
     """Hash each place to an int32. The coordinates broadcast against each other."""
-    words = _mix(np.array([seed], np.uint64)) + np.uint64(zlib.crc32(label.encode()))
-    for coordinate in coordinates:
+    if first.size > _AT_ONCE and all(x.shape == (first.size,) for x in (first, *others)):
+        parts = (np.array_split(x, -(-first.size // _AT_ONCE)) for x in (first, *others))
+        return np.concatenate([hash_places(seed, label, *part) for part in zip(*parts, strict=True)])
+    words = _mix(_first_word(seed, label) + first.astype(np.uint64))
+    for coordinate in others:
         words = _mix(_mix(words) + coordinate.astype(np.uint64))
     return (words >> np.uint64(32)).astype(np.uint32).view(np.int32)
 
@@ -48,10 +61,10 @@ def normals(rows: Tensor, heads: int, dim: int) -> Tensor:
 
     Adding heads or channels changes no value.
     """
-    words = rows[:, None, None] ^ _columns(heads, dim, rows.device)
+    words = (rows.view(-1, 1, 1) ^ _columns(heads, dim, rows.device)).view(-1)
     words *= _FIRST
     words ^= words >> 15
     words *= _SECOND
     words >>= 32 - _TABLE_BITS
     words &= 2**_TABLE_BITS - 1
-    return _quantiles(rows.device).index_select(0, words.view(-1)).view(words.shape)
+    return _quantiles(rows.device).index_select(0, words).view(-1, heads, dim)

@@ -1,6 +1,7 @@
 """Dtypes, and small tensor and index helpers."""
 
 from collections.abc import Sequence
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
@@ -25,31 +26,48 @@ def narrow_to(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Convert to float64. fp8 goes through fp16, which holds it exactly."""
-    return (tensor.half() if tensor.dtype == FP8 else tensor).double()
+    """Convert to contiguous float64. fp8 goes through fp16, which holds it exactly."""
+    exact = tensor.half() if tensor.dtype == FP8 else tensor
+    return exact.to(torch.float64, memory_format=torch.contiguous_format)
 
 
 def offsets(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     """Return where each of consecutive runs starts, and where the last ends: [0, l0, l0 + l1, ...]."""
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    starts[1:] = lengths
+    return starts.cumsum(out=starts)
 
 
 def ragged(lengths: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For every item of consecutive runs, return which run it is in and its index within that run."""
-    run = np.repeat(np.arange(len(lengths)), lengths)
-    return run, np.arange(len(run)) - offsets(lengths)[run]
+    counts = np.asarray(lengths, np.int64)
+    run = np.arange(len(counts)).repeat(counts)
+    index = np.arange(len(run))
+    if len(counts) > 1:
+        index -= (counts.cumsum() - counts).repeat(counts)
+    return run, index
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy an array to the device without synchronising, which is slow when processes share a GPU."""
-    return torch.from_numpy(np.require(array, requirements="W")).to(device, non_blocking=True)
+    return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device, non_blocking=True)
 
 
 def upload(arrays: Sequence[np.ndarray], dtype: type, device: torch.device) -> list[Tensor]:
     """Copy several arrays to the device in one transfer. Each starts at a multiple of 16 bytes."""
-    starts = offsets([-(-array.size // 4) * 4 for array in arrays]).tolist()
-    packed: np.ndarray = np.zeros(starts[-1], dtype)
-    for start, array in zip(starts, arrays, strict=False):
-        packed[start : start + array.size] = array.ravel()
+    *starts, size = accumulate((-(-array.size // 4) * 4 for array in arrays), initial=0)
+    packed: np.ndarray = np.zeros(size, dtype)
+    views = []
+    for start, array in zip(starts, arrays, strict=True):
+        part = packed[start : start + array.size].reshape(array.shape)
+        part[...] = array
+        views.append((part.shape, [stride // part.itemsize for stride in part.strides], start))
     moved = to_device(packed, device)
-    return [moved[start : start + a.size].view(a.shape) for start, a in zip(starts, arrays, strict=False)]
+    return [moved.as_strided(*view) for view in views]
+
+
+def download(*groups: Sequence[Tensor]) -> list[list[float]]:
+    """Read groups of scalars with one wait for the device. Those of a group have one dtype."""
+    stacked = [torch.stack(list(group)).double() for group in groups if group]
+    numbers = iter((torch.cat(stacked) if len(stacked) > 1 else stacked[0]).tolist() if stacked else ())
+    return [list(islice(numbers, len(group))) for group in groups]

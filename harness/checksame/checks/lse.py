@@ -10,7 +10,7 @@ def check(trial: Trial) -> Measure:
     if trial.output.lse is None:
         raise NotApplicable("returns no LSE")
     problem, contract = trial.problem, trial.contract
-    measure = problem.judge(contract).lse(trial.output.lse)
+    measure = trial.judge.lse(trial.output.lse, trial.readings.lse)
     if measure.wrong and problem.tokens.sinks is not None:
         other = replace(contract, lse_sinks=not contract.lse_sinks)
         if not problem.judge(other).lse(trial.output.lse).wrong:

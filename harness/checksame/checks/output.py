@@ -5,4 +5,4 @@ from checksame.judge.verdict import Measure
 
 
 def check(trial: Trial) -> Measure:
-    return trial.problem.judge(trial.contract).output(trial.output.out, trial.out_dtype)
+    return trial.judge.output(trial.output.out, trial.out_dtype, trial.readings.output)

@@ -1,15 +1,17 @@
 """What checks work with: a case with its truth, and one backend's attempt at it."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from checksame.backends import Contract
 from checksame.backends.kernel import Backend, Output
-from checksame.judge.verdict import Judge, Measure
+from checksame.basics.tensors import bits, download
+from checksame.judge.verdict import Judge, Measure, Peaks
 from checksame.problem import Batch, Case, Tokens
 from checksame.reference import Precision, Truth, expected
 
@@ -83,6 +85,16 @@ class Problem:
         return Problem(self.case, self.device, self.tokens.of_another_layer(self.case))
 
 
+@dataclass(frozen=True)
+class Readings:
+    """The few numbers by which a run passes the checks that it always gets."""
+
+    output: Peaks
+    lse: Peaks
+    guards_intact: bool
+    changed: list[str]  # the names of inputs
+
+
 class Trial:
     """A backend's first run of a problem: the batch that it was given, and its output."""
 
@@ -105,3 +117,30 @@ class Trial:
         # A kernel may give the same buffer again in a later check.
         lse = None if output.lse is None else output.lse.clone()
         self.output = replace(output, out=output.out.clone(), lse=lse)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return self.problem.judge(self.contract)
+
+    @cached_property
+    def input_bits(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each watched input after and before the run."""
+        current = self.batch.inputs() if self.inputs else {}
+        now = current if self.problem.case.pointers else self.inputs  # pages are gathered anew
+        return {name: (bits(now[name]), bits(x)) for name, x in self.inputs_before.items() if name in current}
+
+    @cached_property
+    def readings(self) -> Readings:
+        """Take all readings in one transfer: on a shared GPU, each waits for the other processes' turns."""
+        output, peaks = self.output, []
+        if output.out.numel():
+            precision = self.judge.declared.precision
+            peaks += self.judge.compare_output(output.out, precision).peaks()
+            if output.lse is not None:
+                peaks += self.judge.compare_lse(output.lse, precision).peaks()
+        flags = [(after != before).any() for after, before in self.input_bits.values()]
+        if output.guards is not None:
+            flags.append(output.guards.float().isnan().all())
+        numbers, answers = download(peaks, flags)
+        changed = [name for name, differs in zip(self.input_bits, answers, strict=False) if differs]
+        return Readings(numbers[:2], numbers[2:], output.guards is None or bool(answers[-1]), changed)

@@ -9,6 +9,7 @@ from checksame.errors import ChecksameError
 from checksame.fuzz.budget import Budget
 from checksame.fuzz.draw.checks import declared_checks, rotation
 from checksame.fuzz.draw.space import Space, admits_cases
+from checksame.fuzz.drawers import drawers_for
 from checksame.fuzz.findings.grouping import Group
 from checksame.fuzz.findings.triage import Triage
 from checksame.fuzz.limits import Limits, Scope
@@ -84,8 +85,9 @@ class Campaign:
     def run(self) -> Summary:
         """Draw and check cases until the budget is spent. An interruption or error keeps the findings."""
         summary, self._start = self.summary, time.monotonic()
+        gpu, isolated = self._runner.device.type == "cuda", isinstance(self._runner, IsolatedRunner)
         try:
-            with self._supply.drawing_for(self._jobs):
+            with self._supply.drawing_in(drawers_for(self._jobs, gpu) if isolated else 0):
                 self._explore()
         except (KeyboardInterrupt, ChecksameError) as error:
             if isinstance(error, ChecksameError) and not (summary.groups or self._triage.unsorted):

@@ -9,7 +9,8 @@ from checksame.problem import Case
 
 _SLOW_CALLS = 0.1  # seconds in a case's kernel calls, from which it may have compiled
 _GRACE = 2.0  # seconds of compiling that are always allowed, so that loading a library changes no campaign
-_MOST_LAYOUTS = 300  # of one specialisation, so that one very slow build does not use up a campaign
+_SHARE = 0.45  # of the time may go to compiling; the rest of a half is for compiles that come unforeseen
+_LONGEST_OWED = 30.0  # seconds that one compile counts for, so that a very slow build leaves time for another
 _WASTED_SHARE = 0.05  # of the time may go to second runs that show no compiling
 
 
@@ -29,8 +30,7 @@ class Visited:
     @property
     def is_worth_more(self) -> bool:
         """Whether more layouts could show something new, and not just a known failure or a refusal."""
-        mostly_right = self.failed <= self.passed + 2 and self.declined <= 2 * self.passed + 2
-        return mostly_right and self.drawn < _MOST_LAYOUTS
+        return self.failed <= self.passed + 2 and self.declined <= 2 * self.passed + 2
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Pace:
     compile_seconds: float = 0.0
     other_seconds: float = 0.0
     _compiled: int = 0  # specialisations
+    _owed: float = 0.0  # `compile_seconds`, with none longer than _LONGEST_OWED
     _wasted: float = 0.0
     _slowest_warm: float = 0.0
     _suspect: tuple[CaseResult, Visited | None] | None = None
@@ -59,8 +60,8 @@ class Pace:
 
     def affords_another(self) -> bool:
         """Return whether compiling would stay under half of the time with one more specialisation."""
-        expected = self.compile_seconds / max(1, self._compiled)
-        return not self.compiles or self.compile_seconds + expected <= self.other_seconds
+        owed = self._owed + self._owed / max(1, self._compiled)
+        return not self.compiles or owed <= _SHARE * (owed + self.other_seconds)
 
     def note(self, ran: CaseResult, visited: Visited | None) -> None:
         """Account for the first run of a case."""
@@ -68,7 +69,8 @@ class Pace:
         # Once the backend is known to compile, a specialisation's first case is always worth a second run.
         is_first = visited is not None and not visited.passed + visited.failed
         affordable = (self.compiles and is_first) or self._wasted <= _WASTED_SHARE * self.other_seconds
-        if ran.call_seconds > max(_SLOW_CALLS, 0 if affordable else 2 * self._slowest_warm):
+        # A large case's calls are slow too, but a small part of its time.
+        if ran.call_seconds > max(_SLOW_CALLS, ran.seconds / 3, 0 if affordable else 2 * self._slowest_warm):
             self._suspect = ran, visited
 
     def note_second_run(self, ran: CaseResult) -> CaseResult:
@@ -81,6 +83,7 @@ class Pace:
             self._wasted += ran.seconds
             return first
         self.compile_seconds += saved
+        self._owed += min(saved, _LONGEST_OWED)
         self.other_seconds -= saved
         if visited:
             self._compiled += not visited.compile_seconds

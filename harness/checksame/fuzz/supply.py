@@ -14,7 +14,7 @@ from checksame.running.runner import Runner
 
 _MOST_REPEATS = 300  # in a row, before the cases count as used up
 _MOST_REVISITED = 200  # of the latest specialisations of a worker
-_JOBS_WITHOUT_DRAWERS = 2  # this process draws fast enough for so many workers
+_DRAWN_HERE = 24  # cases, while the helper processes load
 _Drawn = tuple[Case, Visited | None]  # a failure of an earlier campaign has no specialisation
 
 
@@ -51,9 +51,9 @@ class CaseSupply:
         self.specialisations = 0
 
     @contextmanager
-    def drawing_for(self, jobs: int) -> Iterator[None]:
-        """Keep as many helper processes drawing as `jobs` workers need."""
-        self._drawers = Drawers(jobs if jobs > _JOBS_WITHOUT_DRAWERS else 0)
+    def drawing_in(self, helpers: int) -> Iterator[None]:
+        """Keep so many helper processes drawing."""
+        self._drawers = Drawers(helpers)
         with closing(self._drawers):
             yield
 
@@ -147,15 +147,15 @@ class CaseSupply:
 
     def _draw_new(self) -> None:
         costly = any(pace.compiles for pace in self.paces)
-        while self._drawers.idle and len(self._workers) > 1:  # they load while the first worker runs alone
-            self._being_drawn.append(plan := self._rounds.new(costly))
-            self._drawers.start(plan[1])
         if self._being_drawn:
             (source, planned, retry), cases = self._being_drawn.popleft(), self._drawers.collect()
         else:
             source, planned, retry = self._rounds.new(costly)
             cases = planned.draw()
         self._new += self._wanted(Visited(source, planned.specialisation), planned, cases, retry)
+        while self._drawers.idle and len(self._seen) >= _DRAWN_HERE and not costly:
+            self._being_drawn.append(plan := self._rounds.new())
+            self._drawers.start(plan[1])
 
     def _draw_further(self, worker: _Worker, visited: Visited) -> None:
         planned = self._rounds.further(visited.source, visited.specialisation)

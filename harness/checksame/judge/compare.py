@@ -28,12 +28,19 @@ class Comparison:
         errors = (self.got - self.want).abs_().nan_to_num_(nan=math.inf, posinf=math.inf)
         return errors.masked_fill_(self.got == self.want, 0)
 
-    def largest(self) -> tuple[float, float]:
-        """Return the largest error / bound and the largest error, in one transfer from the device."""
-        errors = self.errors()
+    def peaks(self) -> list[Tensor]:
+        """Return the largest error / bound and the largest error, on the device. Both may be NaN."""
+        errors = (self.got - self.want).abs_()
         error = errors.max()
-        share, largest = torch.stack([errors.div_(self.bound).max(), error]).tolist()
-        return share, largest
+        return [errors.div_(self.bound).max(), error]
+
+    def largest(self) -> tuple[float, float]:
+        """Return the largest error / bound and the largest error, by the rules of `errors`."""
+        share, error = torch.stack(self.peaks()).tolist()
+        if math.isnan(share):
+            errors = self.errors()
+            return float((errors / self.bound).max()), float(errors.max())
+        return share, error
 
     def fitted_factor(self) -> tuple[float, float]:
         """Fit result = factor * reference. Return the factor, and the RMS left over / the reference's."""

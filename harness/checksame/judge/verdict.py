@@ -14,6 +14,8 @@ from checksame.problem import Case
 from checksame.reference import Precision, Truth
 
 DECLARE_FP8 = 'products in fp8 could cause an error of this size; declare precision="fp8" if they are meant'
+Peaks = Sequence[float]  # the values of `Comparison.peaks`
+_UNKNOWN = (math.nan, math.nan)
 _GROSS_ERROR, _VAST_BOUND = 0.25, 16.0  # in units of a row's largest exact output
 _FP8_FACTOR = 0.1  # equal weights share one rounding of up to 2^-4, and the short accumulator adds 2^-6
 
@@ -62,14 +64,19 @@ class Judge:
     def compare_lse(self, lse: Tensor, precision: Precision, base: str = "") -> Comparison:
         truth, empty = self.truth(precision), self.declared.empty_lse
         per_nat = LSE_PER_NAT[base or self.declared.lse_base]
-        want, bound = truth.lse * per_nat, truth.lse_bound * per_nat
-        if empty is not None and truth.empty is not None and want[truth.empty].isfinite().any():
+        want, bound = (x if per_nat == 1 else x * per_nat for x in (truth.lse, truth.lse_bound))
+        if (
+            empty is not None
+            and truth.empty is not None
+            and truth.sinks
+            and want[truth.empty].isfinite().any()
+        ):
             return Comparison(lse.double(), want, bound)  # a row without keys still has a softmax term
         return _with_empty_rows(lse, want, bound, truth, empty)
 
-    def output(self, out: Tensor, dtype: torch.dtype | None = None) -> Measure:
+    def output(self, out: Tensor, dtype: torch.dtype | None = None, peaks: Peaks = _UNKNOWN) -> Measure:
         """Judge an output. A dtype other than `dtype` is no fault, but is noted in `Measure.tolerated`."""
-        measure = self.measure("output", lambda precision: self.compare_output(out, precision))
+        measure = self.measure("output", lambda precision: self.compare_output(out, precision), peaks)
         if dtype in (None, out.dtype):
             return measure
         return replace(measure, tolerated=f"the output is {out.dtype}, not {dtype}".replace("torch.", ""))
@@ -109,20 +116,25 @@ class Judge:
             f"expected {want:.6g}\n{cause} allows an error of {bound:.2g}, which checks nothing"
         )
 
-    def lse(self, lse: Tensor) -> Measure:
+    def lse(self, lse: Tensor, peaks: Peaks = _UNKNOWN) -> Measure:
         """Judge an LSE in the declared base. If it is right in the other base, the fault says so."""
-        measure = self.measure("LSE", lambda precision: self.compare_lse(lse, precision))
+        measure = self.measure("LSE", lambda precision: self.compare_lse(lse, precision), peaks)
         other = "2" if self.declared.lse_base == "e" else "e"
         if measure.wrong and self.compare_lse(lse, "low", other).largest()[0] <= 1:
             hint = f'it is right in base {other}; declare lse_base="{other}" if that is meant'
             return replace(measure, fault=f"{measure.fault}\n{hint}")
         return measure
 
-    def measure(self, what: str, compare: Callable[[Precision], Comparison]) -> Measure:
+    def measure(
+        self, what: str, compare: Callable[[Precision], Comparison], peaks: Peaks = _UNKNOWN
+    ) -> Measure:
         """Measure a result's error against the bound for the precision that the backend declares.
 
         If it fails the fp32 bound but meets that for 16-bit scores, mark it `lower_precision`, not wrong.
+        `peaks` are those of that comparison, if the caller has them already.
         """
+        if peaks[0] <= 1:
+            return Measure(share=peaks[0], error=peaks[1])
         comparison = compare(self.declared.precision)
         share, error = comparison.largest()
         if share <= 1:
@@ -152,11 +164,14 @@ def _with_empty_rows(
     got: Tensor, want: Tensor, bound: Tensor, truth: Truth, declared: float | None
 ) -> Comparison:
     """Build a comparison in which rows that see no key must hold `declared`. None allows anything."""
-    got = got.to(torch.float64, copy=True)
+    got = got.double()
     if truth.empty is not None:
         empty = truth.empty.view(*truth.empty.shape, *[1] * (got.ndim - 2))
-        want = want.masked_fill(empty, declared or 0.0)
-        if declared is None or math.isnan(declared):
-            allowed = empty & (got.isnan() | (declared is None))
-            got, want = got.masked_fill_(allowed, 0), want.masked_fill_(allowed, 0)
+        if declared is None:
+            got, want = got.masked_fill(empty, 0), want.masked_fill(empty, 0)
+        elif math.isfinite(declared):
+            want = want.masked_fill(empty, declared)
+        else:  # right elements become 0 on both sides, so that their difference is no NaN
+            right = empty & (got.isnan() if math.isnan(declared) else got == declared)
+            got, want = got.masked_fill(right, 0), want.masked_fill(empty, declared).masked_fill_(right, 0)
     return Comparison(got, want, bound)

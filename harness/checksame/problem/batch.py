@@ -1,6 +1,5 @@
 """A Batch: the paged tensors of a case, in each of the forms that kernels take."""
 
-import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from checksame.problem.placement import Placement, freed_keys, place
 from checksame.problem.values import Tokens
 
 _MOST_ALLOCATIONS = 256  # for pointer pages; each costs a launch
+_MOST_MASKED = 2**22  # pairs of a query and a key, whose masks are built at once
 _ROW_PADDING = 16  # elements after each head of a padded q; keeps 16-byte alignment
 
 
@@ -28,6 +28,8 @@ class Batch:
     though the page table already counts them. A step of a server brings its own `host` table and the
     `cache` that outlives it, and nothing is stored. Each feature adds its own attributes, such as `causal`.
     """
+
+    _masks_of: Case | None = None
 
     if TYPE_CHECKING:
 
@@ -44,7 +46,7 @@ class Batch:
         host: Placement | None = None,
         cache: Cache | None = None,
     ) -> None:
-        self._tokens = tokens = copy.deepcopy(tokens) if tokens else Tokens.generate(case, device)
+        self._tokens = tokens = tokens.copy() if tokens else Tokens.generate(case, device)
         self.case, self.device = case.private_copy(), tokens.q.device
         self.q_heads, self.kv_heads = case.q_heads, case.kv_heads
         self.qk_dim, self.v_dim = case.qk_dim, case.v_dim
@@ -59,7 +61,7 @@ class Batch:
         self.sinks = None if tokens.sinks is None else tokens.sinks.clone()
         self._feature_tensors = [name for name in arguments if isinstance(getattr(self, name), Tensor)]
 
-        self.host = host = copy.deepcopy(host or place(case))  # the same table as numpy arrays
+        self.host = host = (host or place(case)).copy()  # the same table as numpy arrays
         table = [host.qo_indptr, host.kv_indptr, host.kv_indices, host.kv_last_page_len, host.kv_lens]
         more = [host.block_table, offsets(host.kv_lens), host.batch_indices, host.positions]
         moved = upload([*table, *more, host.key_page, host.key_slot], np.int32, self.device)
@@ -81,9 +83,15 @@ class Batch:
 
         Unless `appended`, the new tokens are left out too.
         """
-        new = np.empty(0, np.int64) if appended else self.host.new_keys()
-        absent = np.concatenate([freed_keys(self.case), new, np.flatnonzero(~self._stored_in(0))])
-        self.store(np.setdiff1d(np.arange(self.case.total_keys), absent) if len(absent) else None)
+        if appended and not (self.case.freed_pages or self.case.attention.lists):
+            self.store()
+            return
+        stored = self._stored_in(0)
+        stored[freed_keys(self.case)] = False
+        if not appended:
+            new = self.host.new_keys()
+            stored[new[new >= 0]] = False
+        self.store(np.flatnonzero(stored))
 
     def _stored_in(self, pool: int) -> np.ndarray:
         """Return booleans [keys]: whether the pool holds each key. With top-k lists, only listed ones."""
@@ -137,7 +145,7 @@ class Batch:
         rows = [self._page, self._slot, bits(self._tokens.k), bits(self._tokens.v)]
         if keys is not None:
             index = to_device(keys, self.device)
-            rows = [tensor[index] for tensor in rows]
+            rows = [tensor.index_select(0, index) for tensor in rows]
         (cache or self.cache).write(*rows)
 
     def inputs(self) -> dict[str, Tensor]:
@@ -156,8 +164,20 @@ class Batch:
 
     def mask(self, request: int, head: int = 0) -> Tensor:
         """Return booleans [queries, keys]: the keys that each row of a request sees, under all masks."""
-        request = range(len(self.case.requests))[request]
-        return self.case.attention.request_mask(self.case.shape, request, self.device, head)
+        case, request = self.case, range(len(self.case.requests))[request]
+        if head or not self._masks:
+            return case.attention.request_mask(case.shape, request, self.device, head)
+        return self._masks[request].view(case.qo_lens[request], case.kv_lens[request]).clone()
+
+    @property
+    def _masks(self) -> tuple[Tensor, ...]:
+        """Each request's flat mask under head 0, if they are small: one pass costs less than one for each."""
+        if self._masks_of is not self.case:
+            self._masks_of, pairs = self.case, [r.queries * r.keys for r in self.case.requests]
+            small = len(pairs) > 1 and sum(pairs) <= _MOST_MASKED
+            flat = self.case.attention.flat_mask(self.case.shape, self.device) if small else None
+            self._flat_masks = () if flat is None else flat.split_with_sizes(pairs)
+        return self._flat_masks
 
     def _lay_out_queries(self, q: Tensor) -> None:
         rows, (_, heads, dim) = len(q) + self.case.q_padding, q.shape
@@ -197,7 +217,7 @@ class Batch:
 
     def refill(self, tokens: Tokens) -> None:
         """Put other queries, keys and values into the same memory."""
-        self._tokens = copy.deepcopy(tokens)
+        self._tokens = tokens.copy()
         self.set_queries(tokens.q)
         self._store_live()
         self._store_extra()

@@ -19,11 +19,12 @@ FILLED_BELOW = 2**21  # elements
 
 def fill_unused(flat: Tensor, unused: Unused) -> Tensor:
     """Fill a contiguous 1-D tensor with the case's pattern for unused memory."""
-    pattern = _pattern(unused, flat.dtype, flat.device)
-    whole = len(flat) - len(flat) % _PERIOD
-    if whole:
-        bits(flat)[:whole].view(-1, _PERIOD).copy_(pattern)
-    bits(flat)[whole:].copy_(pattern[: len(flat) - whole])
+    pattern, words = _pattern(unused, flat.dtype, flat.device), bits(flat)
+    laps, rest = divmod(flat.numel(), _PERIOD)
+    if laps:
+        whole, words = words.split_with_sizes((laps * _PERIOD, rest))
+        whole.view(laps, _PERIOD).copy_(pattern)
+    words.copy_(pattern[:rest])
     return flat
 
 
@@ -44,8 +45,9 @@ def _pattern(unused: Unused, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def allocate(case: Case, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return an uninitialised contiguous tensor. If the case is `unaligned`, it starts one element late."""
-    skipped = int(case.unaligned)
-    return torch.empty(skipped + math.prod(shape), dtype=dtype, device=device)[skipped:].view(*shape)
+    if not case.unaligned:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.empty(1 + math.prod(shape), dtype=dtype, device=device)[1:].view(*shape)
 
 
 def cache_dtype(case: Case) -> torch.dtype:
@@ -91,21 +93,23 @@ class Cache:
         self.pools: list[Tensor] = []
         for shape in page_shapes(case):
             size = case.layers * math.prod(shape)
-            memory = allocate(case, (pages, size + case.page_padding), dtype, device)
-            fill_unused(memory[case.first_page :].view(-1), case.unused)
-            if case.first_page:
-                fill_unused(memory[: case.first_page].view(-1)[:FILLED_BELOW], case.unused)
-            self.memory.append(memory)
-            self.pools.append(memory[:, :size].view(pages, case.layers, *shape))
+            stride = size + case.page_padding
+            flat = allocate(case, (pages * stride,), dtype, device)
+            below = case.first_page * stride
+            fill_unused(flat[below:] if below else flat, case.unused)
+            if below:
+                fill_unused(flat[: min(below, FILLED_BELOW)], case.unused)
+            self.memory.append(memory := flat.view(pages, stride))
+            self.pools.append((memory[:, :size] if stride > size else flat).view(pages, case.layers, *shape))
 
     def halves(self) -> tuple[Tensor, Tensor]:
         """Return views of the case's layer: K and V in its layout, or in MLA ckv and k_pe."""
-        first, last = self.pools[0][:, self.case.layer], self.pools[-1][:, self.case.layer]
+        first = self.pools[0].select(1, self.case.layer)
         if self.case.pools == 2:
-            return first, last
+            return first, self.pools[-1].select(1, self.case.layer)
         if self.case.kind == "mla":
             return first[..., : self.case.v_dim], first[..., self.case.v_dim :]
-        return first[:, 0], first[:, 1]
+        return first.select(1, 0), first.select(1, 1)
 
     def halves_by_slot(self) -> tuple[Tensor, Tensor]:
         """Return `halves` as views that are indexed by [page, slot], whatever the layout."""

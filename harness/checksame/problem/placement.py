@@ -24,6 +24,10 @@ class Placement:
     batch_indices: np.ndarray  # [queries]
     positions: np.ndarray  # [queries]; negative for queries that come before the first key
 
+    def copy(self) -> "Placement":
+        arrays = {name: x.copy() for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return Placement(self.pool_pages, **arrays)
+
     def new_keys(self) -> np.ndarray:
         """Return for each query the index of its own token among all keys, or -1 if it has none."""
         return np.where(self.positions >= 0, offsets(self.kv_lens)[self.batch_indices] + self.positions, -1)
@@ -32,8 +36,9 @@ class Placement:
 @lru_cache(maxsize=2)
 def place(case: Case) -> Placement:
     kv_indptr = offsets(-(-np.array(case.kv_lens) // case.page_size))
-    distinct, entry = np.unique(_first_holders(case, kv_indptr), return_inverse=True)
-    return place_at(case, entry, len(distinct))
+    holders = _first_holders(case, kv_indptr)
+    is_first = holders == np.arange(len(holders))
+    return place_at(case, (is_first.cumsum() - 1)[holders], int(is_first.sum()))
 
 
 def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
@@ -49,18 +54,21 @@ def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
 
     block_table = np.full((len(counts), max(1, counts.max())), pool_pages - 1)
     block_table[ragged(counts)] = kv_indices
-    request, position = ragged(case.kv_lens)
+    last_page_len = np.where(kv_lens > 0, (kv_lens - 1) % case.page_size + 1, 0)
+    filled = np.full(len(kv_indices), case.page_size)  # keys on each page
+    filled[kv_indptr[1:][counts > 0] - 1] = last_page_len[counts > 0]
+    key_entry, key_slot = ragged(filled)
     batch_indices, row = ragged(case.qo_lens)
     return Placement(
         pool_pages=pool_pages,
         qo_indptr=offsets(qo_lens),
         kv_indptr=kv_indptr,
         kv_indices=kv_indices,
-        kv_last_page_len=np.where(kv_lens > 0, (kv_lens - 1) % case.page_size + 1, 0),
+        kv_last_page_len=last_page_len,
         kv_lens=kv_lens,
         block_table=block_table,
-        key_page=block_table[request, position // case.page_size],
-        key_slot=position % case.page_size,
+        key_page=kv_indices[key_entry],
+        key_slot=key_slot,
         batch_indices=batch_indices,
         positions=(kv_lens - qo_lens)[batch_indices] + row,
     )

@@ -61,7 +61,9 @@ class Tokens:
         stored = cache.dtype(dtype)
         stream, position, from_focus = _key_places(case)
         hashes = [hash_places(case.seed, label, stream, position) for label in "kv"]
-        k_rows, v_rows, marks = upload([*hashes, from_focus], np.int32, device)
+        k_rows, v_rows, marks, q_rows = upload(
+            [*hashes, from_focus, _query_hashes(case, "q")], np.int32, device
+        )
 
         def drawn(rows: Tensor, dim: int) -> Tensor:
             """Generate standard normals. Channel groups with their own scale get different magnitudes."""
@@ -91,10 +93,19 @@ class Tokens:
             v = k[..., : case.v_dim]
         else:
             v = _in_chunks((case.total_keys, case.kv_heads, case.v_dim), stored, device, values)
-        return cls(_queries(case, device, "q"), k, v, _sinks(case, device), random_v(case))
+        return cls(_queries(case, q_rows), k, v, _sinks(case, device), random_v(case))
+
+    def copy(self) -> "Tokens":
+        within_k = self.v.numel() and (self.v.data_ptr(), self.v.stride()) == (
+            self.k.data_ptr(),
+            self.k.stride(),
+        )
+        k = self.k.clone()
+        v = k[..., : self.v.shape[-1]] if within_k else self.v.clone()
+        return Tokens(self.q.clone(), k, v, None if self.sinks is None else self.sinks.clone(), self.random_v)
 
     def with_other_queries(self, case: Case) -> "Tokens":
-        return replace(self, q=_queries(case, self.q.device, "other q"))
+        return replace(self, q=_queries(case, to_device(_query_hashes(case, "other q"), self.q.device)))
 
     def of_another_layer(self, case: Case) -> "Tokens":
         """Return tensors for a second layer: newly drawn queries, and q, K and V all negated.
@@ -111,24 +122,31 @@ def _key_places(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each key, return the request id that its values come from, its position, and position - focus."""
     request, position = ragged(case.kv_lens)
     own, prefix, owner, keys = np.array([(r.id, r.prefix, r.prefix_id, r.keys) for r in case.requests]).T
-    stream = np.where(position < prefix[request], owner[request], own[request])
-    focus = np.full_like(keys, case.focus)
-    if case.focus < 0:  # a census then ends where a needle would be
-        focus += keys - (marked_keys(case) - 1)
-    return stream, position, position - focus[request]
+    stream = own.repeat(keys)
+    if prefix.any():
+        stream = np.where(position < prefix[request], owner[request], stream)
+    if case.focus >= 0:
+        return stream, position, position - case.focus
+    focus = case.focus + keys - (marked_keys(case) - 1)  # a census then ends where a needle would be
+    return stream, position, position - focus.repeat(keys)
 
 
-def _queries(case: Case, device: torch.device, label: str) -> Tensor:
-    """Generate q from each query's position, so that a decode step has the query of prefill's last row."""
+def _query_hashes(case: Case, label: str) -> np.ndarray:
+    """Hash each query's position, so that a decode step has the query of prefill's last row."""
     request, row = ragged(case.qo_lens)
     own, cached = np.array([(r.id, r.keys - r.queries) for r in case.requests]).T
-    rows = to_device(hash_places(case.seed, label, own[request], cached[request] + row), device)
+    return hash_places(case.seed, label, own[request], cached[request] + row)
+
+
+def _queries(case: Case, rows: Tensor) -> Tensor:
     shape = (case.total_queries, case.q_heads, case.qk_dim)
     dtype, encode = DTYPES[case.dtype], case.attention.query.encode
+    if case.values in ("census", "tally"):
+        return torch.zeros(shape, dtype=dtype, device=rows.device)
     return _in_chunks(
         shape,
         dtype,
-        device,
+        rows.device,
         lambda part: encode(_shape_queries(case, normals(rows[part], *shape[1:])), dtype),
     )
 
@@ -174,8 +192,6 @@ def _shape_queries(case: Case, q: Tensor) -> Tensor:
             q[..., -1] *= case.strength * (96 if case.dtype == "fp16" else 1024)  # q . k fits the dtype
         case "needle":
             q[..., -1] = 8 * case.strength
-        case "census" | "tally":
-            q.zero_()
         case "level":  # as "shifted", but the scores of a row are equal in any precision
             q[..., :-1] = 0
             q[..., -1] *= case.strength * (96 if case.dtype == "fp16" else 2048)

@@ -25,42 +25,36 @@ def bounds(block: Dense, exact: Softmax, attention: Attention, rounding: Roundin
     if rounding.new_keys and not rounding.equal_scores:
         uneven = plus(uneven, _new_key_error(block, exact, attention, rounding))
     drift = None if uneven is None else weight_drift(block, exact, uneven)
-    keys = (~block.hidden).sum(-1, keepdim=True).double()
-    summing = _SUM * (8 + keys / 16)
+    keys = (~block.hidden).sum(-1, keepdim=True, dtype=torch.float64)
+    summing = (keys + 128).mul_(_SUM / 16)
     smallest = max(rounding.tiny / 2, SMALLEST)
     lost = p.clamp(max=smallest) if low else torch.minimum(p, smallest * top_weight(exact))
     # Weight that a kernel may misplace moves the normaliser, and the whole output with it.
-    misplaced = FP32_SCORE * magnitude + lost.sum(-1, keepdim=True)
+    misplaced = lost.sum(-1, keepdim=True).add_(magnitude, alpha=FP32_SCORE)
     if drift is not None:
         misplaced += drift.sum(-1, keepdim=True)
 
+    # Launches take more time here than arithmetic, so each call adds a whole product.
     v = block.v.abs()
     l1 = mix(p, v)
-    floor = (
-        (FP32_SCORE * magnitude + summing) * l1
-        + mix(lost, v)
-        + misplaced * o
-        + output_floor(attention, rounding)
-    )
-    floor += keys * (
-        SMALLEST * max(1.0, attention.cache.scale("v"))
-    )  # fp32 may flush each key's product to zero
-    worst = u * (o + 3 * l1)
+    floor = mix(lost, v).addcmul_(summing.add(magnitude, alpha=FP32_SCORE), l1).addcmul_(misplaced, o)
+    floor += output_floor(attention, rounding)
+    floor.add_(keys, alpha=SMALLEST * max(1.0, attention.cache.scale("v")))  # fp32 may flush each product
     roundings = max(rounding.quantised, attention.cache.roundings)  # of V or the output, for the scales
-    if roundings:
-        worst += u * roundings * l1
+    worst = (u * o).add_(l1, alpha=u * (3 + roundings))
     if drift is not None:
         worst += mix(drift, v)
     if rounding.random_v:
         spread = (p * (u * (6 + roundings))).square_()
         if drift is not None:
             spread.addcmul_(drift, drift, value=4)
-        statistical = u * (3 + roundings) * o + mix(spread, v.square_()).sqrt_()
+        statistical = mix(spread, v.square_()).sqrt_().add_(o, alpha=u * (3 + roundings))
         worst = torch.minimum(worst, statistical)
 
     lse = misplaced + summing + lse_floor(exact.lse, rounding)
     # Each product of 16 channels truncates a score towards 0. That bias cancels in the output, but not here.
-    lse += max(_SUM * block.q.shape[-1] / 16 - FP32_SCORE, 0) * magnitude
+    if (bias := _SUM * block.q.shape[-1] / 16 - FP32_SCORE) > 0:
+        lse.add_(magnitude, alpha=bias)
     if not rounding.equal_scores:  # some kernels sum the weights after rounding them
         lse += u
     if rounding.level_scores and error is not None:
@@ -89,10 +83,14 @@ def _channel_sizes(x: Tensor, attention: Attention) -> Tensor:
 
 def _score_magnitude(block: Dense, exact: Softmax, attention: Attention, rounding: Rounding) -> Tensor:
     """Return sum p * scale * (|q| . |k|), which the fp32 error of a row's scores is relative to."""
-    magnitude = torch.full_like(exact.lse, sum(mod.added_magnitude for mod in attention.scores))
-    if not rounding.equal_scores:  # else q is 0
+    added = sum(mod.added_magnitude for mod in attention.scores)
+    if rounding.equal_scores:  # q is 0
+        magnitude = torch.full_like(exact.lse, added)
+    else:
         q, k = (_channel_sizes(x, attention) for x in (block.q, block.k))
-        magnitude += attention.scale * (mix(exact.weights, k) * q).sum(-1, keepdim=True)
+        magnitude = mix(exact.weights, k).mul_(q).sum(-1, keepdim=True).mul_(attention.scale)
+        if added:
+            magnitude += added
     if block.sinks is not None and exact.sink_weight is not None:
         magnitude += exact.sink_weight * block.sinks.nan_to_num(neginf=0).abs()
     return magnitude

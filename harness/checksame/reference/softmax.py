@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from checksame.attention import Attention, Places
-from checksame.attention.score_mod import dots
+from checksame.attention.score_mod import dots, head_products
 
 _HOPELESS = 50.0  # the logarithm of a drift that leaves nothing of the weights; keeps the bounds finite
 
@@ -42,7 +42,8 @@ class Softmax:
 
 
 def mix(weights: Tensor, v: Tensor) -> Tensor:
-    return torch.einsum("bhmgn,bhnd->bhmgd", weights, v)
+    """Multiply bhmgn and bhnd to bhmgd."""
+    return head_products(weights, v.flatten(0, 1))
 
 
 def sinks_in(attention: Attention, sinks: Tensor | None) -> Tensor | None:
@@ -68,7 +69,7 @@ def softmax(block: Dense, attention: Attention, scaled_products: Tensor | None =
     top = scores.amax(-1, keepdim=True)
     if block.sinks is not None:
         top = torch.maximum(top, block.sinks)
-    top.masked_fill_(top == -math.inf, 0)
+    top.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=0)
     weights = (scores - top).exp_()
     total = weights.sum(-1, keepdim=True)
     sink = None if block.sinks is None else (block.sinks - top).exp_()

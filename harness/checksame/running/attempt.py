@@ -164,7 +164,7 @@ def _is_unchecked(result: Result, trial: Trial | None) -> bool:
     """Return whether the output passed only because its bound is as wide as the output itself."""
     if trial is None:
         return False
-    return bool(trial.problem.judge(trial.contract).unchecked(trial.output.out, result.measures["output"]))
+    return bool(trial.judge.unchecked(trial.output.out, result.measures["output"]))
 
 
 def _fails_on_fresh_values(problem: Problem, backend: Backend, strict: bool) -> bool:

@@ -75,14 +75,17 @@ class _Job:
         return self.ran is None or bool(self.ran.with_outcome("fail"))
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_jobs(runner: Runner) -> int:
     """Choose the number of workers. On a GPU the host is the bottleneck, so several share the GPU."""
     if not isinstance(runner, IsolatedRunner):
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if runner.device.type == "cpu":
-        return min(2, cores)
-    return max(1, min(_MOST_ON_A_GPU, cores // 2, int(runner.free_bytes / (1.5 * WORKER_BYTES))))
+        return min(2, cores())
+    return max(1, min(_MOST_ON_A_GPU, cores() // 2, int(runner.free_bytes / (1.5 * WORKER_BYTES))))
 
 
 def run_all(

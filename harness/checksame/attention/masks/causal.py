@@ -32,7 +32,7 @@ class Causal(Mask):
         return {"causal": bool(arguments["causal"])}
 
     def visible(self, places: Places) -> Tensor:
-        return places.age >= 0
+        return places.query >= places.key
 
     def key_range(self, rows: Rows) -> tuple[int, np.ndarray]:
         return 0, rows.query + 1

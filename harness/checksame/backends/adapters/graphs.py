@@ -15,7 +15,7 @@ from torch import Tensor
 
 import checksame_kernels as ck
 from checksame.backends.protocol import Capacity, Unsupported
-from checksame.basics.tensors import bits, offsets
+from checksame.basics.tensors import bits, offsets, upload
 from checksame.problem import Batch
 
 Replay = Callable[[Batch], tuple[Tensor, Tensor | None]]
@@ -117,8 +117,8 @@ class Padding:
             kv_lens=kv_lens,
             block_table=block_table,
         )
-        for name in _TABLES:
-            setattr(padded, name, torch.from_numpy(getattr(padded.host, name)).int().to(batch.device))
+        tables = upload([getattr(padded.host, name) for name in _TABLES], np.int32, batch.device)
+        vars(padded).update(zip(_TABLES, tables, strict=True))
         return padded
 
     def buffers(self, device: torch.device) -> dict[str, Tensor]:

@@ -66,4 +66,4 @@ def _is_no_refusal(error: KernelError, trial: Trial) -> bool:
 
 
 def _fault(run: Trial) -> str | None:
-    return guards.stray_writes(run.output) or inputs.check(run).fault
+    return guards.stray_writes(run) or inputs.check(run).fault

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from checksame.basics.hashing import hash_places, normals
-from checksame.basics.tensors import bits, offsets
+from checksame.basics.tensors import bits, offsets, to_device
 from checksame.checks.flows.earlier import keys_within, placed_within
 from checksame.problem import Batch, Case, Tokens
 
@@ -86,8 +86,8 @@ class Sequences:
         return replace(self._stored, q=q, k=k, v=v, random_v=self._stored.random_v and not biased)
 
     def bias(self, width: int) -> Tensor:
-        row = torch.from_numpy(hash_places(self._case.seed, "bias", np.zeros(1))).to(self._live.device)
+        row = self._index(hash_places(self._case.seed, "bias", np.zeros(1)))
         return (normals(row, 1, width).view(-1) / 4).to(self._live.dtype)
 
     def _index(self, numbers: np.ndarray) -> Tensor:
-        return torch.from_numpy(numbers).to(self._live.device)
+        return to_device(numbers, self._live.device)

@@ -90,7 +90,8 @@ class _Pipeline:
         altered = self.serving.bias or self.serving.rope  # a pattern's equal scores are then no longer equal
         case = replace(batch.case, values="normal") if altered else batch.case
         try:
-            return judge_run(Trial(Problem(case, batch.device, tokens), self._backend, batch))
+            problem = Problem(case, batch.device, tokens)
+            return judge_run(Trial(problem, self._backend, batch, watch_inputs=False))
         except KernelError as error:
             return Measure(str(error), symptom="run")
         finally:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from checksame.attention.rotation import channel_angles, pair_norms
 from checksame.backends.kernel import Backend
-from checksame.basics.tensors import FP8_MAX, bits, narrow_to
+from checksame.basics.tensors import FP8_MAX, bits, narrow_to, to_device
 from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
 from checksame.judge.compare import Comparison
 from checksame.judge.explain.words import spans
@@ -55,7 +55,7 @@ def projection(batch: StepBatch, plain: Projection, sequences: Sequences, biased
 
 
 def rope(batch: StepBatch, ask: Ask, setting: Rope, low: bool) -> Measure:
-    positions = torch.from_numpy(batch.host.positions).to(batch.device)[:, None]
+    positions = to_device(batch.host.positions, batch.device)[:, None]
     turned = {"Q": batch.q, "K": batch.k_new}
     before, v = {name: x.double() for name, x in turned.items()}, batch.v_new.clone()
     if not ask("step_rope", batch):
@@ -91,7 +91,7 @@ def append(batch: StepBatch, ask: Ask, sequences: Sequences) -> str | None:
     sources = [(batch.k_new.clone(), batch.k_scale), (batch.v_new.clone(), batch.v_scale)]
     if not ask("append", batch):
         _append_plainly(batch, *(narrow_to(x.float() / scale, batch.kv_dtype) for x, scale in sources))
-    new = torch.from_numpy(batch.host.new_keys()).to(batch.device)
+    new = to_device(batch.host.new_keys(), batch.device)
     stored = [bits(x)[new].view(x.dtype) for x in batch.unpaged()]
     for name, got, (source, scale) in zip("KV", stored, sources, strict=True):
         want = source.float() / scale
@@ -113,7 +113,7 @@ def append(batch: StepBatch, ask: Ask, sequences: Sequences) -> str | None:
 
 def _append_plainly(batch: StepBatch, k: Tensor, v: Tensor) -> None:
     host, new = batch.host, batch.host.new_keys()
-    page, slot = (torch.from_numpy(x[new]).to(batch.device) for x in (host.key_page, host.key_slot))
+    page, slot = (to_device(x[new], batch.device) for x in (host.key_page, host.key_slot))
     batch.cache.write(page, slot, k, v)
     for index in set(host.key_page[new].tolist()) if batch.pages else ():
         batch.pages[index].copy_(batch.cache.pools[0][index])

@@ -127,7 +127,9 @@ class Unified(_Vllm):
         requests = len(batch.kv_lens)
         extra = int(requests == 1 or requests % 16 == 0)
         if batch.spans is not None:
-            self._tables["spans"] = pad(batch.spans, (0, 0, 0, -batch.spans.shape[1] % 4, 0, extra))
+            spans = batch.spans.shape[1]
+            width = max(16, 4 ** -(-(spans - 1).bit_length() // 2))  # a power of 4
+            self._tables["spans"] = pad(batch.spans, (0, 0, 0, width - spans, 0, extra))
         if extra:
             self._tables |= {
                 "block_table": pad(self._tables["block_table"], (0, 0, 0, 1)),
