@@ -152,6 +152,19 @@ def test_one_large_case_does_not_hide_later_compiling():
     assert not pace.affords_another()
 
 
+@pytest.mark.parametrize("build", [1.1, 6.0, 20.0])
+def test_compiling_takes_less_than_half_of_the_time_however_fast_the_examples_are(build):
+    pace, case = Pace(), Case((Request(1, 1),))
+    warm, specialisations = CaseResult(case, {}, {}, seconds=0.01, call_seconds=0.001), 0
+    while pace.compile_seconds + pace.other_seconds < 180:
+        if pace.affords_another():
+            specialisations += 1
+            pace.note(CaseResult(case, {}, {}, seconds=build, call_seconds=build), Visited(None, None))
+            pace.note_second_run(warm)
+        pace.note(warm, None)
+    assert 0.3 * 180 < specialisations * build < 0.5 * 180
+
+
 def test_a_scope_that_leaves_nothing_is_an_error():
     with pytest.raises(ChecksameError, match="no backend serves"):
         fuzz([kernel("plain")], 5, scope=Scope(head_dims=[(256, 256)]))

@@ -31,13 +31,25 @@ def _first_word(seed: int, label: str) -> np.ndarray:
 
 def hash_places(seed: int, label: str, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
     """Hash each place to an int32. The coordinates broadcast against each other."""
-    if first.size > _AT_ONCE and all(x.shape == (first.size,) for x in (first, *others)):
-        parts = (np.array_split(x, -(-first.size // _AT_ONCE)) for x in (first, *others))
-        return np.concatenate([hash_places(seed, label, *part) for part in zip(*parts, strict=True)])
-    words = _mix(_first_word(seed, label) + first.astype(np.uint64))
+    words = _first_word(seed, label) + first.astype(np.uint64)
     for coordinate in others:
-        words = _mix(_mix(words) + coordinate.astype(np.uint64))
-    return (words >> np.uint64(32)).astype(np.uint32).view(np.int32)
+        words = _mix(_mix(words)) + coordinate.astype(np.uint64)
+    return _finished(words)
+
+
+def hash_runs(seed: int, label: str, ids: np.ndarray, lengths: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return `hash_places(seed, label, ids.repeat(lengths), places)`, but mix each id only once."""
+    words = _mix(_mix(_first_word(seed, label) + ids.astype(np.uint64))).repeat(lengths)
+    words += places.astype(np.int64, copy=False).view(np.uint64)
+    return _finished(words)
+
+
+def _finished(words: np.ndarray) -> np.ndarray:
+    """Mix the words once more, which overwrites them, and return their upper halves."""
+    flat, hashes = words.reshape(-1), np.empty(words.size, np.uint32)
+    for start in range(0, len(flat), _AT_ONCE):
+        hashes[start : start + _AT_ONCE] = _mix(flat[start : start + _AT_ONCE]) >> np.uint64(32)
+    return hashes.view(np.int32).reshape(words.shape)
 
 
 @lru_cache

@@ -1,6 +1,6 @@
 """Dtypes, and small tensor and index helpers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice
 
 import numpy as np
@@ -40,12 +40,18 @@ def offsets(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
 
 def ragged(lengths: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For every item of consecutive runs, return which run it is in and its index within that run."""
+    return np.arange(len(lengths)).repeat(np.asarray(lengths, np.int64)), counting(lengths)
+
+
+def counting(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Count from 0 within each of consecutive runs: [0, 1, ..., l0 - 1, 0, 1, ...]."""
+    if len(lengths) < 2:
+        return np.arange(sum(lengths), dtype=np.int64)
     counts = np.asarray(lengths, np.int64)
-    run = np.arange(len(counts)).repeat(counts)
-    index = np.arange(len(run))
-    if len(counts) > 1:
-        index -= (counts.cumsum() - counts).repeat(counts)
-    return run, index
+    ends = counts.cumsum()
+    index = np.arange(ends[-1])
+    index -= (ends - counts).repeat(counts)
+    return index
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -71,3 +77,8 @@ def download(*groups: Sequence[Tensor]) -> list[list[float]]:
     stacked = [torch.stack(list(group)).double() for group in groups if group]
     numbers = iter((torch.cat(stacked) if len(stacked) > 1 else stacked[0]).tolist() if stacked else ())
     return [list(islice(numbers, len(group))) for group in groups]
+
+
+def differ(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Return for each pair whether any bit differs, with one wait for the device."""
+    return [bool(flag) for flag in download([(bits(a) != bits(b)).any() for a, b in pairs])[0]]

@@ -11,7 +11,7 @@ from torch import Tensor
 from checksame.attention.formats.packed import PackedCache
 from checksame.backends.kernel import Backend
 from checksame.basics.hashing import hash_places, normals
-from checksame.basics.tensors import bits, ragged, to_device
+from checksame.basics.tensors import bits, differ, ragged, to_device
 from checksame.checks.trial import NotApplicable, Problem, Trial
 from checksame.judge.explain.words import spans
 from checksame.judge.verdict import Measure
@@ -37,6 +37,10 @@ def check_writer(problem: Problem, backend: Backend) -> Measure:
         backend.append(batch)
     elif fault := append_packed(batch, backend):
         return Measure(fault)
+    first = batch.case.first_page
+    pools = zip(batch.cache_memory(), whole.cache_memory(), strict=True)
+    if not any(differ((got[first:], want[first:]) for got, want in pools)):
+        return Measure()
     stored = zip("KV", batch.read_back(), whole.read_back(), strict=True)
     faults = (_first_wrong(name, batch, bits(got) != bits(want), got, want) for name, got, want in stored)
     return Measure(next(filter(None, faults), None) or _strays(batch, whole))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from checksame.backends.kernel import Output
-from checksame.basics.tensors import bits, to_device
+from checksame.basics.tensors import bits, differ, to_device
 from checksame.checks.trial import Trial
 from checksame.judge.explain.words import spans
 from checksame.problem.describe import count
@@ -31,6 +31,11 @@ def changed_bits(trial: Trial, own: Output, other: Output) -> str | None:
 
     0 equals -0, because a masked key's weight of 0 takes the sign of any value in its slot.
     """
+    both = [
+        (a, b) for a, b in ((own.out, other.out), (own.lse, other.lse)) if a is not None and b is not None
+    ]
+    if all(a.dtype == b.dtype for a, b in both) and not any(differ(both)):
+        return None
     for what, a, b, of_empty_rows in (
         ("output", own.out, other.out, trial.contract.empty_out),
         ("LSE", own.lse, other.lse, trial.contract.empty_lse),

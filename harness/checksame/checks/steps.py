@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import torch
 
 from checksame.backends import Capacity, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
-from checksame.basics.tensors import bits
+from checksame.basics.tensors import bits, differ
 from checksame.checks.append import append_packed, is_packed
 from checksame.checks.trial import Problem, Trial
 from checksame.problem import Batch, Case
@@ -72,9 +71,10 @@ class _Server:
             batch.store(new[new >= 0])
             return
         first = batch.case.first_page
-        for got, want in zip(batch.cache.memory, self._model.memory, strict=True):
-            if not torch.equal(bits(got[first:]), bits(want[first:])):
-                page = first + int((bits(got[first:]) != bits(want[first:])).any(1).nonzero()[0])
+        pools = [(a[first:], b[first:]) for a, b in zip(batch.cache.memory, self._model.memory, strict=True)]
+        for (got, want), wrong in zip(pools, differ(pools), strict=True):
+            if wrong:
+                page = first + int((bits(got) != bits(want)).any(1).nonzero()[0])
                 raise WrongCache(f"after the append, page {page} does not hold what the steps have stored")
 
     def _graph(self, batch: Batch) -> bool:

@@ -93,6 +93,7 @@ class Readings:
     lse: Peaks
     guards_intact: bool
     changed: list[str]  # the names of inputs
+    wide_bound: bool  # the output may have passed by a bound that checks nothing
 
 
 class Trial:
@@ -132,15 +133,18 @@ class Trial:
     @cached_property
     def readings(self) -> Readings:
         """Take all readings in one transfer: on a shared GPU, each waits for the other processes' turns."""
-        output, peaks = self.output, []
+        output, peaks, flags = self.output, [], {}
         if output.out.numel():
             precision = self.judge.declared.precision
             peaks += self.judge.compare_output(output.out, precision).peaks()
             if output.lse is not None:
                 peaks += self.judge.compare_lse(output.lse, precision).peaks()
-        flags = [(after != before).any() for after, before in self.input_bits.values()]
+            if self.inputs:  # it is asked only of a case's own run
+                flags["wide"] = self.judge.has_wide_bound(precision)
         if output.guards is not None:
-            flags.append(output.guards.float().isnan().all())
-        numbers, answers = download(peaks, flags)
-        changed = [name for name, differs in zip(self.input_bits, answers, strict=False) if differs]
-        return Readings(numbers[:2], numbers[2:], output.guards is None or bool(answers[-1]), changed)
+            flags["intact"] = output.guards.float().isnan().all()
+        changes = [(after != before).any() for after, before in self.input_bits.values()]
+        numbers, answers = download(peaks, [*flags.values(), *changes])
+        read = dict(zip([*flags, *self.input_bits], map(bool, answers), strict=True))
+        changed = [name for name in self.input_bits if read[name]]
+        return Readings(numbers[:2], numbers[2:], read.get("intact", True), changed, read.get("wide", True))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,6 +82,14 @@ class Judge:
             return measure
         return replace(measure, tolerated=f"the output is {out.dtype}, not {dtype}".replace("torch.", ""))
 
+    def has_wide_bound(self, precision: Precision) -> Tensor:
+        """Return, on the device, whether an output within this bound could be `unchecked` at all."""
+        truth = self.truth(precision)
+        size = truth.out.abs()
+        if precision == "fp32":
+            return truth.out_bound.max() > size.max()
+        return (truth.out_bound > _GROSS_ERROR * size.amax(-1, keepdim=True)).any()
+
     def unchecked(self, out: Tensor, measure: Measure) -> str | None:
         """If `out` passed only by a bound so wide that any output would, return lines that say where.
 
@@ -94,9 +103,9 @@ class Judge:
                     f"the output cannot be verified: it is {factor:.3g} times the reference throughout\n"
                     "the bound for products in fp8 allows that here, but rounding is unlikely to cause it"
                 )
-        size = self.truth(precision).out.abs().amax(-1, keepdim=True)
-        if not (self.truth(precision).out_bound > _GROSS_ERROR * size).any():
+        if not self.has_wide_bound(precision):
             return None
+        size = self.truth(precision).out.abs().amax(-1, keepdim=True)
         used, narrow = self.compare_output(out, precision), self.compare_output(out, "fp32")
         errors = used.errors()
         gross = errors > _GROSS_ERROR * size
@@ -106,7 +115,7 @@ class Judge:
         where &= errors > torch.finfo(out.dtype).smallest_normal
         if not where.any():
             return None
-        place = tuple(torch.unravel_index((errors * where).argmax(), errors.shape))
+        place = np.unravel_index(int((errors * where).argmax()), errors.shape)  # torch's imports sympy
         got, want, bound = (float(x[place]) for x in (used.got, used.want, used.bound))
         cause = f"at scores this large, rounding them to {32 if precision == 'fp32' else 16} bits"
         if precision == "fp8":

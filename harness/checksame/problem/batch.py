@@ -13,9 +13,9 @@ from checksame.problem.case import Case
 from checksame.problem.listed import named_keys, second_pool_of, slots_of
 from checksame.problem.packed_pools import new_cache
 from checksame.problem.placement import Placement, freed_keys, place
+from checksame.problem.pointer_pages import PointerPages
 from checksame.problem.values import Tokens
 
-_MOST_ALLOCATIONS = 256  # for pointer pages; each costs a launch
 _MOST_MASKED = 2**22  # pairs of a query and a key, whose masks are built at once
 _ROW_PADDING = 16  # elements after each head of a padded q; keeps 16-byte alignment
 
@@ -74,8 +74,8 @@ class Batch:
         self._lay_out_lists()
         if cache is None:
             self._store_live(appended)
-        self._allocations = [run.clone() for run in self._runs_of_pages()] if case.pointers else []
-        self._pages = [page for run in self._allocations for page in run.unbind()]
+        if case.pointers and not self.cache.pointer_pages:
+            self.cache.pointer_pages = PointerPages(self.cache.pools[0])
         self._lay_out_queries(tokens.q)
 
     def _store_live(self, appended: bool = True) -> None:
@@ -127,18 +127,14 @@ class Batch:
             keys, page, slot = self._in_extra(self._stored_in(1))
             self._extra[0].write(page, slot, bits(self._tokens.k)[keys], bits(self._tokens.v)[keys])
 
-    def _runs_of_pages(self) -> tuple[Tensor, ...]:
-        """Split the pool into allocations for pointer pages: one per page, unless there are very many."""
-        return self.cache.pools[0].chunk(_MOST_ALLOCATIONS)
-
     @property
     def pages(self) -> list[Tensor]:
         """Pointer pages, by page index: [layers, 2, kv_heads, page_size, dim] each."""
-        return self._pages
+        return self.cache.pointer_pages.all if self.cache.pointer_pages else []
 
     @pages.setter
     def pages(self, pages: list[Tensor]) -> None:
-        self._pages, self._allocations = pages, [page[None] for page in pages]
+        self.cache.pointer_pages = PointerPages(self.cache.pools[0], pages) if pages else None
 
     def store(self, keys: np.ndarray | None = None, cache: Cache | None = None) -> None:
         """Write the indexed keys (by default all) to their slots in a cache (by default the batch's)."""
@@ -221,8 +217,8 @@ class Batch:
         self.set_queries(tokens.q)
         self._store_live()
         self._store_extra()
-        for allocation, run in zip(self._allocations, self._runs_of_pages(), strict=False):
-            allocation.copy_(run)
+        if self.cache.pointer_pages:
+            self.cache.pointer_pages.copy_from_pool()
         if "_new" in vars(self):
             for held, fresh in zip(self._new, self._new_tokens(), strict=True):
                 held.copy_(fresh)
@@ -288,8 +284,8 @@ class Batch:
 
     def _current(self) -> Cache:
         """Return the cache. With pointer pages the pool only mirrors them, so it is updated first."""
-        if self._allocations:
-            torch.cat([bits(run) for run in self._allocations], out=bits(self.cache.pools[0]))
+        if self.cache.pointer_pages:
+            self.cache.pointer_pages.copy_to_pool()
         return self.cache
 
     def cache_memory(self) -> list[Tensor]:
@@ -299,8 +295,10 @@ class Batch:
     @cached_property
     def page_pointers(self) -> Tensor:
         """int64: `kv_indices` as the addresses of `pages`."""
-        addresses = np.array([page.data_ptr() for page in self.pages], np.int64)
-        return to_device(addresses[self.host.kv_indices], self.device)
+        pages = self.cache.pointer_pages
+        if pages is None:
+            raise IndexError("only a case with pointers has pointer pages")
+        return to_device(pages.addresses(self.host.kv_indices), self.device)
 
     def unpaged(self) -> tuple[Tensor, Tensor]:
         """K and V read back from the cache, [keys, kv_heads, dim]. `cu_seqlens_k` divides them.

@@ -12,6 +12,7 @@ from checksame.attention.formats.packed import PackedCache
 from checksame.basics.hashing import hash_places, normals
 from checksame.basics.tensors import DTYPES, FP8, FP8_MAX, bits, narrow_to
 from checksame.problem.case import Case, Unused
+from checksame.problem.pointer_pages import PointerPages
 
 _PERIOD = 65521  # of the noise: a prime, so that it lines up with no page
 FILLED_BELOW = 2**21  # elements
@@ -86,6 +87,8 @@ class Cache:
     Of the pages below a high `first_page`, only the lowest are filled, since those are what a kernel reads
     through a padding entry or an overflowed offset.
     """
+
+    pointer_pages: PointerPages | None = None
 
     def __init__(self, case: Case, pages: int, dtype: torch.dtype, device: torch.device) -> None:
         self.case = case

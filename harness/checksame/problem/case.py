@@ -162,8 +162,8 @@ class Case:
     def _validate_fields(self) -> None:
         require(bool(self.requests), "a case needs at least one request")
         for name, choices in _CHOICES.items():
-            value, allowed = getattr(self, name), get_args(choices)
-            require(value in allowed, f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+            if (value := getattr(self, name)) not in (allowed := get_args(choices)):
+                raise CaseError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         for name, least in _LEAST.items():
             value = getattr(self, name)
             require(least <= value <= INT32_MAX, f"{name} must be {least} to 2^31 - 1, not {value}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from checksame.attention.rotation import Rope
 from checksame.basics.tensors import INT32_MAX
-from checksame.errors import require
+from checksame.errors import CaseError, require
 
 _ROUTED = ("checksame", "triton", "flashinfer", "flashinfer-decode", "flashinfer-fa2", "flashmla")
 
@@ -23,7 +23,8 @@ class Request:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             least = -1 if name == "id" else 0
-            require(least <= value <= INT32_MAX, f"a request's {name} must be 0 to 2^31 - 1, not {value}")
+            if not least <= value <= INT32_MAX:
+                raise CaseError(f"a request's {name} must be 0 to 2^31 - 1, not {value}")
         require(self.prefix <= self.keys, f"a prefix of {self.prefix} is longer than its {self.keys} keys")
 
 

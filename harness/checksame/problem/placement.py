@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from checksame.basics.hashing import hash_places
-from checksame.basics.tensors import offsets, ragged
+from checksame.basics.tensors import counting, offsets, ragged
 from checksame.problem.case import Case
 
 
@@ -53,11 +53,10 @@ def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
     pool_pages = case.first_page + pages * (1 + case.page_gap) + 1
 
     block_table = np.full((len(counts), max(1, counts.max())), pool_pages - 1)
-    block_table[ragged(counts)] = kv_indices
+    block_table[np.arange(block_table.shape[1]) < counts[:, None]] = kv_indices
     last_page_len = np.where(kv_lens > 0, (kv_lens - 1) % case.page_size + 1, 0)
     filled = np.full(len(kv_indices), case.page_size)  # keys on each page
     filled[kv_indptr[1:][counts > 0] - 1] = last_page_len[counts > 0]
-    key_entry, key_slot = ragged(filled)
     batch_indices, row = ragged(case.qo_lens)
     return Placement(
         pool_pages=pool_pages,
@@ -67,8 +66,8 @@ def place_at(case: Case, entry: np.ndarray, pages: int) -> Placement:
         kv_last_page_len=last_page_len,
         kv_lens=kv_lens,
         block_table=block_table,
-        key_page=kv_indices[key_entry],
-        key_slot=key_slot,
+        key_page=kv_indices.repeat(filled),
+        key_slot=counting(filled),
         batch_indices=batch_indices,
         positions=(kv_lens - qo_lens)[batch_indices] + row,
     )
@@ -114,10 +113,17 @@ def _first_holders(case: Case, kv_indptr: np.ndarray) -> np.ndarray:
     return holder
 
 
+@lru_cache(maxsize=1)
+def _shuffled(seed: int, pages: int) -> np.ndarray:
+    """Order the pages by their hashes. This is a stable argsort, and several times as fast."""
+    ascending = np.arange(pages)
+    return np.sort(hash_places(seed, "pages", ascending).astype(np.int64) << 32 | ascending) & (2**32 - 1)
+
+
 def _order(case: Case, pages: int) -> np.ndarray:
     ascending = np.arange(pages)
     if case.page_order == "shuffled":
-        return np.argsort(hash_places(case.seed, "pages", ascending), kind="stable")
+        return _shuffled(case.seed, pages)
     if case.page_order == "swapped":  # consecutive at a glance: both ends are in place
         middle = pages // 2
         ascending[middle - 1 : middle + 1] = ascending[middle - 1 : middle + 1][::-1].copy()

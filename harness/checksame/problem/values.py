@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checksame.basics.hashing import hash_places, normals
-from checksame.basics.tensors import DTYPES, bits, ragged, to_device, upload
+from checksame.basics.hashing import hash_places, hash_runs, normals
+from checksame.basics.tensors import DTYPES, bits, counting, ragged, to_device, upload
 from checksame.problem.case import Case
 from checksame.problem.recorded import load_tensors
 
@@ -59,10 +59,8 @@ class Tokens:
             return cls(found["q"], found["k"], found["v"], found.get("sinks"))
         cache = case.attention.cache
         stored = cache.dtype(dtype)
-        stream, position, from_focus = _key_places(case)
-        hashes = [hash_places(case.seed, label, stream, position) for label in "kv"]
         k_rows, v_rows, marks, q_rows = upload(
-            [*hashes, from_focus, _query_hashes(case, "q")], np.int32, device
+            [*_key_places(case), _query_hashes(case, "q")], np.int32, device
         )
 
         def drawn(rows: Tensor, dim: int) -> Tensor:
@@ -119,23 +117,22 @@ class Tokens:
 
 
 def _key_places(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each key, return the request id that its values come from, its position, and position - focus."""
-    request, position = ragged(case.kv_lens)
-    own, prefix, owner, keys = np.array([(r.id, r.prefix, r.prefix_id, r.keys) for r in case.requests]).T
-    stream = own.repeat(keys)
-    if prefix.any():
-        stream = np.where(position < prefix[request], owner[request], stream)
-    if case.focus >= 0:
-        return stream, position, position - case.focus
-    focus = case.focus + keys - (marked_keys(case) - 1)  # a census then ends where a needle would be
-    return stream, position, position - focus.repeat(keys)
+    """For each key, return the hashes of its K and of its V, and its position - focus."""
+    position = counting(case.kv_lens)
+    ids = np.array([number for r in case.requests for number in (r.prefix_id, r.id)])
+    lengths = np.array([keys for r in case.requests for keys in (r.prefix, r.keys - r.prefix)])
+    k, v = (hash_runs(case.seed, label, ids, lengths, position) for label in "kv")
+    position -= case.focus
+    if case.focus < 0:  # a census then ends where a needle would be
+        position -= (np.array(case.kv_lens) - (marked_keys(case) - 1)).repeat(case.kv_lens)
+    return k, v, position
 
 
 def _query_hashes(case: Case, label: str) -> np.ndarray:
     """Hash each query's position, so that a decode step has the query of prefill's last row."""
     request, row = ragged(case.qo_lens)
     own, cached = np.array([(r.id, r.keys - r.queries) for r in case.requests]).T
-    return hash_places(case.seed, label, own[request], cached[request] + row)
+    return hash_runs(case.seed, label, own, np.array(case.qo_lens), cached[request] + row)
 
 
 def _queries(case: Case, rows: Tensor) -> Tensor:

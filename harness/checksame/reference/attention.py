@@ -1,6 +1,7 @@
 """Float64 attention over ragged requests, with its error bounds. MLA is the case where V is a part of K."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -52,10 +53,13 @@ def truth_of(call: Call, budget: Budget | None = None, only: np.ndarray | None =
     shape = (kv_heads, q_heads // kv_heads, dim)
     budget = budget or Budget.on(truth.out.device.type)
     lists = [own.valid if only is None else own.valid[only] for own in attention.lists]
-    for block in (
+    parts = (
         gathered(rows, np.hstack(lists), shape, budget) if lists else blocks(rows, first, end, shape, budget)
-    ):
-        _fill(truth, block, call)
+    )
+    # Inference mode saves a tenth of the time, but a user's mod may keep a tensor that it makes.
+    with nullcontext() if any(f.from_backend for f in attention.features) else torch.inference_mode():
+        for block in parts:
+            _fill(truth, block, call)
     if truth.empty is not None and not attention.sees_whole_ranges:  # this waits for the device
         empty = truth.empty.cpu().numpy()
         truth = replace(

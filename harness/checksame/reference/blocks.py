@@ -88,12 +88,15 @@ def gathered(
 def _tiles(rows: Rows, first: np.ndarray, end: np.ndarray, most_rows: int, area: int) -> Iterator[Tile]:
     """Cut each run of consecutive rows into tiles of at most `most_rows` rows and about `area` scores."""
     slot = np.arange(len(first))
-    begins_run = (np.diff(rows.request, prepend=-1) != 0) | (np.diff(rows.query, prepend=0) != 1)
+    begins_run = np.ones(len(slot), bool)
+    begins_run[1:] = (rows.request[1:] != rows.request[:-1]) | (rows.query[1:] != rows.query[:-1] + 1)
     in_run = slot - np.maximum.accumulate(slot * begins_run)
-    starts = np.flatnonzero(in_run % (area // rows.keys.clip(1)).clip(1, max(1, most_rows)) == 0)
+    starts = np.flatnonzero(
+        in_run % np.maximum(1, np.minimum(area // np.maximum(1, rows.keys), most_rows)) == 0
+    )
     first_key = np.minimum.reduceat(first, starts)
-    keys, queries = np.maximum.reduceat(end, starts) - first_key, np.diff(starts, append=len(slot))
-    columns = np.stack([keys, queries, starts, rows.request[starts], rows.query[starts], first_key], 1)
+    keys, queries = np.maximum.reduceat(end, starts) - first_key, np.add.reduceat(np.ones_like(slot), starts)
+    columns = np.array([keys, queries, starts, rows.request[starts], rows.query[starts], first_key]).T
     return map(Tile._make, columns[keys > 0].tolist())
 
 

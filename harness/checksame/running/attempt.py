@@ -162,7 +162,7 @@ def _compared_nothing(result: Result, trial: Trial) -> bool:
 
 def _is_unchecked(result: Result, trial: Trial | None) -> bool:
     """Return whether the output passed only because its bound is as wide as the output itself."""
-    if trial is None:
+    if trial is None or not trial.readings.wide_bound:
         return False
     return bool(trial.judge.unchecked(trial.output.out, result.measures["output"]))
 

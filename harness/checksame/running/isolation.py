@@ -1,5 +1,6 @@
 """A runner whose backends live in a worker process. A crash or a hang is a finding, and costs a restart."""
 
+import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
@@ -241,6 +242,7 @@ def _serve(options: dict[str, Any], link: Link) -> Iterator[Any]:
     for number, info in enumerate(runner.backends, start=1):
         runner.backend(info.name).on_call = partial(link.note_call, backend=number, name=info.name)
     backends = [replace(info, contract=_picklable_contract(info.contract)) for info in runner.backends]
+    gc.freeze()  # or each full collection walks all of torch, for a tenth of a second
     yield replace(runner.setup, backends=backends)
     while True:
         function, arguments = link.receive()

@@ -168,15 +168,15 @@ def _hopper_refusal(case: Case) -> str | None:
 def page_table(batch: Batch) -> ck.PageTable:
     host = batch.host
     qo_indptr, kv_indptr, last_page_len = on_host(host.qo_indptr, host.kv_indptr, host.kv_last_page_len)
-    kv_indices = torch.from_numpy(host.kv_indices.astype("int32", copy=False))  # may be long; plan copies it
-    table = ck.PageTable(qo_indptr, kv_indptr, kv_indices, last_page_len, batch.page_size)
-    return table.to_pointers(batch.pages) if batch.case.pointers else table
+    pages = batch.cache.pointer_pages
+    entries = pages.addresses(host.kv_indices) if pages else host.kv_indices.astype("int32", copy=False)
+    return ck.PageTable(qo_indptr, kv_indptr, torch.from_numpy(entries), last_page_len, batch.page_size)
 
 
 def _cache(batch: Batch) -> dict[str, Any]:
     shared = {"layout": batch.layout, "k_scale": batch.k_scale, "v_scale": batch.v_scale}
-    if batch.case.pointers:
-        return {"k_cache": ck.PointerPages(batch.pages[0], batch.layer), **shared}
+    if pages := batch.cache.pointer_pages:
+        return {"k_cache": ck.PointerPages(pages.page(0), batch.layer), **shared}
     if batch.case.pools == 1:
         return {"k_cache": batch.kv_cache, **shared}
     return {"k_cache": batch.k_cache, "v_cache": batch.v_cache, **shared}

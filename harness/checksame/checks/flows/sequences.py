@@ -34,7 +34,9 @@ class Projection:
 
 class Sequences:
     def __init__(self, case: Case, decode_steps: int, device: torch.device) -> None:
-        self._case = replace(case.without(case.attention.output), checks=(), q_padding=0)
+        # Spans differ from step to step, so one step's may reach a page that another's would let go.
+        freed = case.freed_pages and not any(mask.stage.widens for mask in case.attention.masks)
+        self._case = replace(case.without(case.attention.output), checks=(), q_padding=0, freed_pages=freed)
         self.whole = self._grown(decode_steps, [r.queries + decode_steps for r in case.requests])
         kept = self.whole.attention.first_kept_keys(self.whole.shape)
         steps = map(self._case_of, range(decode_steps + 1))
@@ -42,7 +44,8 @@ class Sequences:
             # Each step has spans of its own, and one of them reaches back to a page that would be freed.
             self.whole = replace(self.whole, freed_pages=False)
         self._stored = Tokens.generate(self.whole, device)  # new keys are replaced as they are appended
-        self._fresh = Tokens.generate(self.whole.without(case.attention.cache), device)
+        plain = self.whole.without(case.attention.cache)
+        self._fresh = self._stored.copy() if plain == self.whole else Tokens.generate(plain, device)
         self._live = Batch(self.whole, tokens=self._stored, appended=False)
         self.model = Batch(self.whole, tokens=self._stored, appended=False).cache  # no kernel sees this one
 
@@ -64,7 +67,6 @@ class Sequences:
         projection = Projection(self._fresh.q[rows], self._fresh.k[new], self._fresh.v[new])
         tokens = self.tokens(case, projection.q)
         batch = StepBatch(case, tokens=tokens, host=host, cache=self._live.cache)
-        batch.pages = self._live.pages
         batch.new_lens = torch.tensor(case.qo_lens, dtype=torch.int32)
         batch.cached_lens = torch.tensor(case.kv_lens, dtype=torch.int32) - batch.new_lens
         if case.kind == "paged":

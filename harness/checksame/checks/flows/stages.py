@@ -9,7 +9,7 @@ from torch import Tensor
 
 from checksame.attention.rotation import channel_angles, pair_norms
 from checksame.backends.kernel import Backend
-from checksame.basics.tensors import FP8_MAX, bits, narrow_to, to_device
+from checksame.basics.tensors import FP8_MAX, bits, differ, narrow_to, to_device
 from checksame.checks.flows.sequences import Projection, Sequences, StepBatch
 from checksame.judge.compare import Comparison
 from checksame.judge.explain.words import spans
@@ -29,14 +29,17 @@ def metadata(batch: StepBatch, backend: Backend, buffers: MetadataBuffers) -> st
         built = backend.call("step_metadata", batch)
     else:
         built = buffers.fill(batch.block_table, batch.cached_lens, batch.new_lens, batch.page_size)
+    arrays = {}
     for name in (item.name for item in fields(Metadata)):
         got, want = getattr(built, name, None), getattr(batch, name)
         if not isinstance(got, Tensor) or got.ndim != 1 or len(got) < len(want):
             return f"{name} must be a tensor of at least {count(len(want), 'entry', 'entries')}"
         if got.dtype != torch.int32:
             return f"{name} has the dtype {got.dtype}; expected torch.int32"
-        got = got[: len(want)].to(batch.device)
-        for entry in (got != want).nonzero()[:1].flatten().tolist():
+        arrays[name] = got[: len(want)].to(batch.device), want
+    for (name, (got, want)), wrong in zip(arrays.items(), differ(arrays.values()), strict=True):
+        if wrong:
+            entry = int((got != want).nonzero()[0])
             return f"{name}[{entry}] is {int(got[entry])}, expected {int(want[entry])}"
         setattr(batch, name, got)
     return None
@@ -107,6 +110,12 @@ def append(batch: StepBatch, ask: Ask, sequences: Sequences) -> str | None:
         # Attention may read the new tokens from either place, so both must hold the same values.
         batch.k_new.copy_(cache.decode(stored[0], "k"))
         batch.v_new.copy_(cache.decode(stored[1], "v"))
+    first, model = batch.case.first_page, sequences.model
+    pools = [
+        (got[first:], want[first:]) for got, want in zip(batch.cache_memory(), model.memory, strict=True)
+    ]
+    if not any(differ([(batch.q, q), *pools])):
+        return None
     changed = _first_wrong("Q, which must stay as it is,", batch, bits(batch.q) != bits(q), batch.q, q)
     return changed or _strays(batch, sequences)
 
@@ -115,8 +124,9 @@ def _append_plainly(batch: StepBatch, k: Tensor, v: Tensor) -> None:
     host, new = batch.host, batch.host.new_keys()
     page, slot = (to_device(x[new], batch.device) for x in (host.key_page, host.key_slot))
     batch.cache.write(page, slot, k, v)
-    for index in set(host.key_page[new].tolist()) if batch.pages else ():
-        batch.pages[index].copy_(batch.cache.pools[0][index])
+    if pages := batch.cache.pointer_pages:
+        for index in set(host.key_page[new].tolist()):
+            pages.page(index).copy_(batch.cache.pools[0][index])
 
 
 def _miscast(got: Tensor, want: Tensor, dtype: torch.dtype) -> Tensor:
