@@ -108,6 +108,7 @@ def test_very_many_pointer_pages_share_allocations_and_still_read_back():
     case = Case((Request(1, 3000),), q_heads=1, head_dim=64, page_size=1, layout="HND", pointers=True)
     batch = Batch(case)
     assert 200 < len({page.untyped_storage().data_ptr() for page in batch.pages}) <= 256
+    assert batch.page_pointers.tolist() == [batch.pages[i].data_ptr() for i in batch.host.kv_indices]
     batch.pages[batch.kv_indices[1777]][0, 1] = 5
     k, v = batch.unpaged()
     assert torch.equal(k, Tokens.generate(case).k)

@@ -106,9 +106,8 @@ class Batch:
         self._extra: tuple[Cache, Placement] | None = None
         for own in self.case.attention.lists:
             case, host = second_pool_of(self.case) if own.prefix else (self.case, self.host)
-            setattr(
-                self, name := f"{own.prefix}topk_slots", slots_of(own, host, case.page_size).to(self.device)
-            )
+            name, slots = f"{own.prefix}topk_slots", slots_of(own, host, case.page_size)
+            setattr(self, name, slots.to(self.device, non_blocking=True))
             self._feature_tensors.append(name)
             if own.prefix:
                 self._extra = (new_cache(case, host.pool_pages, self.device), host)

@@ -5,12 +5,13 @@ Paged attention has a pool for each part of K and of V. MLA has one pool of byte
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from checksame.attention.formats.packed import PackedCache
+from checksame.attention.formats.packed import PackedCache, Parts
 from checksame.basics.hashing import hash_places, normals
 from checksame.basics.tensors import bits
 from checksame.problem.cache import FILLED_BELOW, Cache, cache_dtype, page_elements, page_shapes
@@ -24,6 +25,12 @@ def new_cache(case: Case, pages: int, device: torch.device) -> Cache:
     """Allocate the cache for a case's format."""
     packed = isinstance(case.attention.cache, PackedCache)
     return PackedPools(case, pages, device) if packed else Cache(case, pages, cache_dtype(case), device)
+
+
+@lru_cache(maxsize=64)  # not for a user's format, which equals any other of its name
+def _packed_noise(form: PackedCache, dim: int, unused: str, device: torch.device) -> Parts:
+    noise = normals(torch.from_numpy(hash_places(0, "unused", np.arange(_PERIOD))), 1, dim)[:, 0]
+    return form.pack((noise if unused == "noise" else noise.sign() * _LARGE).to(device))
 
 
 class PackedPools(Cache):
@@ -50,8 +57,9 @@ class PackedPools(Cache):
             by_slot = [pool.transpose(2, 3) if case.layout == "HND" else pool for pool in self.pools]
             self._parts = [by_slot[0::2], by_slot[1::2]]  # each [pages, layers, page_size, kv_heads, width]
         low = min(case.first_page, -(-FILLED_BELOW // self.memory[0].shape[1]))
-        for filled in (slice(low), slice(case.first_page, None)):
-            self._fill_unused(filled)
+        if low:
+            self._fill_unused(slice(low))
+        self._fill_unused(slice(case.first_page, None))
 
     def _add_pool(
         self, pages: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, size: int
@@ -75,11 +83,10 @@ class PackedPools(Cache):
         for memory in self.memory:
             memory[pages].view(torch.uint8).fill_(0xFF if unused in ("nan", "inf") else 0)
         for dim, views in zip(self._dims, self._parts, strict=True) if unused in ("noise", "large") else ():
-            noise = normals(torch.from_numpy(hash_places(0, "unused", np.arange(_PERIOD))), 1, dim)[:, 0]
-            values = noise if unused == "noise" else noise.sign() * _LARGE
             places = views[0][pages].shape[:-1]
             token = torch.arange(math.prod(places), device=views[0].device).view(places) % _PERIOD
-            for view, part in _as_stored(views, self._format.pack(values.to(token.device))):
+            packed = _packed_noise.__wrapped__ if self._format.from_backend else _packed_noise
+            for view, part in _as_stored(views, packed(self._format, dim, unused, token.device)):
                 view[pages] = part[token]
 
     def halves(self) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ parts that the cache stores, and `unpack` turns any parts back.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, ClassVar, Self
 
@@ -75,7 +76,7 @@ class PackedCache(CacheFormat):
 
     def blank_parts(self, dim: int) -> Parts:
         """Return one token's parts, for their widths and dtypes."""
-        return self.pack(torch.zeros(dim))
+        return self.pack(torch.zeros(dim)) if self.from_backend else _blank_parts(self, dim)
 
     def scale_group(self, dim: int) -> int:
         return self.group or dim
@@ -164,3 +165,8 @@ def _in_front(scales: Tensor, edit: Callable[[Tensor], Tensor], groups: int | No
     plain = edited.view(torch.uint8) if scales.element_size() == 1 else edited
     plain[..., :groups] = edit(plain[..., :groups].clone())
     return edited
+
+
+@lru_cache(maxsize=64)  # not for a user's format, which equals any other of its name
+def _blank_parts(form: PackedCache, dim: int) -> Parts:
+    return form.pack(torch.zeros(dim))
