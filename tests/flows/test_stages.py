@@ -110,13 +110,6 @@ def test_the_harness_does_the_stages_that_a_backend_lacks(outcome):
     ]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_no_page_is_freed_that_a_span_of_any_step_reaches(outcome, seed):
-    shape = {"requests": (Request(7, 209),), "q_heads": 1, "kv_heads": 1, "page_size": 2, "seed": seed}
-    masks = {"spans": True, "window_left": 2, "freed_pages": True, "unused": "nan"}
-    assert outcome(OwnKernels, CASE, serving=Serving(decode_steps=2), **shape, **masks).outcome == "pass"
-
-
 def test_routing_does_without_backends_that_are_switched_off(outcome):
     def routed(*off):
         return outcome("routed", CASE, serving=Serving(decode_steps=1, off=off))

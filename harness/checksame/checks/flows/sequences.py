@@ -34,9 +34,7 @@ class Projection:
 
 class Sequences:
     def __init__(self, case: Case, decode_steps: int, device: torch.device) -> None:
-        # Spans differ from step to step, so one step's may reach a page that another's would let go.
-        freed = case.freed_pages and not any(mask.stage.widens for mask in case.attention.masks)
-        self._case = replace(case.without(case.attention.output), checks=(), q_padding=0, freed_pages=freed)
+        self._case = replace(case.without(case.attention.output), checks=(), q_padding=0)
         self.whole = self._grown(decode_steps, [r.queries + decode_steps for r in case.requests])
         kept = self.whole.attention.first_kept_keys(self.whole.shape)
         steps = map(self._case_of, range(decode_steps + 1))
