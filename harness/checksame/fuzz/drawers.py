@@ -13,7 +13,7 @@ from checksame.running.worker_main import Link
 
 def drawers_for(jobs: int, gpu: bool) -> int:
     """Choose the number of helpers. Drawing a case takes a third as long as running it on a GPU."""
-    return min(jobs // 2 + 2, max(0, cores() - jobs - 1)) if gpu or jobs > 2 else 0
+    return min(jobs // 2 + 3, max(0, cores() - jobs - 1)) if gpu or jobs > 2 else 0
 
 
 class Drawers:
