@@ -69,6 +69,7 @@ def specialisation_pairs(specialisation: Specialisation) -> Pairs:
         f"split: {keys['splits'] > 1}",
         keys.get("layout", "NHD"),
         *([f"group {group}"] if group <= 8 else []),
+        *filter(None, [specialisation.model]),
     ]
     by_label = {_label(feature): feature for feature in features}
     major = [

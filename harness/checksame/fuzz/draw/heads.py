@@ -10,7 +10,7 @@ from checksame.problem.case import Kind
 # "few" leaves room for long requests, "model" is a well-known model's, and "odd" is a large, odd group.
 Style = Literal["few", "some", "many", "model", "odd"]
 STYLES: list[Style] = ["few", "few", "some", "some", "some", "some", "some", "many", "many"]
-STYLES += ["model", "model", "odd"]
+STYLES += ["model", "model", "model", "odd"]
 
 _MOST_HEADS = {"few": (1, 2, 2, 4), "some": (4, 8, 8, 16), "many": (16, 32, 32, 64, 128)}
 _COMMON_DIMS = ((64, 64), (128, 128), (128, 128))

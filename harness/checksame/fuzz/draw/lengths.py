@@ -11,7 +11,18 @@ from checksame.fuzz.draw.choosing import drawing
 from checksame.fuzz.limits import Limits
 from checksame.problem import Request
 
-_SHAPES = ("decode", "decode", "mixed", "mixed", "mixed", "append", "append", "prompt", "equal", "draft")
+_SHAPES = (
+    "decode",
+    "decode",
+    "mixed",
+    "mixed",
+    "mixed",
+    "append",
+    "append",
+    "prompt",
+    "equal",
+    *["draft"] * 2,
+)
 _DRAFT_LENGTHS = (2, 8)  # in speculative decoding, every request has the same few queries
 # A batch first draws how long its requests may be: each of these lies just past a power of two.
 _KEY_SCALES = (8, 20, 20, 40, 40, 70, 70, 140, 140, 140, 280, 280, 560, 560, 1100, 1100, 2200, 4500)
@@ -98,7 +109,7 @@ def draw_requests(
     With a `real` model's heads, speculative drafts are likelier. With a window or chunk (`reach` keys wide),
     long prefills are.
     """
-    shapes = [*_SHAPES, *["draft"] * 4 * real, *["overflow"] * contract.more_queries_than_keys]
+    shapes = [*_SHAPES, *["draft"] * 8 * real, *["overflow"] * contract.more_queries_than_keys]
     shape = pick(between, shapes) if contract.prefill else "decode"
     count = _count(between, limits.requests)
     keys = _scale(between, _KEY_SCALES, limits.keys, 6 if limits.keys > 2**14 else 30)
