@@ -169,6 +169,8 @@ TWO_SIDED = replace(BASE, causal=False, window_left=3, window_right=3)
 GROUP_17 = replace(BASE, requests=(Request(1, 9),), q_heads=34, kv_heads=2)
 BIASED = replace(WINDOW, alibi=True)
 LOW = replace(BASE, requests=(Request(1, 9),), q_heads=8, window_left=3, values="level", dtype="bf16")
+LOWEST = replace(LOW, q_heads=64, window_left=-1, sm_scale=0.25)
+DRAFTS = replace(BASE, requests=(Request(8, 16),), q_heads=5, sinks=True)
 
 
 def loses_values(block_rows):
@@ -202,6 +204,20 @@ def biased_with_window(width):
     return fault
 
 
+def sinks_in_tiles_of(rows):
+    def fault(batch, out, lse):
+        if batch.sinks is not None:
+            used = batch.sinks[torch.arange(lse.numel()).view_as(lse) % rows % batch.q_heads]
+            out = out / (1 + (used.exp() - batch.sinks.exp()) / lse.exp())[..., None]
+        return out, lse
+
+    return fault
+
+
+def nan_below(score):
+    return lambda batch, out, lse: (out.masked_fill((lse < score)[..., None], math.nan), lse)
+
+
 def masks_with(score):
     def fault(batch, out, lse):
         k, v = (x[:, 0].double() for x in batch.unpaged())
@@ -224,6 +240,10 @@ def masks_with(score):
         (CHUNKED, BIASED, biased_with_window(31), "fail"),
         (CHUNKED, LOW, masks_with(-1e4), "known"),
         (CHUNKED, LOW, lambda _, out, lse: (out * (lse > -1e4)[..., None], lse), "fail"),
+        (XQA, DRAFTS, sinks_in_tiles_of(32), "known"),
+        (XQA, DRAFTS, sinks_in_tiles_of(16), "fail"),
+        (XQA, LOWEST, nan_below(-1e5), "known"),
+        (XQA, LOWEST, nan_below(-1e3), "fail"),
         (("sglang-extend", "sglang 1.0.1"), SINKS, OVERFLOW, "known"),
     ],
 )

@@ -1,5 +1,6 @@
 """A right kernel in overridable steps, and faults that real kernels have had."""
 
+import copy
 import math
 
 import torch
@@ -73,6 +74,25 @@ class AlibiKernelHasNoWindow(Right):
         scores = torch.einsum("mhd,nhd->hmn", q, k) * batch.sm_scale - batch.alibi_slopes[:, None, None] * age
         scores = self.masked(scores, age >= 0)
         return self.mix(scores.softmax(-1), seen, v), scores.logsumexp(-1).T
+
+
+class TakesTheNextHeadsSink(Right):
+    def run(self, batch):
+        batch = copy.copy(batch)
+        if batch.sinks is not None:
+            batch.sinks = batch.sinks.view(batch.kv_heads, -1).roll(-1, 1).flatten()
+        return super().run(batch)[0]
+
+
+@checksame.backend(sinks=True, cache_formats="fp8_per_token_head")
+def scales_the_weights(batch):
+    """Right, for one request and head. It applies V's scales to the weights, and then rounds those."""
+    k, v = (x[:, 0].double() for x in batch.unpaged())
+    scales = v.abs().amax(-1) / 448
+    scores = torch.cat([batch.q[0].double() @ k.T * batch.sm_scale, batch.sinks[None].double()], 1)
+    weights = (scores - scores.max()).exp()
+    rounded = (weights[:, :-1] * scales).to(batch.dtype).double()
+    return (rounded @ (v / scales[:, None]) / weights.sum())[None].to(batch.dtype)
 
 
 class LosesKey20(Right):

@@ -65,6 +65,23 @@ def test_a_mistake_that_only_the_smallest_case_fits_is_not_named():
     assert "newest" not in finding.message
 
 
+def test_the_sink_of_another_head_is_named():
+    case = Case((Request(1, 3),), q_heads=6, kv_heads=2, head_dim=64, sinks=True)
+    (result,) = Runner([kernels.TakesTheNextHeadsSink], "cpu").run(case).results.values()
+    assert "the sink of its head (h + 1) % 3" in result.finding.message
+
+
+def test_weights_that_underflow_under_a_tokens_scale_are_no_finding():
+    runner = Runner([kernels.scales_the_weights], "cpu")
+    case = Case((Request(1, 113),), q_heads=1, kv_heads=1, sinks=True, cache_format="fp8_per_token_head")
+    for strength in (0.006, 0.008, 0.01, 0.012):
+        for seed in range(4):
+            ran = runner.run(
+                case.edit(values="level", strength=strength, seed=seed, dtype="fp16"), explain=False
+            )
+            assert ran.with_outcome("pass")
+
+
 def test_a_window_that_only_the_alibi_kernel_drops_is_named():
     case = Case((Request(2, 32),), **HEADS, window_left=30, alibi=True)
     (result,) = Runner([kernels.AlibiKernelHasNoWindow], "cpu").run(case).results.values()

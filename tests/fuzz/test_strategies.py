@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from itertools import combinations, islice
 from pathlib import Path
 from typing import get_args
@@ -13,7 +14,8 @@ from checksame.fuzz import Scope
 from checksame.fuzz.cases import draw_case, draw_extreme
 from checksame.fuzz.draw.extremes import axes
 from checksame.fuzz.reach import EDGES, edges
-from checksame.fuzz.stream import Source, stream
+from checksame.fuzz.stream import Rounds, Source, stream
+from checksame.problem import Case, Request
 from checksame.problem.case import FEATURES, OPTIONS, Values
 from checksame.problem.case_file import from_table, to_table
 from checksame.problem.size import flops, memory_needed
@@ -25,6 +27,7 @@ CONTRACTS = [
     Contract(),
     EVERYTHING,
     Contract(prefill=False, causal=False, strided=False, nan_slots=False, groups=[2], dtypes=["bf16"]),
+    Contract(equal_queries=True, tree=True, window=True),
     Contract(paged=False, mla=True, page_sizes=[64], strided=False),
     Contract(nhd=False, hnd=True, page_multiple=256, no_keys=True),
     Scope(dtypes=["fp16"], head_dims=[(64, 64)], options=["rope"], without=["mla"]).narrow(EVERYTHING),
@@ -93,6 +96,37 @@ def test_a_short_campaign_has_every_pair_of_options():
     assert {case.features.intersection(OPTIONS) for case in drawn} >= set(
         map(frozenset, combinations(OPTIONS, 2))
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_costly_specialisations_have_every_feature_and_an_odd_group(seed):
+    options = {"window", "window_right", "spans", "sinks", "soft_cap", "fp8_cache"}
+    source = Source(Space(Contract(**dict.fromkeys(options, True))), stateful=False, graphs=False)
+    rounds = Rounds([source], seed)
+    dealt = [rounds.new(costly=True)[1].specialisation for _ in range(8)]
+    features = [{feature.name for feature in each.features} for each in dealt]
+    assert set().union(*features) == options
+    assert {"window", "window_right"} in features
+    assert {"window", "spans"} in features
+    assert any((group := each.keys["q_heads"] // each.keys["kv_heads"]) & (group - 1) for each in dealt)
+
+
+def test_the_first_layouts_of_a_costly_specialisation_try_what_its_features_need():
+    space = Space(Contract(window=True, dtypes="bf16"), fixed={"window_left": [30]})
+    rounds = Rounds([source := Source(space, stateful=False, graphs=False)], seed=0)
+    specialisation = rounds.new(costly=True)[1].specialisation
+    plans = (rounds.further(source, specialisation) for _ in range(4))
+    drawn = [case for plan in plans for case in rounds.chosen(source, plan, plan.draw())]
+    assert len(drawn) == 8
+    assert len({case.values for case in drawn}) >= 6
+    assert any(case.values in ("level", "shifted") and max(case.kv_lens) > 31 for case in drawn)
+
+
+def test_layouts_keep_away_from_a_found_fault_where_some_can():
+    source = Source(Space(Contract()), stateful=False, graphs=False, triggers={frozenset({"nan_slots"})})
+    clean, dirty = (Case((Request(1, 9),), unused=unused) for unused in ("zeros", "nan"))
+    assert source.least_known([dirty, clean, replace(clean, checks=("poison",))]) == [clean]
+    assert source.least_known([dirty]) == [dirty]
 
 
 def test_high_pages_are_drawn_only_where_memory_allows():

@@ -44,6 +44,10 @@ class CacheFormat(Feature):
         """Bound the error of each q . k (bhmgn) from dequantising K, given the unit roundoff."""
         return None
 
+    def weight_factors(self, v: Tensor) -> Tensor | None:
+        """Return V's scales [..., keys], if a kernel may apply them to the weights before rounding those."""
+        return None
+
     def scale(self, half: Half) -> float:
         """Return the factor from a stored value to the real one."""
         return 1.0

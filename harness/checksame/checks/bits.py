@@ -9,6 +9,8 @@ from checksame.checks.trial import Trial
 from checksame.judge.explain.words import spans
 from checksame.problem.describe import count
 
+SAME_BITS = "though the backend promises the same bits"
+
 
 def rows_of(result: Output, first: int, rows: int) -> Output:
     return rows_at(result, slice(first, first + rows))
@@ -48,7 +50,7 @@ def changed_bits(trial: Trial, own: Output, other: Output) -> str | None:
             differs[to_device(empty[empty < len(a)], a.device)] = False
         if rows := differs.flatten(1).any(1).nonzero().flatten().tolist():
             return (
-                f"the {what} changes, though the backend promises the same bits\n"
+                f"the {what} changes, {SAME_BITS}\n"
                 f"{count(int(differs.sum()), 'element')} in row{'s' if len(rows) > 1 else ''} {spans(rows)}, "
                 f"by up to {float((a - b)[differs].abs().max()):.3g}"
             )

@@ -164,6 +164,10 @@ class Campaign:
             summary.tallies[result.backend].coverage.add(case, result)
             if result.finding and result.finding.known:
                 summary.known.setdefault((result.backend, result.finding.known), result.finding)
+                faults = (fault for fault in self._runner.known if fault.title == result.finding.known)
+                self._sources[result.backend].triggers.update(
+                    frozenset(f.features) for f in faults if f.features
+                )
             elif result.finding:
                 self._triage.waiting.append(result.finding)
             elif result.outcome == "pass":
@@ -173,6 +177,8 @@ class Campaign:
     def _after_finding(self, runner: Runner, group: Group) -> None:
         """Run a new finding's case on the other backends. Drop its backend if that has enough findings."""
         name = group.finding.backend
+        if group.needs:
+            self._sources[name].triggers.add(group.needs)
         if others := [other for other in self.summary.tallies if other != name]:
             passes = runner.run(group.finding.case, only=others, explain=False).with_outcome("pass")
             group.witnesses = [result.backend for result in passes]

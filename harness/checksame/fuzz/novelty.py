@@ -27,7 +27,7 @@ _FIRST = (
 )
 # A feature that lacks one of these hides some faults of any other: a window those of long sums, for example.
 _TELLING = (Keeps.LONG_SUMS, Keeps.EQUAL_SCORES)
-_CHECK = 2.0  # the weight of a case's one check, over that of each of its many edges
+_CHECK, _VALUES = 2.0, 3.0  # the weights of a case's one check and one value pattern, over that of an edge
 _LONG = 512  # keys, from which kernels split a request by themselves
 _HUGE_SCORES = ("shifted", "level")
 
@@ -96,7 +96,7 @@ def _label(feature: Feature) -> str:
 def layout_pairs(specialisation: Specialisation, case: Case) -> Pairs:
     """Weigh the pairs of a case's edges, values and checks. A feature counts only where it has an effect."""
     idle = {feature.name for feature in specialisation.features} - set(acting(specialisation, case))
-    traits = [*case.features - idle, *edges(case), f"values {case.values}"]
+    traits = [*case.features - idle, *edges(case)]
     present = {
         "decode": 1 in case.qo_lens,
         "several requests": len(case.requests) > 1,
@@ -104,7 +104,8 @@ def layout_pairs(specialisation: Specialisation, case: Case) -> Pairs:
         "scores past 10^4": case.values in _HUGE_SCORES and case.dtype != "fp16",
     }
     traits += [name for name, there in present.items() if there]
-    return _weighed(dict.fromkeys(traits, 1.0) | dict.fromkeys(case.checks, _CHECK))
+    own = dict.fromkeys(case.checks, _CHECK) | {f"values {case.values}": _VALUES}
+    return _weighed(dict.fromkeys(traits, 1.0) | own)
 
 
 def acting(specialisation: Specialisation, case: Case) -> list[str]:

@@ -30,7 +30,7 @@ class Visited:
     @property
     def is_worth_more(self) -> bool:
         """Whether more layouts could show something new, and not just a known failure or a refusal."""
-        return self.failed <= self.passed + 2 and self.declined <= 2 * self.passed + 2
+        return self.failed <= self.passed + 4 and self.declined <= 2 * self.passed + 2
 
 
 @dataclass

@@ -12,6 +12,7 @@ from checksame.fuzz.declines import Declines
 from checksame.fuzz.draw.choosing import MOST_IN_A_ROUND, examples_of
 from checksame.fuzz.draw.space import Space
 from checksame.fuzz.draw.specialisation import Specialisation
+from checksame.fuzz.findings.grouping import traits
 from checksame.fuzz.novelty import Tried, layout_pairs
 from checksame.problem import Case
 
@@ -37,11 +38,18 @@ class Source:
     graphs: bool
     steps: bool | None = None  # only sequences of steps, or only single calls; None: both
     declines: Declines = field(default_factory=Declines, compare=False)
+    triggers: set[frozenset[str]] = field(default_factory=set, compare=False)  # the traits of found faults
 
     @cached_property
     def declared(self) -> Contract:
         """The contract without its `declines`, whose limits a campaign can only learn by trying."""
         return replace(self.space.contract, declines=None)
+
+    def least_known(self, cases: list[Case]) -> list[Case]:
+        """Keep the cases that have the triggers of the fewest faults, of those found so far."""
+        own = [traits(case) | ({"nan_slots"} if "poison" in case.checks else set()) for case in cases]
+        counts = [sum(needs <= each for needs in self.triggers) for each in own]
+        return [case for case, count in zip(cases, counts, strict=True) if count == min(counts)]
 
     @property
     def share_of_steps(self) -> float:

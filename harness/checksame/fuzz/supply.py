@@ -166,6 +166,8 @@ class CaseSupply:
     ) -> list[_Drawn]:
         """Add a round's count to `visited`, and drop the cases that the backend would likely decline."""
         cases = [case for case in cases if retry or not visited.source.declines.avoids(case)]
+        if 4 * visited.failed > visited.passed:  # one fault must not use up a specialisation
+            cases = visited.source.least_known(cases)
         visited.drawn += planned.count
         visited.declined += not cases
         return [(case, visited) for case in self._rounds.chosen(visited.source, planned, cases)]

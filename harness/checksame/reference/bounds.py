@@ -59,6 +59,9 @@ def bounds(block: Dense, exact: Softmax, attention: Attention, rounding: Roundin
         lse += u
     if rounding.level_scores and error is not None:
         lse += error.amax(-1, keepdim=True)
+    if (factors := attention.cache.weight_factors(block.v)) is not None:  # weight * scale underflows sooner
+        least = top_weight(exact) * (smallest / factors[:, :, None, None])
+        floor += mix((torch.minimum(p, least) - lost).clamp_(min=0), block.v.abs())
     if rounding.precision == "fp8":
         more, more_lse = fp8_terms(block, exact, attention, rounding)
         return worst + floor + more, lse + more_lse

@@ -81,18 +81,18 @@ class _WrongResult:
             return bool(error.abs() <= 2 * self.truth.lse_bound[query, head])
 
         return all(
-            any(fits(query, head, edited) for edited in edits(*self._row(query, head)))
+            any(fits(query, head, edited) for edited in edits(*self.row(query, head)))
             for query, head in _sample(where)
         )
 
-    def _row(self, query: int, head: int) -> tuple[Suspect, Excerpt]:
+    def row(self, query: int, head: int) -> tuple[Suspect, Excerpt]:
         only = torch.zeros_like(self.truth.lse)
         only[query, head] = 2  # the suspect is the row and head with the largest error
         suspect = Suspect(self.evidence, self.truth, only)
         return suspect, suspect.excerpt(*(torch.tensor([i], device=only.device) for i in (suspect.row, head)))
 
     def _row_ends_elsewhere(self, query: int, head: int, later: bool) -> bool:
-        suspect, excerpt = self._row(query, head)
+        suspect, excerpt = self.row(query, head)
         keys = torch.arange(suspect.keys, device=excerpt.k.device)
         own = suspect.keys - suspect.queries + suspect.row  # the row's position
         end = int(((keys + 1) * ~excerpt.hidden[0]).max()) if suspect.keys else 0
@@ -191,12 +191,31 @@ def _values_in_first_rows_window(result: _WrongResult) -> bool:
     case = result.case
 
     def edits(suspect: Suspect, row: Excerpt) -> Iterator[Excerpt]:
-        for rows in dict.fromkeys(max(1, tile // case.group) for tile in _TILES):
-            age = row.places.age[0] - suspect.row % rows
+        blocks = {max(1, tile // case.group) for tile in _TILES}
+        # Where the group does not divide a tile, the block before writes some heads of a first row too.
+        for back in {0, *(suspect.row % rows or min(rows, suspect.row) for rows in blocks)}:
+            age = row.places.age[0] - back
             lost = (age if case.causal else age.abs()) > case.window_left
             yield replace(row, v=row.v.masked_fill(lost[:, None], 0))
 
     return bool(result.evidence.out.isfinite().all()) and result.fit(result.wrong, edits)
+
+
+def _sinks_by_row_in_tile(result: _WrongResult) -> bool:
+    """Test for a kernel that finds a head's sink by its (query, head) row within a tile of 32."""
+    group, sinks = result.case.group, result.evidence.tokens.sinks
+
+    def edits(suspect: Suspect, row: Excerpt) -> Iterator[Excerpt]:
+        if sinks is not None:
+            first, place = suspect.head // group * group, suspect.row * group + suspect.head % group
+            yield replace(row, sinks=sinks[first + place % 32 % group, None].double())
+
+    return result.fit(result.wrong, edits)
+
+
+def _scores_below_minus_100000(result: _WrongResult) -> bool:
+    rows = (result.row(query, head)[1] for query, head in _sample(result.wrong))
+    return all(row.exact().scores.max() < -1e5 + 20 for row in rows)
 
 
 def _group_rounded_up(result: _WrongResult) -> bool:
@@ -240,6 +259,8 @@ SIGNATURES: dict[str, Callable[[_WrongResult], bool]] = {
     "only-early-queries": _only_early_queries,
     "long-sum-falls-short": _long_sum_falls_short,
     "values-in-first-rows-window": _values_in_first_rows_window,
+    "sinks-by-row-in-tile": _sinks_by_row_in_tile,
+    "scores-below-minus-100000": _scores_below_minus_100000,
     "group-rounded-up": _group_rounded_up,
     "mask-of-minus-10000": _mask_of_minus_10000,
     "prefill-ignores-window": _prefill_ignores_window,

@@ -33,6 +33,9 @@ class _PerTokenHead(PackedCache):
     def rounding(self, values: Tensor) -> Tensor:
         return self.codes.rounding(values, self._scales(values) * _SLACK)
 
+    def weight_factors(self, v: Tensor) -> Tensor:
+        return self._scales(v.float())[..., 0].double()
+
     def mistakes(self, scale: float) -> Iterator[Mistake]:
         yield from self.float_scale_mistakes()
         for half in "kv":

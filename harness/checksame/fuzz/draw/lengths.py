@@ -215,7 +215,8 @@ def fit(
         if not too_many_queries and area <= pairs and sum(r.keys for r in requests) <= keys:
             return requests
         longest = max(r.queries if too_many_queries else max(r.keys, r.queries) for r in requests)
-        if longest <= 2:
+        drafts = 1 < len(requests) <= 2 * _DISTINCT and {r.queries for r in requests} == {longest}
+        if longest <= 2 or (too_many_queries and drafts and longest <= _DRAFT_LENGTHS[1]):
             fewer = requests[: len(requests) * 3 // 4]
             if not any(r.queries for r in fewer):
                 return (next(r for r in requests if r.queries),)

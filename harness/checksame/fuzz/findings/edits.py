@@ -46,8 +46,10 @@ _COMPILED = {
 }
 
 
-def compiles(case: Case, edit: Edit) -> bool:
-    """Return whether an edit changes the case's specialisation."""
+def compiles(case: Case, edit: Edit, equal_queries: bool = False) -> bool:
+    """Return whether an edit changes the case's specialisation, which may include its number of queries."""
+    if equal_queries and any(r.queries != case.qo_lens[0] for r in edit.get("requests", ())):
+        return True
     changed = {key for key, value in edit.items() if getattr(case, key) != value}
     features = (feature.off() for feature in case.attention.features)
     return bool(changed & _COMPILED) or any(edit == off for off in features)
@@ -132,6 +134,11 @@ def shorter_requests(case: Case) -> Iterator[Edit]:
                 yield from _with_batch(case, place, (*requests[:at], request, *requests[at + 1 :]))
 
 
+def other_seeds(case: Case) -> list[Edit]:
+    """List edits to other seeds, if the case's scores are extreme by chance."""
+    return [{"seed": seed} for seed in range(6) if case.values in ("shifted", "level", "sharp")]
+
+
 def smaller_with_other_data(case: Case) -> Iterator[Edit]:
     """Yield the edits to fewer heads and shorter requests again, with the spans fixed or another seed.
 
@@ -139,8 +146,7 @@ def smaller_with_other_data(case: Case) -> Iterator[Edit]:
     a shift of the scores goes up or down by chance.
     """
     others: list[Edit] = [{"spans": case.spans}] if isinstance(case.spans, tuple) else []
-    if case.values in ("shifted", "level"):
-        others += [{"seed": seed} for seed in range(6)]
+    others += other_seeds(case)
     for edit in chain(fewer_heads(case), shorter_requests(case)) if others else ():
         if any(getattr(case, key) != value for key, value in edit.items()):
             yield from (edit | other for other in others)

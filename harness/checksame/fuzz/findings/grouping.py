@@ -31,7 +31,7 @@ def traits(case: Case) -> frozenset[str]:
         "steps": bool(case.steps),
         "serving": bool(case.serving),
         "high pages": case.first_page > 8,
-        "extreme scores": case.values in ("shifted", "level"),
+        "extreme scores": case.values in ("shifted", "level", "sharp", "outliers", "needle"),
     }
     return case.features - {"paged", "causal", "nhd"} | {name for name, there in present.items() if there}
 

@@ -96,12 +96,16 @@ class Shrinker:
         """Go to the smallest specialisation in one step, since each step costs a compilation."""
         pages = {"page_size": 16, "layout": "NHD", "splits": 0} if self._contract.serves_page_size(16) else {}
         shape = pages | next(self._narrower(case), {})
-        yield from (shape | {"q_heads": 1, "kv_heads": 1}, shape)
+        for edit in (shape | {"q_heads": 1, "kv_heads": 1}, shape):
+            yield from (edit | other for other in ({}, *edits.other_seeds(case)))
 
     def _narrower(self, case: Case) -> Iterator[edits.Edit]:
-        for qk_dim, v_dim in [pair for pair in ((64, 64), (128, 128)) if pair in self._contract.dim_pairs]:
-            if (qk_dim, v_dim) < (case.qk_dim, case.v_dim):
-                yield {"kind": "paged", "head_dim": qk_dim, "v_head_dim": v_dim}
+        """Go to the plainest head dims. Those have other values, so other seeds get a try too."""
+        for dims in [pair for pair in ((64, 64), (128, 128)) if pair in self._contract.dim_pairs]:
+            if dims == (case.qk_dim, case.v_dim) or (dims[0] > 64 and dims[0] > case.qk_dim):
+                return
+            edit = {"kind": "paged", "head_dim": dims[0], "v_head_dim": dims[1]}
+            yield from (edit | other for other in ({}, *edits.other_seeds(case)))
 
     def _improve(self, kind: _Edits, may_compile: bool) -> bool:
         """Try edits of one kind until a smaller case still fails, and return whether one did.
@@ -114,7 +118,7 @@ class Shrinker:
             for edit in kind(calls[chosen[-1]]):
                 if self._out_of_time():
                     return False
-                if not may_compile and edits.compiles(calls[chosen[-1]], edit):
+                if not may_compile and edits.compiles(calls[chosen[-1]], edit, self._contract.equal_queries):
                     continue
                 try:
                     *earlier, last = (c.edit(**edit) if n in chosen else c for n, c in enumerate(calls))

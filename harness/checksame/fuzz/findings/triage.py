@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from checksame.backends import Contract
 from checksame.checks import Finding
+from checksame.checks.bits import SAME_BITS
 from checksame.fuzz.budget import Budget
 from checksame.fuzz.findings.grouping import Group, traits
 from checksame.fuzz.findings.shrinking import Shrinker
@@ -56,6 +58,7 @@ class Triage:
         history = list(trials.history)
         group = self._needing_earlier_calls(trials, self.waiting[0])
         found = self.waiting[0] if group else self._explained(trials, self.waiting[0])
+        group = group or self._weakly_shown(trials, found)
         self._sorting += time.monotonic() - began
         if group := group or self._group_of(found):
             group.count += 1
@@ -91,6 +94,19 @@ class Triage:
         trials.prepare()
         afresh = trials.run(finding.case, finding.backend, afresh=True)[0].finding
         return group if afresh is None or afresh.subject.after else None
+
+    def _weakly_shown(self, trials: Trials, finding: Finding) -> Group | None:
+        """Return the group of a wrong output, if this failure is a change of bits in a case with that fault.
+
+        A fault may stay within the bound on some values, and then only move a bit from run to run.
+        """
+        if SAME_BITS not in finding.message or self._group_of(finding):
+            return None
+        if not any(group.finding.backend == finding.backend for group in self._groups):
+            return None
+        plain = replace(finding.case, values="normal", sm_scale=None, checks=())
+        wrong = trials.run(plain, finding.backend, explain=True)[0].finding
+        return self._group_of(wrong) if wrong else None
 
     def _explained(self, trials: Trials, finding: Finding) -> Finding:
         """Rerun and explain a failure that looks like a repeat of a group's: it may have another cause."""

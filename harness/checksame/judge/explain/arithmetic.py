@@ -41,6 +41,20 @@ def channels(suspect: Suspect) -> Iterator[Guess]:
         yield Guess("channels", f"scores only the first {used} of {dim} channels", _cut(used))
 
 
+def other_sinks(suspect: Suspect) -> Iterator[Guess]:
+    """Yield hypotheses that each head takes the sink of a head further on in its group."""
+    sinks, group = suspect.evidence.tokens.sinks, suspect.group
+
+    def shifted(by: int, excerpt: Excerpt) -> Excerpt:
+        assert sinks is not None
+        heads = excerpt.heads // group * group + (excerpt.heads + by) % group
+        return replace(excerpt, sinks=sinks[heads].double())
+
+    for by in () if sinks is None else range(1, min(group, _MOST_FITTED_HEADS)):
+        summary = f"gives head h of a group the sink of its head (h + {by}) % {group}"
+        yield Guess("score-mod", summary, partial(shifted, by))
+
+
 def heads(suspect: Suspect) -> Iterator[Guess]:
     fit, kv_heads = suspect.sample, suspect.evidence.tokens.k.shape[1]
     if kv_heads == 1:

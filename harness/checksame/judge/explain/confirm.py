@@ -83,7 +83,7 @@ def _on_similar_inputs(
     case: Case, contract: Contract, suspect: Suspect, run: Run
 ) -> Iterator[tuple[str, Suspect]]:
     """Run the kernel on longer requests and simpler masks. Yield what was changed, and the result."""
-    longer = ((describe_lengths(c.qo_lens, c.kv_lens), c) for c in _larger_requests(case, suspect))
+    longer = ((describe_lengths(c.qo_lens, c.kv_lens), c) for c in _larger_requests(case, contract, suspect))
     for how, near in chain(longer, islice(_with_simpler_lists(case), _MOST_SIMPLER)):
         if not contract.refusal(near):
             yield how, _rerun(near, near, suspect, run)
@@ -154,11 +154,11 @@ def _other_values(case: Case) -> Iterator[Case]:
     yield from dict.fromkeys([fresh, other_mean, replace(fresh, values="normal", strength=1.0)])
 
 
-def _larger_requests(case: Case, suspect: Suspect) -> Iterator[Case]:
+def _larger_requests(case: Case, contract: Contract, suspect: Suspect) -> Iterator[Case]:
     for queries, keys in _LARGER:
-        requests = list(case.requests)
+        requests, more = list(case.requests), 0 if contract.equal_queries else queries
         old = requests[suspect.request]
-        requests[suspect.request] = replace(old, queries=old.queries + queries, keys=old.keys + keys)
+        requests[suspect.request] = replace(old, queries=old.queries + more, keys=old.keys + keys)
         with suppress(CaseError):
             yield case.edit(requests=tuple(requests), tensors="")
 

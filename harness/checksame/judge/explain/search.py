@@ -31,6 +31,7 @@ def families(attention: Attention) -> list[Family]:
         finite_masks,
         masks.hypotheses,
         arithmetic.mla_rope,
+        arithmetic.other_sinks,
         arithmetic.heads,
         pages.leaks,
         arithmetic.channels,
