@@ -86,13 +86,13 @@ class TakesTheNextHeadsSink(Right):
 
 @checksame.backend(sinks=True, cache_formats="fp8_per_token_head")
 def scales_the_weights(batch):
-    """Right, for one request and head. It applies V's scales to the weights, and then rounds those."""
-    k, v = (x[:, 0].double() for x in batch.unpaged())
-    scales = v.abs().amax(-1) / 448
-    scores = torch.cat([batch.q[0].double() @ k.T * batch.sm_scale, batch.sinks[None].double()], 1)
-    weights = (scores - scores.max()).exp()
+    """Right, for one query. It applies V's scales to the weights, and then rounds those."""
+    k, v = (x.double().repeat_interleave(batch.case.group, 1).transpose(0, 1) for x in batch.unpaged())
+    scales = v.abs().amax(-1, keepdim=True) / 448
+    scores = torch.cat([k @ batch.q[0, :, :, None].double() * batch.sm_scale, batch.sinks[:, None, None]], 1)
+    weights = (scores - scores.amax(1, keepdim=True)).exp()
     rounded = (weights[:, :-1] * scales).to(batch.dtype).double()
-    return (rounded @ (v / scales[:, None]) / weights.sum())[None].to(batch.dtype)
+    return ((rounded * v / scales).sum(1) / weights.sum(1))[None].to(batch.dtype)
 
 
 class LosesKey20(Right):

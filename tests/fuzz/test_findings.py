@@ -72,14 +72,11 @@ def test_the_sink_of_another_head_is_named():
 
 
 def test_weights_that_underflow_under_a_tokens_scale_are_no_finding():
-    runner = Runner([kernels.scales_the_weights], "cpu")
-    case = Case((Request(1, 113),), q_heads=1, kv_heads=1, sinks=True, cache_format="fp8_per_token_head")
-    for strength in (0.006, 0.008, 0.01, 0.012):
-        for seed in range(4):
-            ran = runner.run(
-                case.edit(values="level", strength=strength, seed=seed, dtype="fp16"), explain=False
-            )
-            assert ran.with_outcome("pass")
+    case = Case((Request(1, 113),), q_heads=64, kv_heads=1, dtype="fp16", values="level", strength=0.01)
+    case = case.edit(sinks=True, cache_format="fp8_per_token_head")
+    (result,) = Runner([kernels.scales_the_weights], "cpu").run(case, explain=False).results.values()
+    assert result.outcome == "pass"
+    assert not result.unconfirmed
 
 
 def test_a_window_that_only_the_alibi_kernel_drops_is_named():

@@ -113,13 +113,15 @@ def test_a_few_costly_specialisations_have_every_feature_and_an_odd_group(seed):
 
 def test_the_first_layouts_of_a_costly_specialisation_try_what_its_features_need():
     space = Space(Contract(window=True, dtypes="bf16"), fixed={"window_left": [30]})
-    rounds = Rounds([source := Source(space, stateful=False, graphs=False)], seed=0)
-    specialisation = rounds.new(costly=True)[1].specialisation
-    plans = (rounds.further(source, specialisation) for _ in range(4))
-    drawn = [case for plan in plans for case in rounds.chosen(source, plan, plan.draw())]
-    assert len(drawn) == 8
-    assert len({case.values for case in drawn}) >= 6
-    assert any(case.values in ("level", "shifted") and max(case.kv_lens) > 31 for case in drawn)
+    telling = 0
+    for seed in range(5):
+        rounds = Rounds([source := Source(space, stateful=False, graphs=False)], seed)
+        specialisation = rounds.new(costly=True)[1].specialisation
+        plans = (rounds.further(source, specialisation) for _ in range(4))
+        drawn = [case for plan in plans for case in rounds.chosen(source, plan, plan.draw())]
+        assert len({case.values for case in drawn}) >= 5
+        telling += any(case.values == "level" and max(case.kv_lens) > 31 for case in drawn)
+    assert telling >= 4
 
 
 def test_layouts_keep_away_from_a_found_fault_where_some_can():

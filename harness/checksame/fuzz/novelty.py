@@ -104,7 +104,8 @@ def layout_pairs(specialisation: Specialisation, case: Case) -> Pairs:
         "scores past 10^4": case.values in _HUGE_SCORES and case.dtype != "fp16",
     }
     traits += [name for name, there in present.items() if there]
-    own = dict.fromkeys(case.checks, _CHECK) | {f"values {case.values}": _VALUES}
+    telling = any(case.values in feature.telling_values for feature in specialisation.features)
+    own = dict.fromkeys(case.checks, _CHECK) | {f"values {case.values}": _VALUES * (1 + telling)}
     return _weighed(dict.fromkeys(traits, 1.0) | own)
 
 

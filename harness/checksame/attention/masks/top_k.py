@@ -198,7 +198,8 @@ class TopK(Mask):
         styles: tuple[Style, ...] = (*_STYLES, "repeats") if draw.declares("repeated_keys") else _STYLES
 
         def pool(widths: tuple[int, ...]) -> tuple[int, Style, bool]:
-            fitting = [width for width in widths if width <= max(128, draw.keys)]
+            most = max(widths) if rarely(draw.between, 2) else max(128, draw.keys)
+            fitting = [width for width in widths if width <= most]
             return pick(draw.between, fitting), pick(draw.between, styles), rarely(draw.between, 3)
 
         first = pool((64, 128, 128, 1, 7, 33, 100, 192, 256, 512, 2048, 2048, 2176, 4096))

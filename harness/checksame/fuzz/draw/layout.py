@@ -6,7 +6,7 @@ None of these makes a kernel compile anew.
 from dataclasses import replace
 from typing import Any
 
-from checksame.attention import Feature, Shape
+from checksame.attention import Attention, Feature, Shape
 from checksame.basics.choices import Between, pick, rarely
 from checksame.fuzz.draw import extremes, settings
 from checksame.fuzz.draw.checks import draw_check, has_work
@@ -132,10 +132,14 @@ def _fitted(
     if each := specialisation.queries:  # fitted as a decode, so that only the keys are cut
         most = _with_equal_queries(most[: max(1, int(pairs / 4) // each**2)], 1)
         pairs /= each + (each > 1)
+    listed = Attention(
+        1.0, specialisation.features
+    ).gathers  # a kernel may gather all of these for each query
+    queries = min(limits.elements // 4 // part // q_heads, limits.elements * 32 // max(1, listed)) // dim
     return fit(
         most if any(request.queries for request in most) else requests,
         pairs=pairs,
         keys=limits.elements // part // (kv_heads * dim),
-        queries=max(8, limits.elements // 4 // part // (q_heads * dim)),
+        queries=max(8, queries),
         keep_keys=rarely(between, 2),
     )

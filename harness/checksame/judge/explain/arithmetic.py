@@ -29,6 +29,12 @@ def mla_rope(suspect: Suspect) -> Iterator[Guess]:
     excerpt = suspect.sample.excerpt
     if (excerpt.k.shape[1], excerpt.v.shape[1]) == (MLA_LATENT_DIM + MLA_ROPE_DIM, MLA_LATENT_DIM):
         yield Guess("rope", "leaves the RoPE term q_pe . k_pe out of the scores", _cut(MLA_LATENT_DIM))
+        if (scale := excerpt.attention.cache.scale("k")) != 1:
+            gains = excerpt.q.new_full((excerpt.k.shape[1],), 1 / scale)
+            gains[:MLA_LATENT_DIM] = 1
+            yield Guess(
+                "rope", "applies k_scale to ckv, but not to k_pe", lambda s: replace(s, q=s.q * gains)
+            )
 
 
 def _cut(dim: int) -> Edit:
