@@ -66,7 +66,7 @@ def specialisation_pairs(specialisation: Specialisation) -> Pairs:
         f"dim {keys['head_dim']}/{keys['v_head_dim']}",
         f"page {size if size in (1, 16) else _size_class(size, 32)}",
         f"causal: {keys['causal']}",
-        f"split: {keys['splits'] > 1}",
+        f"splits: {max(1, keys['splits'])}",
         keys.get("layout", "NHD"),
         *([f"group {group}"] if group <= 8 else []),
         *filter(None, [specialisation.model]),
