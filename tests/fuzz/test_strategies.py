@@ -119,7 +119,7 @@ def test_the_first_layouts_of_a_costly_specialisation_try_what_its_features_need
         specialisation = rounds.new(costly=True)[1].specialisation
         plans = (rounds.further(source, specialisation) for _ in range(4))
         drawn = [case for plan in plans for case in rounds.chosen(source, plan, plan.draw())]
-        assert len({case.values for case in drawn}) >= 5
+        assert len({case.values for case in drawn}) >= 4
         telling += any(case.values == "level" and max(case.kv_lens) > 31 for case in drawn)
     assert telling >= 4
 

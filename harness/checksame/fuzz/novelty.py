@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from checksame.attention import Feature, Keeps
 from checksame.fuzz.draw.features import slides
+from checksame.fuzz.draw.settings import value_patterns
 from checksame.fuzz.draw.specialisation import Specialisation
 from checksame.fuzz.reach import edges
 from checksame.problem import Case
@@ -22,14 +23,11 @@ Pairs = Mapping[Pair, float]  # each with its weight
 _ALONE = 4.0  # the weight of a trait alone, over that of one of its pairs
 _MAJOR = 3.0  # the weight of a feature or of the heads' mapping, over that of another setting
 _TWO_FEATURES, _RELATED = 4.0, 24.0  # their further weight, and if they often go wrong together
-_FIRST = (
-    1.5  # the further weight of a window, which has the most edges, and of bf16, which has the widest range
-)
+_FIRST = 1.5  # the further weight of a window, which has the most edges, and of bf16, with its wide range
 # A feature that lacks one of these hides some faults of any other: a window those of long sums, for example.
 _TELLING = (Keeps.LONG_SUMS, Keeps.EQUAL_SCORES)
-_CHECK, _VALUES = 2.0, 3.0  # the weights of a case's one check and one value pattern, over that of an edge
+_TELLING_VALUES = 3.0  # the further weight of a value pattern that brings out a feature's faults
 _LONG = 512  # keys, from which kernels split a request by themselves
-_HUGE_SCORES = ("shifted", "level")
 
 
 class Tried:
@@ -66,7 +64,7 @@ def specialisation_pairs(specialisation: Specialisation) -> Pairs:
         f"dim {keys['head_dim']}/{keys['v_head_dim']}",
         f"page {size if size in (1, 16) else _size_class(size, 32)}",
         f"causal: {keys['causal']}",
-        f"splits: {max(1, keys['splits'])}",
+        f"split: {keys['splits'] > 1}",
         keys.get("layout", "NHD"),
         *([f"group {group}"] if group <= 8 else []),
         *filter(None, [specialisation.model]),
@@ -93,19 +91,24 @@ def _label(feature: Feature) -> str:
     return " ".join([feature.name, *(key for key, value in feature.settings().items() if value is True)])
 
 
-def layout_pairs(specialisation: Specialisation, case: Case) -> Pairs:
-    """Weigh the pairs of a case's edges, values and checks. A feature counts only where it has an effect."""
+def layout_pairs(specialisation: Specialisation, costly: bool, case: Case) -> Pairs:
+    """Weigh the pairs of a case's edges, values and checks. A feature counts only where it has an effect.
+
+    A `costly` specialisation may be the only one with its features, so their telling values weigh more.
+    """
     idle = {feature.name for feature in specialisation.features} - set(acting(specialisation, case))
     traits = [*case.features - idle, *edges(case)]
     present = {
         "decode": 1 in case.qo_lens,
         "several requests": len(case.requests) > 1,
         "split": case.splits > 1 or (not case.splits and max(case.kv_lens) > _LONG),
-        "scores past 10^4": case.values in _HUGE_SCORES and case.dtype != "fp16",
     }
     traits += [name for name, there in present.items() if there]
-    telling = any(case.values in feature.telling_values for feature in specialisation.features)
-    own = dict.fromkeys(case.checks, _CHECK) | {f"values {case.values}": _VALUES * (1 + telling)}
+    # A case has many edges, but one value pattern and one check. Those weigh as much as they are likely.
+    telling = costly and any(case.values in feature.telling_values for feature in specialisation.features)
+    likely = value_patterns(specialisation, 0).count(case.values)
+    own = {f"values {case.values}": likely * (_TELLING_VALUES if telling else 1.0)}
+    own |= {check: specialisation.space.checks.count(check) for check in case.checks}
     return _weighed(dict.fromkeys(traits, 1.0) | own)
 
 

@@ -133,7 +133,9 @@ class Rounds:
             return cases
         compiled = self._compiled.get(id(planned.specialisation))
         tried = compiled.tried if compiled else self._tried[id(source)]
-        return tried.most_novel(cases, partial(layout_pairs, planned.specialisation), planned.count)
+        return tried.most_novel(
+            cases, partial(layout_pairs, planned.specialisation, bool(compiled)), planned.count
+        )
 
     def note_declined(self, source: Source, specialisation: Specialisation) -> None:
         """Note the first case that a backend declines of a specialisation."""

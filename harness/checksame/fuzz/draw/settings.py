@@ -54,14 +54,19 @@ def draw_memory(between: Between, contract: Contract, keys: Mapping[str, Any]) -
     return memory
 
 
+def value_patterns(specialisation: Specialisation, longest: int) -> list[str]:
+    """List the value patterns for a longest request of so many keys; repeats make one likelier."""
+    telling = [pattern for feature in specialisation.features for pattern in feature.telling_values]
+    patterns = [*_VALUES, *(_FOR_LONG_ROWS if longest > 250 else ()), *telling]
+    if (specialisation.keys.get("sm_scale") or 0) > _LARGEST_SCALE_FOR_THEM:
+        return [pattern for pattern in patterns if pattern not in _HUGE_SCORES]
+    return patterns
+
+
 def draw_values(between: Between, specialisation: Specialisation, longest: int) -> dict[str, Any]:
     """Draw the value pattern, its seed and the softmax scale. The longest request has `longest` keys."""
     keys = specialisation.keys
-    telling = [pattern for feature in specialisation.features for pattern in feature.telling_values]
-    patterns = [*_VALUES, *(_FOR_LONG_ROWS if longest > 250 else ()), *telling]
-    if (keys.get("sm_scale") or 0) > _LARGEST_SCALE_FOR_THEM:
-        patterns = [pattern for pattern in patterns if pattern not in _HUGE_SCORES]
-    values, focus = pick(between, patterns), -1
+    values, focus = pick(between, value_patterns(specialisation, longest)), -1
     if values in ("needle", "census") and rarely(between, 2):
         focus = draw_length(between, max(1, longest), keys["page_size"]) - 1
     elif values in ("tally", "level") and rarely(between, 2):
