@@ -74,7 +74,9 @@ class Campaign:
         steps = self._only == "steps" if self._only else None
         narrowing = (scope.heads, scope.fixed, scope.layers)
         space = Space(contract, self._limits, scope.options_at_once, checks, *narrowing)
-        return Source(space, bool(info.abilities - {"out"}), "capture" in info.abilities, steps)
+        return Source(
+            space, bool(info.abilities - {"out", "merge_parts"}), "capture" in info.abilities, steps
+        )
 
     def _could_draw(self, case: Case) -> bool:
         own_property = "steps" if case.steps else next(iter(case.checks), "output")

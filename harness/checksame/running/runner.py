@@ -30,7 +30,7 @@ from checksame.running.triage import explained, match_known
 _T = TypeVar("_T")
 # Sees a case's tensors where they live, and gives something plain.
 Witness = Callable[[Problem, dict[str, Output]], Any]
-_OPTIONAL_STEPS = ("plan", "append", "capture", "step_metadata", "step_rope")
+_OPTIONAL_STEPS = ("plan", "append", "capture", "step_metadata", "step_rope", "merge_parts")
 _NO_MEMORY = "ran out of memory"
 _MOST_CACHED_BYTES = 4 << 30  # that the GPU's allocator may keep between cases
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from checksame.attention import Keeps
 from checksame.backends import Contract
 from checksame.basics.choices import Between, pick
 from checksame.checks.table import CHECKS
@@ -19,6 +20,8 @@ _TESTS_OF_A_PROMISE = {"batch": ("alone", "twins") * 2, "chunks": ("chunks",) * 
 def rotation(abilities: Collection[str] = ("append", "workspace"), gpu: bool = False) -> tuple[str, ...]:
     """List the checks to draw from; repeats make one likelier. `abilities` are those of a BackendInfo."""
     checks = [*_FOR_ANY_KERNEL, *[name for name in ("append", "workspace") if name in abilities] * 2]
+    if "merge_parts" in abilities:  # which no other check calls
+        checks += ["merge", "merge"]
     if gpu:
         checks.append("stream")
     if any(name in abilities for name in ("append", "step_metadata", "step_rope")):
@@ -46,8 +49,13 @@ def draw_check(between: Between, checks: Sequence[str], case: Case, large: bool)
 
 def has_work(check: str, case: Case) -> bool:
     match check:
-        case "alone":
-            return len(case.requests) > 1
+        case "alone" | "twins":
+            return (check == "twins" or len(case.requests) > 1) and not case.attention.lacking(
+                Keeps.ANY_BATCH
+            )
+        case "merge":
+            long_enough = any(0 < 2 * r.queries <= r.keys for r in case.requests)
+            return long_enough and not case.attention.lacking(Keeps.SPLIT_KEYS)
         case "chunks":
             return max(case.qo_lens) > 1
         case "serving":
