@@ -165,6 +165,17 @@ def test_compiling_takes_less_than_half_of_the_time_however_fast_the_examples_ar
     assert 0.3 * 180 < specialisations * build < 0.5 * 180
 
 
+def test_a_giant_case_buys_no_compiles_and_slow_specialisations_get_no_more_time():
+    pace, case = Pace(), Case((Request(1, 1),))
+    quick, slow = Visited(None, None, drawn=40), Visited(None, None, drawn=32)
+    pace.note(CaseResult(case, {}, {}, seconds=3.0, call_seconds=3.0), quick)
+    pace.note_second_run(CaseResult(case, {}, {}, seconds=0.01))
+    for seconds, visited in [(0.01, quick)] * 5 + [(60.0, slow)]:
+        pace.note(CaseResult(case, {}, {}, seconds=seconds), visited)
+    assert not pace.affords_another()
+    assert Visited(None, None, drawn=31, seconds=9.0).turn < quick.turn < slow.turn
+
+
 def test_a_scope_that_leaves_nothing_is_an_error():
     with pytest.raises(ChecksameError, match="no backend serves"):
         fuzz([kernel("plain")], 5, scope=Scope(head_dims=[(256, 256)]))

@@ -72,7 +72,7 @@ class Backend:
         self._keywords = {step: accepted_keywords(call) for step, call in self._calls.items()}
         # Told when a call into the kernel begins, and with None when it ends.
         self.on_call: Callable[[str | None], None] = lambda step: None
-        self.call_seconds = 0.0  # spent in all such calls so far
+        self.call_seconds = 0.0  # spent in all such calls so far, without the waits for the GPU after them
 
     def has(self, step: str) -> bool:
         return step in self._calls
@@ -135,10 +135,11 @@ class Backend:
         case = batch.case
         self.on_call(step)
         correct_triton_interpreter()
-        start = time.monotonic()
+        start, end = time.monotonic(), 0.0
         try:
             with torch.no_grad(), no_copy_of_the_pool(case, self.device):
                 result = call()
+            end = time.monotonic()
             if step != "plan" and self.device.type == "cuda":  # so that a fault is laid at this kernel's door
                 torch.cuda.synchronize(self.device)
         except (Unsupported, Unavailable, KeyboardInterrupt):
@@ -152,7 +153,7 @@ class Backend:
                 raise Unavailable(reason) from error
             raise KernelError(f"{step} raised {summarise(error)}") from error
         finally:
-            self.call_seconds += time.monotonic() - start
+            self.call_seconds += (end or time.monotonic()) - start
             self.on_call(None)
         return result
 

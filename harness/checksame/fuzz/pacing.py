@@ -1,5 +1,7 @@
 """Measures how long a worker's backends compile, and decides when it may take a new specialisation."""
 
+import statistics
+from collections import deque
 from dataclasses import dataclass, field
 
 from checksame.checks import CaseResult
@@ -9,8 +11,10 @@ from checksame.problem import Case
 
 _SLOW_CALLS = 0.1  # seconds in a case's kernel calls, from which it may have compiled
 _GRACE = 2.0  # seconds of compiling that are always allowed, so that loading a library changes no campaign
-_SHARE = 0.45  # of the time may go to compiling; the rest of a half is for compiles that come unforeseen
+_SHARE = 0.42  # of the time may go to compiling; the rest of a half is for compiles that come unforeseen
 _LONGEST_OWED = 30.0  # seconds that one compile counts for, so that a very slow build leaves time for another
+_LONGEST_EARNED = 8  # times the median case: a giant one buys no compiles, since it brings only one example
+_FIRST_LAYOUTS = 32  # that each specialisation gets, however long they take
 _WASTED_SHARE = 0.05  # of the time may go to second runs that show no compiling
 
 
@@ -26,6 +30,12 @@ class Visited:
     failed: int = 0
     declined: int = 0
     compile_seconds: float = 0.0
+    seconds: float = 0.0  # of its cases, compiling aside
+
+    @property
+    def turn(self) -> tuple[int, float]:
+        """A sort key: the least gets more layouts. After their first ones, all get equal time."""
+        return min(self.drawn, _FIRST_LAYOUTS), self.seconds
 
     @property
     def is_worth_more(self) -> bool:
@@ -46,6 +56,8 @@ class Pace:
     other_seconds: float = 0.0
     _compiled: int = 0  # specialisations
     _owed: float = 0.0  # `compile_seconds`, with none longer than _LONGEST_OWED
+    _earned: float = 0.0  # `other_seconds`, with no case longer than _LONGEST_EARNED allows
+    _latest: deque[float] = field(default_factory=lambda: deque(maxlen=63))  # cases' seconds
     _wasted: float = 0.0
     _slowest_warm: float = 0.0
     _suspect: tuple[CaseResult, Visited | None] | None = None
@@ -61,7 +73,7 @@ class Pace:
     def affords_another(self) -> bool:
         """Return whether compiling would stay under half of the time with one more specialisation."""
         owed = self._owed + self._owed / max(1, self._compiled)
-        return not self.compiles or owed <= _SHARE * (owed + self.other_seconds)
+        return not self.compiles or owed <= _SHARE * (owed + self._earned)
 
     def note(self, ran: CaseResult, visited: Visited | None) -> None:
         """Account for the first run of a case."""
@@ -72,12 +84,22 @@ class Pace:
         # A large case's calls are slow too, but a small part of its time.
         if ran.call_seconds > max(_SLOW_CALLS, ran.seconds / 3, 0 if affordable else 2 * self._slowest_warm):
             self._suspect = ran, visited
+        else:
+            self._earn(ran.seconds, visited)
+
+    def _earn(self, seconds: float, visited: Visited | None) -> None:
+        self._latest.append(seconds)
+        counted = min(seconds, max(_SLOW_CALLS, _LONGEST_EARNED * statistics.median(self._latest)))
+        self._earned += counted
+        if visited:
+            visited.seconds += counted
 
     def note_second_run(self, ran: CaseResult) -> CaseResult:
         """Account for the run of `to_run_again`, and return the result of its first run."""
         assert self._suspect
         (first, visited), self._suspect = self._suspect, None
         self.other_seconds += ran.seconds
+        self._earn(ran.seconds, visited)
         self._slowest_warm = max(self._slowest_warm, ran.call_seconds)
         if (saved := first.call_seconds - ran.call_seconds) < ran.call_seconds:
             self._wasted += ran.seconds

@@ -14,7 +14,7 @@ from checksame.running.runner import Runner
 
 _MOST_REPEATS = 300  # in a row, before the cases count as used up
 _MOST_REVISITED = 200  # of the latest specialisations of a worker
-_DRAWN_HERE = 24  # cases, while the helper processes load
+_DRAWN_HERE = 8  # cases, while the helper processes load
 _Drawn = tuple[Case, Visited | None]  # a failure of an earlier campaign has no specialisation
 
 
@@ -132,7 +132,7 @@ class CaseSupply:
         return drawn
 
     def _to_revisit(self, worker: _Worker) -> Visited | None:
-        """Pick the specialisation with the fewest cases among those that the worker has already run.
+        """Pick the specialisation whose turn it is, among those that the worker has already run.
 
         Return None if the worker can afford to compile a new one.
         """
@@ -143,7 +143,7 @@ class CaseSupply:
             for visited in worker.pace.visited
             if visited.is_worth_more and any(visited.source is s for s in self._sources)
         )
-        return min(fruitful, key=lambda visited: visited.drawn, default=None)
+        return min(fruitful, key=lambda visited: visited.turn, default=None)
 
     def _draw_new(self) -> None:
         costly = any(pace.compiles for pace in self.paces)

@@ -16,12 +16,12 @@ from checksame.problem.size import memory_needed
 from checksame.running.isolation import IsolatedRunner, wait_for_any
 from checksame.running.runner import Runner
 
-WORKER_BYTES = 8 << 30  # of a GPU's memory that a worker may hold, vast pools aside
+WORKER_BYTES = 6 << 30  # of a GPU's memory that a worker may hold, vast pools aside
 _PATIENCE = 20  # times the slowest call so far: a slow kernel is not a hung one
 _CASES_ON_ONE_WORKER = 8  # before others start, so that what a kernel builds at first use is built once
 _MOST_AHEAD = 32  # results for each worker that may wait for an earlier one
 _LONGEST_WAIT = 1.0  # seconds that they wait for it; it may be compiling
-_MOST_ON_A_GPU = 6
+_MOST_ON_A_GPU = 8
 
 
 class Supply(Protocol):

@@ -78,7 +78,7 @@ def fuzz(
     device: Device = None,
     jobs: Annotated[
         int | None,
-        option("N", "Worker processes. By default, 2 on a CPU and up to 6 on a GPU.", RUNNING, min=1),
+        option("N", "Worker processes. By default, 2 on a CPU and up to 8 on a GPU.", RUNNING, min=1),
     ] = None,
     timeout: Timeout = TIMEOUT,
     in_process: InProcess = False,
