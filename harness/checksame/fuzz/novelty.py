@@ -23,7 +23,7 @@ Pairs = Mapping[Pair, float]  # each with its weight
 _ALONE = 4.0  # the weight of a trait alone, over that of one of its pairs
 _MAJOR = 3.0  # the weight of a feature or of the heads' mapping, over that of another setting
 _TWO_FEATURES, _RELATED = 4.0, 24.0  # their further weight, and if they often go wrong together
-_FIRST = 1.5  # the further weight of a window, which has the most edges, and of bf16, with its wide range
+_FIRST = 1.5  # the further weight of a window (the most edges), bf16 (the widest range) and plain decode
 # A feature that lacks one of these hides some faults of any other: a window those of long sums, for example.
 _TELLING = (Keeps.LONG_SUMS, Keeps.EQUAL_SCORES)
 _TELLING_VALUES = 3.0  # the further weight of a value pattern that brings out a feature's faults
@@ -82,7 +82,7 @@ def specialisation_pairs(specialisation: Specialisation) -> Pairs:
     for a, b in combinations(sorted(by_label), 2):
         related = by_label[a].name in by_label[b].often_with or by_label[b].name in by_label[a].often_with
         pairs[a, b] *= _RELATED if related else _TWO_FEATURES
-    first = {"bf16", *(label for label, feature in by_label.items() if slides(type(feature)))}
+    first = {"bf16", "decode: True", *(label for label, feature in by_label.items() if slides(type(feature)))}
     return {pair: weight / total * _FIRST ** len(first.intersection(pair)) for pair, weight in pairs.items()}
 
 

@@ -56,6 +56,8 @@ def has_work(check: str, case: Case) -> bool:
         case "merge":
             long_enough = any(0 < 2 * r.queries <= r.keys for r in case.requests)
             return long_enough and not case.attention.lacking(Keeps.SPLIT_KEYS)
+        case "sums":  # it would switch such a feature off, and so compile another kernel
+            return not case.attention.lacking(Keeps.LONG_SUMS)
         case "chunks":
             return max(case.qo_lens) > 1
         case "serving":
