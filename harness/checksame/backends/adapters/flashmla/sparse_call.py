@@ -60,9 +60,10 @@ class SparsePrefillCall:
         pages, page_size, _, dim = cache.shape
         stride = cache.stride(0) // dim
         matrix = cache.as_strided(((pages - 1) * stride + page_size, 1, dim), (dim, dim, 1))
-        indices = torch.where(slots >= 0, slots // page_size * stride + slots % page_size, -1)
+        if stride != page_size:
+            slots = torch.where(slots >= 0, slots // page_size * stride + slots % page_size, -1)
         out, _, lse = self.module.flash_mla_sparse_fwd(
-            *(q, matrix, _padded_lists(indices, 128)[:, None], batch.sm_scale, batch.v_dim),
+            *(q, matrix, _padded_lists(slots, 128)[:, None], batch.sm_scale, batch.v_dim),
             attn_sink=sinks,
             topk_length=_given(batch.topk_lens, batch.case.topk_lens),
         )
@@ -84,4 +85,5 @@ def _padded_heads(batch: Batch, counts: tuple[int, ...]) -> tuple[Tensor, Tensor
 
 def _padded_lists(lists: Tensor, multiple: int) -> Tensor:
     """Pad top-k indices [tokens, top_k] with -1 to a multiple of the kernel's tile."""
-    return pad(lists, (0, -lists.shape[1] % multiple), value=-1)
+    spare = -lists.shape[1] % multiple  # pad copies even with nothing to add, which a benchmark would time
+    return pad(lists, (0, spare), value=-1) if spare else lists.contiguous()
