@@ -99,6 +99,18 @@ def test_two_pools_and_sinks(device, family, dim, cache_format, heads, splits):
     assert all(map(torch.equal, results, attention.run(q, *pool[:3], sinks=sinks, **extras)))
 
 
+@pytest.mark.parametrize("rise", [1.5, 5.0, 12.0])
+def test_logits_that_rise_from_step_to_step(device, family, rise):
+    """A kernel that kept a row's first peak would overflow fp16 weights, in one step or over several."""
+    keys, q = torch.randn(1, 512, 512).half(), torch.zeros(1, 33, 512).half()
+    keys[..., 0], q[..., 0] = torch.arange(512) // 64, rise
+    indices = torch.arange(512, dtype=torch.int32, device=device)[None]
+    pool = Listed(keys.to(device), indices, None, keys.double(), torch.ones(1, 512, dtype=torch.bool))
+    attention = ck.TopkMlaAttention(device)
+    attention.plan(heads=33, top_k=512, dim=512, dtype=q.dtype, sm_scale=1.0, splits=1, kernel=family)
+    check(attention.run(q.to(device), *pool[:3]), q, [pool], 1.0)
+
+
 def test_a_graph_serves_new_lists(device, family):
     pool = listed_pool(4, 130, 576, "fp8_ds_mla", torch.bfloat16, device)
     q, attention = torch.randn(4, 40, 576).to(device, torch.bfloat16), ck.TopkMlaAttention(device)

@@ -1,6 +1,7 @@
 """The top-k MLA kernels: their tiles, and the cost model that picks a tile and a number of splits.
 
 Every token has the same work, as far as the host can know, so there is no planner: a schedule is two numbers.
+They are the same for all tokens of a batch, so that identical requests give identical bits.
 """
 
 from collections.abc import Sequence
@@ -79,6 +80,9 @@ class TopkVariant:
     def family(self) -> str:
         return self.kernel.source.partition("/")[0]
 
+    def tiles(self, heads: int) -> int:
+        return -(-heads // self.rows)
+
     def blocks(self, tickets: int) -> int:
         """Returns the grid size for `tickets` units of work. Hopper's persistent blocks each take several."""
         return min(tickets, self.workers) if self.family == "sm90" else tickets
@@ -112,7 +116,7 @@ def variants_for(operands: TopkOperands, heads: int, family: str, chip: Chip) ->
     """Returns the family's candidate tiles for the cost model at this head count, from narrow to wide."""
     if family == "sm80":
         return [_sm80(operands, chip)]
-    tiles = [rows for rows in HOPPER_ROWS if min(heads, 16) <= rows < 2 * max(heads, 8)]
+    tiles = HOPPER_ROWS[1:] if heads > 16 else (16 if heads > 8 else 8,)
     return [_hopper(operands, rows, chip) for rows in tiles]
 
 
@@ -131,7 +135,7 @@ def estimate(
     variant: TopkVariant, splits: int, operands: TopkOperands, tokens: int, heads: int, keys: int
 ) -> float:
     """Returns the nanoseconds of a run, less its launch, if all lists are full."""
-    tickets = tokens * -(-heads // variant.rows) * splits
+    tickets = tokens * variant.tiles(heads) * splits
     waves, steps = -(-tickets // variant.workers), -(-keys // (variant.keys * splits))
     blocks = waves * (steps * variant.step_ns + variant.ticket_ns)
     memory = tokens * keys * operands.key_bytes / (MEMORY_RATE * variant.workers)

@@ -80,7 +80,7 @@ class TopkPlan:
         """Returns the schedule, with its number of tickets and the grids of its two kernels."""
         settings, rows = self.settings, tokens * self.settings.heads
         if settings.splits:
-            schedule = TopkSchedule(len(self.variants) - 1, settings.splits)
+            schedule = TopkSchedule(0, settings.splits)
         else:
             sizes = (tokens, settings.heads, settings.top_k + settings.extra_top_k)
             schedule = topk.best_schedule(self.variants, settings.operands, *sizes, self.room)
@@ -89,7 +89,7 @@ class TopkPlan:
             raise CapacityError(f"these splits need a workspace of {needed} bytes; it has {self.room}")
         check_count("tokens x heads", rows, least=0)
         variant = self.variants[schedule.variant]
-        tickets = tokens * -(-settings.heads // variant.rows) * schedule.splits
+        tickets = tokens * variant.tiles(settings.heads) * schedule.splits
         return schedule, (tickets, variant.blocks(tickets), rows if split_rows else 0)
 
 
@@ -211,7 +211,9 @@ def checked_operands(dtype: torch.dtype, dim: int | None, cache_format: str | No
 @lru_cache(maxsize=256)
 def _loaded(settings: TopkSettings, device: torch.device, room: int, _sources: str) -> TopkPlan:
     variants = topk.variants_for(settings.operands, settings.heads, settings.family, chip_of(device))
-    return TopkPlan(settings, variants[-1:] if settings.splits else variants, device, room)
+    if settings.splits:  # then the batch does not choose the tile either
+        variants = [min(variants, key=lambda each: each.tiles(settings.heads))]
+    return TopkPlan(settings, variants, device, room)
 
 
 def _checked(plan: TopkPlan, q: Tensor, *tensors: Any, out: Tensor | None, lse: Tensor | None) -> TopkParams:
@@ -259,7 +261,7 @@ def _lists(
 def _prepare(plan: TopkPlan, schedule: TopkSchedule, params: TopkParams) -> Callable[..., None]:
     variant, (kernel, merge) = plan.variants[schedule.variant], plan.kernels[schedule.variant]
     params.tile_rows, params.splits = variant.rows, Divisor.of(schedule.splits)
-    params.head_tiles = Divisor.of(-(-plan.settings.heads // variant.rows))
+    params.head_tiles = Divisor.of(variant.tiles(plan.settings.heads))
     merging = Launch(merge, params, _BINDINGS, "merge_blocks", overlapping=variant.family == "sm90")
     return prepare(plan.device, _ARGUMENTS, Launch(kernel, params, _BINDINGS, "blocks"), merging)
 

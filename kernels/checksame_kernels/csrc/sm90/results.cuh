@@ -65,7 +65,7 @@ DEVICE void store_totals(const AttentionParams& p, const Work& work, const Onlin
     if (row >= end_row) continue;
     if (work.splits > 1) {
       float* totals = PartialRows<Dim>(p, work).at(work.split, row) + Dim;
-      if (lane_column() == 0) *reinterpret_cast<float2*>(totals) = {total.peak, total.sum};
+      *reinterpret_cast<float2*>(totals + lane_column()) = {total.peak, total.sum};  // a whole sector, so L2 need not read it
       continue;
     }
     const RowPlace place(p, work, row);

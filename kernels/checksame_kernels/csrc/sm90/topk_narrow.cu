@@ -138,7 +138,8 @@ DEVICE void store_results(const AttentionParams& p, const Work& work, const Colu
 #pragma unroll
     for (int i = 0; i < kLaneHeads; ++i) {
       rows[i] = PartialRows<kLatentDim>(p, work).at(work.split, lane_head(i)) + channel;
-      store_if(channel == 0 && lane_head(i) < work.rows, rows[i] + kLatentDim, __float_as_uint(softmax.peak[i]), __float_as_uint(softmax.sum[i]));
+      // Four copies fill a sector, so L2 need not read it.
+      store_if(channel < 4 && lane_head(i) < work.rows, rows[i] + kLatentDim + channel, __float_as_uint(softmax.peak[i]), __float_as_uint(softmax.sum[i]));
     }
     return each_output(work, output, [&](int i, int at, float x) { rows[i][at] = x; });
   }

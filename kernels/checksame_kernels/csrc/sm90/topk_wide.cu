@@ -81,6 +81,20 @@ DEVICE void mask_unlisted(Scores& scores, const StepNotes<kKeys>& notes) {
   scores.each([&](float& x, int, int column) { x = live[column / 32] >> column % 32 & 1 ? x : minus_infinity(); });
 }
 
+// As OnlineSoftmax::absorb, but a warp keeps its rows' peaks while no weight exceeds 2^8. So most steps find no row
+// maximum, and do not rescale the output.
+DEVICE void absorb_lazily(OnlineSoftmax& softmax, Scores& scores, float scale, float (&decay)[2]) {
+  float top[2] = {minus_infinity(), minus_infinity()};
+  scores.each([&](float& x, int half, int) { top[half] = fmaxf(top[half], x); });
+  const auto keeps = [&](int half) { return fmaf(top[half], scale, -softmax.peak[half]) <= 8.f && fabsf(softmax.peak[half]) < 0x1p20f; };
+  if (__any_sync(~0u, !(keeps(0) && keeps(1)))) return softmax.absorb(scores, scale, decay);
+  decay[0] = decay[1] = 1.f;
+  scores.each([&](float& x, int half, int) {
+    x = fast_exp2(fmaf(x, scale, -softmax.peak[half]));
+    softmax.sum[half] += x;
+  });
+}
+
 DEVICE void share_weights(Spare& spare, const Scores& weights) {
   const int lane = thread_index() % 32;
   if constexpr (kDim > kLatentDim) sync_named(kScoringBarrier, kWarpgroup);  // every warp has done with the RoPE part
@@ -117,7 +131,7 @@ DEVICE void score_ticket(const TopkParams& p, SharedMemory& shared, int ticket, 
 
     float decay[2];
     mask_unlisted(scores, notes);
-    softmax.absorb(scores, p.attention.score_scale, decay);
+    absorb_lazily(softmax, scores, p.attention.score_scale, decay);
     share_rows(shared.factors[ring.stage], decay);
     share_weights(shared.tiles.spares[ring.stage], scores);
     first = false, last = __any_sync(~0u, notes.last);

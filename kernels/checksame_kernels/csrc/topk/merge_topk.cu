@@ -8,6 +8,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_topk(const __grid_co
   const Work work = topk_work(p, token, head / p.tile_rows, 0);
   const PartialRows<4 * THREADS> partials(p.attention, work);
   const int row = head - work.first_row, channel = 4 * threadIdx.x;
+  if (p.attention.sinks) prefetch_line(p.attention.sinks + head);
   if constexpr (OVERLAPS) await_previous_kernel();
   const Partial total = work.splits <= 4 ? partials.merged<4>(work.splits, row, channel)
                                          : partials.merged<8>(work.splits, row, channel);
