@@ -14,6 +14,7 @@ _GRACE = 2.0  # seconds of compiling that are always allowed, so that loading a 
 _SHARE = 0.42  # of the time may go to compiling; the rest of a half is for compiles that come unforeseen
 _LONGEST_OWED = 30.0  # seconds that one compile counts for, so that a very slow build leaves time for another
 _LONGEST_EARNED = 8  # times the median case: a giant one buys no compiles, since it brings only one example
+_ON_CREDIT = 4  # so many first specialisations earn their compile time afterwards, and later ones before
 _FIRST_LAYOUTS = 32  # that each specialisation gets, however long they take
 _WASTED_SHARE = 0.05  # of the time may go to second runs that show no compiling
 
@@ -71,8 +72,8 @@ class Pace:
         return self._suspect[0].case if self._suspect else None
 
     def affords_another(self) -> bool:
-        """Return whether compiling would stay under half of the time with one more specialisation."""
-        owed = self._owed + self._owed / max(1, self._compiled)
+        """Return whether compiling has taken little enough of the time for one more specialisation."""
+        owed = self._owed + (self._owed / self._compiled if self._compiled >= _ON_CREDIT else 0)
         return not self.compiles or owed <= _SHARE * (owed + self._earned)
 
     def note(self, ran: CaseResult, visited: Visited | None) -> None:
