@@ -7,6 +7,7 @@ on pages of 1 for which flashinfer too gets its page list on the host.
 import math
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import flashinfer
 import torch
@@ -15,6 +16,7 @@ import checksame_kernels as ck
 from checksame.bench.stopwatch import Stopwatch
 
 TOKENS, Q_HEADS, KV_HEADS, DIM, PAGE_SIZE = 8, 32, 8, 128, 16
+ROUNDS = 15  # the two sides take turns, so that both meet the same state of the host
 Pair = tuple[Callable[[], object], Callable[[], object]]  # ours, flashinfer's
 
 
@@ -66,13 +68,15 @@ def plans(requests: int = 32, keys: int = 2048) -> Pair:
 
 
 def main() -> None:
-    stopwatch = Stopwatch(torch.device("cuda", 0), repeats=300)
+    stopwatch = Stopwatch(torch.device("cuda", 0), repeats=100)
     print(f"{'us':16}{'checksame':>10}{'flashinfer':>12}")
     for name, calls in (pairs() | {"plan": plans()}).items():
         for call in calls:
             call()
-        ours, theirs = map(stopwatch.host_time if name == "plan" else stopwatch.launch_time, calls)
-        print(f"{name:16}{ours:10.1f}{theirs:12.1f}", flush=True)
+        measure = stopwatch.host_time if name == "plan" else stopwatch.launch_time
+        rounds = [list(map(measure, calls)) for _ in range(ROUNDS)]
+        ours, theirs = map(median, zip(*rounds, strict=True))
+        print(f"{name:16}{ours:10.2f}{theirs:12.2f}", flush=True)
 
 
 if __name__ == "__main__":

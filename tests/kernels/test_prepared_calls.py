@@ -134,3 +134,29 @@ def test_a_variant_launches_whole_addresses(device, family, table_of):
     params.k = params.v = Pool(k.data_ptr(), 4096, 256, 0)
     variant.launch(variant.load(device), Run(device, params, plan.settings, 3, 3, 1, False))
     assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ckv": shifted(normal(3, 512))}, "multiple of 16 bytes"),
+        ({"ckv": normal(2, 512)}, "slot_mapping has 3 slots, but ckv has 2"),
+        ({"k_pe": normal(3 + 128, 64)}, "k_pe has shape"),  # 128 more tokens: the same in their low 7 bits
+        ({"k_pe": None}, "k_pe is a NoneType"),
+        ({"ckv_cache": normal(1, 1, 1, 1, 16, 512)}, "the ckv cache has shape"),
+        ({"k_scale": [1.0]}, r"k_scale is \[1.0\]"),
+        ({"k_scale": 2.0}, "only an fp8 cache is scaled"),
+    ],
+)
+def test_a_bad_append_is_refused_after_a_good_one(change, message):
+    good = {
+        "ckv": torch.nn.Parameter(normal(3, 512)),  # a subclass of Tensor
+        "k_pe": normal(3, 64),
+        "slot_mapping": torch.arange(3),
+        "ckv_cache": normal(1, 16, 512),
+        "k_pe_cache": normal(1, 16, 64),
+    }
+    ck.append_mla_slots(**good)
+    assert torch.equal(good["ckv_cache"][0, :3], good["ckv"])
+    with pytest.raises(ValueError, match=message):
+        ck.append_mla_slots(**good | change)

@@ -1,7 +1,5 @@
 """Writes new tokens' K and V into a paged cache, at places given by a page table or by a slot mapping."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -22,14 +20,11 @@ from checksame_kernels.runtime.arguments import (
 )
 from checksame_kernels.runtime.build import Specialisation, sources_in_use
 from checksame_kernels.runtime.chips import resolve
-from checksame_kernels.runtime.launch import Launch, PreparedCalls, capture_test, load, prepare
+from checksame_kernels.runtime.launch import Launch, PreparedRecipes, capture_test, load, recipes
 from checksame_kernels.runtime.launcher import launcher
 from checksame_kernels.runtime.params import AppendParams
 
-_ARGUMENTS = ("places", "k", "v", "k_cache", "v_cache", "tokens")
-
-Append = Callable[..., None]  # takes the _ARGUMENTS
-_calls: PreparedCalls[Append] = PreparedCalls()
+_ARGUMENTS = ("tokens", "places", "k", "v", "k_cache", "v_cache")
 
 
 def append_kernel(dtype: torch.dtype) -> Specialisation:
@@ -54,14 +49,19 @@ def append_kv_slots(
     """
     if is_compiling():
         return _KV_SLOTS(k, v, slot_mapping, k_cache, v_cache, layout, k_scale, v_scale)
-    key, tokens = launcher().describe(
-        b"000", slot_mapping, k, v, k_cache, v_cache, layout, k_scale, v_scale, sources_in_use.get()
+    return launcher().call(
+        _kv_calls,
+        b"000",
+        slot_mapping,
+        k,
+        v,
+        k_cache,
+        v_cache,
+        layout,
+        k_scale,
+        v_scale,
+        sources_in_use.get(),
     )
-    if not (append := _calls.get(key)):
-        check_slots(slot_mapping, "k", k, {"kv_heads": None, "dim": None})
-        pools = _checked_kv(k, v, None, k_cache, v_cache, layout, k_scale, v_scale)
-        append = _calls.keep(key, _prepare({"k": k, "v": v}, pools, k_scale, v_scale, slot_mapping))
-    return append(slot_mapping, k, v, k_cache, v_cache, tokens)
 
 
 def append_mla_slots(
@@ -75,13 +75,9 @@ def append_mla_slots(
     """`append_kv_slots` for MLA. The other arguments are those of `append_mla`."""
     if is_compiling():
         return _MLA_SLOTS(ckv, k_pe, slot_mapping, ckv_cache, k_pe_cache, k_scale)
-    key, tokens = launcher().describe(
-        b"000", slot_mapping, ckv, k_pe, ckv_cache, k_pe_cache, k_scale, sources_in_use.get()
+    return launcher().call(
+        _mla_calls, b"000", slot_mapping, ckv, k_pe, ckv_cache, k_pe_cache, k_scale, sources_in_use.get()
     )
-    if not (append := _calls.get(key)):
-        check_slots(slot_mapping, "ckv", ckv, {"dim": _mla_dim(ckv, MLA_LATENT_DIM)})
-        append = _calls.keep(key, _prepare_mla(ckv, k_pe, None, ckv_cache, k_pe_cache, k_scale, slot_mapping))
-    return append(slot_mapping, ckv, k_pe, ckv_cache, k_pe_cache, tokens)
 
 
 def append_kv(
@@ -113,7 +109,7 @@ def append_mla(
         return _MLA(ckv, k_pe, *_table_arguments(table), ckv_cache, k_pe_cache, k_scale)
     host = _fetch_table(table, "ckv", ckv, {"dim": _mla_dim(ckv, MLA_LATENT_DIM)})
     append = _prepare_mla(ckv, k_pe, host, ckv_cache, k_pe_cache, k_scale)
-    return append(_places(host, ckv.device), ckv, k_pe, ckv_cache, k_pe_cache, host.tokens)
+    return launcher().launch(append, host.tokens, _places(host, ckv.device), ckv, k_pe, ckv_cache, k_pe_cache)
 
 
 @outside_graphs
@@ -130,7 +126,38 @@ def _append_kv(
     host = _fetch_table(table, "k", k, {"kv_heads": None, "dim": None})
     pools = _checked_kv(k, v, host, k_cache, v_cache, layout, k_scale, v_scale)
     places, append = _places(host, k.device), _prepare({"k": k, "v": v}, pools, k_scale, v_scale)
-    append(places, k, v, k_cache if pools.owners else None, v_cache, host.tokens)
+    launcher().launch(append, host.tokens, places, k, v, k_cache if pools.owners else None, v_cache)
+
+
+@PreparedRecipes
+def _kv_calls(
+    slot_mapping: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    layout: str,
+    k_scale: float,
+    v_scale: float,
+    _sources: str,
+) -> bytes:
+    check_slots(slot_mapping, "k", k, {"kv_heads": None, "dim": None})
+    pools = _checked_kv(k, v, None, k_cache, v_cache, layout, k_scale, v_scale)
+    return _prepare({"k": k, "v": v}, pools, k_scale, v_scale, slot_mapping)
+
+
+@PreparedRecipes
+def _mla_calls(
+    slot_mapping: Tensor,
+    ckv: Tensor,
+    k_pe: Tensor,
+    ckv_cache: Tensor,
+    k_pe_cache: Tensor,
+    k_scale: float,
+    _sources: str,
+) -> bytes:
+    check_slots(slot_mapping, "ckv", ckv, {"dim": _mla_dim(ckv, MLA_LATENT_DIM)})
+    return _prepare_mla(ckv, k_pe, None, ckv_cache, k_pe_cache, k_scale, slot_mapping)
 
 
 def _fetch_table(table: PageTable, name: str, rows: Tensor, row_axes: dict[str, int | None]) -> HostTable:
@@ -196,7 +223,7 @@ def _prepare_mla(
     k_pe_cache: Tensor,
     k_scale: float,
     slot_mapping: Tensor | None = None,
-) -> Append:
+) -> bytes:
     check_tensor(
         "k_pe", k_pe, {"tokens": len(ckv), "dim": _mla_dim(k_pe, MLA_ROPE_DIM)}, [ckv.dtype], ckv.device
     )
@@ -208,8 +235,8 @@ def _prepare_mla(
 
 def _prepare(
     rows: dict[str, Tensor], pools: Pools, k_scale: float, v_scale: float, slot_mapping: Tensor | None = None
-) -> Append:
-    """Prepares the launch of the append kernel.
+) -> bytes:
+    """Returns the recipe for a launch of the append kernel, on the _ARGUMENTS.
 
     Without a `slot_mapping`, the launch takes the (page, offset) pairs of `_places`.
     """
@@ -221,10 +248,10 @@ def _prepare(
         params.slot_bytes, params.slot_stride = slot_mapping.itemsize, slot_mapping.stride(0)
         params.page_size, params.pool_slots = pools.page_size, pools.pages * pools.page_size
     if not len(k):
-        return lambda *_: None
+        return b""
     bindings = {"places": "places", "k.data": "k", "v.data": "v", **pools.bindings("k_pool", "v_pool")}
     device = resolve(k.device)
-    return prepare(
+    return recipes(
         device, _ARGUMENTS, Launch(load(append_kernel(k.dtype), device), params, bindings, "tokens")
     )
 

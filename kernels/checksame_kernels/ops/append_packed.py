@@ -1,7 +1,5 @@
 """Quantises new MLA tokens into a cache of a packed format."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -14,11 +12,11 @@ from checksame_kernels.ops.packed_cache import token_pool
 from checksame_kernels.runtime.arguments import check_choice, check_tensor, rows_of
 from checksame_kernels.runtime.build import Specialisation, sources_in_use
 from checksame_kernels.runtime.chips import resolve
-from checksame_kernels.runtime.launch import Launch, PreparedCalls, load, prepare
+from checksame_kernels.runtime.launch import Launch, PreparedRecipes, load, recipes
 from checksame_kernels.runtime.launcher import launcher
 from checksame_kernels.runtime.params import PackParams
 
-_ARGUMENTS = ("slot_mapping", "ckv", "k_pe", "cache", "tokens")
+_ARGUMENTS = ("tokens", "slot_mapping", "ckv", "k_pe", "cache")
 _BINDINGS = {
     "slot_mapping": "slot_mapping",
     "ckv.data": "ckv",
@@ -26,8 +24,6 @@ _BINDINGS = {
     "rows.data": "cache",
     "scales.data": "cache",
 }
-
-_calls: PreparedCalls[Callable[..., None]] = PreparedCalls()
 
 
 def pack_kernel(cache_format: str) -> Specialisation:
@@ -44,16 +40,12 @@ def append_mla_packed(
     """
     if is_compiling():
         return _OPERATOR(ckv, k_pe, slot_mapping, cache, cache_format)
-    key, tokens = launcher().describe(
-        b"000", slot_mapping, ckv, k_pe, cache, cache_format, sources_in_use.get()
-    )
-    append = _calls.get(key) or _calls.keep(key, _prepare(ckv, k_pe, slot_mapping, cache, cache_format))
-    return append(slot_mapping, ckv, k_pe, cache, tokens)
+    return launcher().call(_calls, b"000", slot_mapping, ckv, k_pe, cache, cache_format, sources_in_use.get())
 
 
-def _prepare(
-    ckv: Tensor, k_pe: Tensor, slot_mapping: Tensor, cache: Tensor, cache_format: str
-) -> Callable[..., None]:
+def _checked(
+    slot_mapping: Tensor, ckv: Tensor, k_pe: Tensor, cache: Tensor, cache_format: str, _sources: str
+) -> bytes:
     check_choice("cache_format", cache_format, tuple(CACHE_FORMATS))
     operands = TopkOperands.packed(cache_format)
     check_slots(slot_mapping, "ckv", ckv, {"dim": operands.dim - MLA_ROPE_DIM})
@@ -63,11 +55,12 @@ def _prepare(
     rows = rows_of("ckv", ckv[:, None]), rows_of("k_pe", k_pe[:, None])
     slots = slot_mapping.itemsize, pool.page_size, slot_mapping.stride(0), pool.slots
     params = PackParams(0, *rows, pool.rows, pool.scales, *slots)
-    return prepare(
+    return recipes(
         device, _ARGUMENTS, Launch(load(pack_kernel(cache_format), device), params, _BINDINGS, "tokens")
     )
 
 
+_calls = PreparedRecipes(_checked)
 _OPERATOR = define(
     "append_mla_packed(Tensor ckv, Tensor k_pe, Tensor slot_mapping, Tensor(a!) cache, "
     "str cache_format) -> ()",

@@ -1,7 +1,5 @@
 """Rotary position embedding (RoPE), in place."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -11,12 +9,11 @@ from checksame_kernels.ops.library import define
 from checksame_kernels.runtime.arguments import ELEMENT_NAMES, check_tensor, check_writable, rows_of
 from checksame_kernels.runtime.build import Specialisation, sources_in_use
 from checksame_kernels.runtime.chips import resolve
-from checksame_kernels.runtime.launch import Launch, PreparedCalls, load, prepare
+from checksame_kernels.runtime.launch import Launch, PreparedRecipes, load, recipes
 from checksame_kernels.runtime.launcher import launcher
 from checksame_kernels.runtime.params import RopeParams
 
 _DEFAULT = Rope()
-_calls: PreparedCalls[Callable[..., None]] = PreparedCalls()
 
 
 def rope_kernel(dtype: torch.dtype) -> Specialisation:
@@ -26,15 +23,25 @@ def rope_kernel(dtype: torch.dtype) -> Specialisation:
 def apply_rope(q: Tensor, k: Tensor, positions: Tensor, rope: Rope | None = None) -> None:
     """Rotates `q` and `k`, both `[tokens, heads, dim]`, in place. `positions` is int32 `[tokens]`."""
     rope = _DEFAULT if rope is None else rope
-    options = (rope.base, rope.scale, rope.dim, rope.interleaved) if isinstance(rope, Rope) else (rope,)
+    if not isinstance(rope, Rope):
+        _checked(q, k, positions, rope)  # raises
     if is_compiling():
-        return _OPERATOR(q, k, positions, *options)
-    key, tokens = launcher().describe(b"000", q, k, positions, sources_in_use.get(), *options)
-    launch = _calls.get(key) or _calls.keep(key, _prepare(q, k, positions, rope))
-    return launch(q, k, positions, tokens)
+        return _OPERATOR(q, k, positions, rope.base, rope.scale, rope.dim, rope.interleaved)
+    return launcher().call(
+        _calls,
+        b"000",
+        q,
+        k,
+        positions,
+        rope.base,
+        rope.scale,
+        rope.dim,
+        rope.interleaved,
+        sources_in_use.get(),
+    )
 
 
-def _prepare(q: Tensor, k: Tensor, positions: Tensor, rope: Rope) -> Callable[..., None]:
+def _checked(q: Tensor, k: Tensor, positions: Tensor, rope: Rope) -> bytes:
     check_tensor("q", q, {"tokens": None, "q_heads": None, "dim": None}, ELEMENT_NAMES)
     tokens, q_heads, dim = q.shape
     check_tensor("k", k, {"tokens": tokens, "kv_heads": None, "dim": dim}, [q.dtype], q.device)
@@ -45,12 +52,13 @@ def _prepare(q: Tensor, k: Tensor, positions: Tensor, rope: Rope) -> Callable[..
     rows = (rows_of("q", q, q.element_size()), rows_of("k", k, k.element_size()))
     params = RopeParams(0, *rows, rope.rotation(dim), q_heads, k.shape[1], positions.stride(0))
     if not tokens:
-        return lambda *_: None
+        return b""
     device, bindings = resolve(q.device), {"q.data": "q", "k.data": "k", "positions": "positions"}
     launch = Launch(load(rope_kernel(q.dtype), device), params, bindings, blocks="tokens")
-    return prepare(device, ("q", "k", "positions", "tokens"), launch)
+    return recipes(device, ("tokens", "q", "k", "positions"), launch)
 
 
+_calls = PreparedRecipes(lambda q, k, positions, *options: _checked(q, k, positions, Rope(*options[:-1])))
 _OPERATOR = define(
     "apply_rope(Tensor(a!) q, Tensor(b!) k, Tensor positions, "
     "float base, float scale, int? dim, bool interleaved) -> ()",

@@ -14,7 +14,7 @@ from checksame_kernels.planning import planner
 from checksame_kernels.planning.capacity import WORKSPACE_BYTES, Capacity, graph_workspace_bytes, room_for
 from checksame_kernels.planning.masks import Masks
 from checksame_kernels.planning.planner import Room, Schedule
-from checksame_kernels.planning.validation import HostTable
+from checksame_kernels.planning.validation import PINNED_LEAD, HostTable
 from checksame_kernels.runtime.arguments import check_tensor, outer_strides
 
 
@@ -98,14 +98,14 @@ class Buffers:
 
     def upload(self, schedule: Schedule, masks: NDArray[np.int32], table: HostTable) -> None:
         """Queues the plan's copy to the device, on the current stream."""
-        parts, pinned = [schedule.head, masks], table.pinned_pages
-        if pinned is None:
-            parts.append(table.pages.view(np.int32))
-        pageable = np.concatenate(parts)
+        start = PINNED_LEAD - len(schedule.head) - len(masks)
+        if table.pinned is None or start < 0:
+            source = torch.from_numpy(np.concatenate((schedule.head, masks, table.pages.view(np.int32))))
+        else:
+            source = table.pinned[start : start + schedule.words]
+            np.concatenate((schedule.head, masks), out=source.numpy()[: PINNED_LEAD - start])
         # The driver stages pageable memory before it returns, and torch keeps pinned memory until it is read.
-        self.words[: len(pageable)].copy_(torch.from_numpy(pageable), non_blocking=True)
-        if pinned is not None:
-            self.words[len(pageable) : schedule.words].copy_(pinned[: len(table.pages)], non_blocking=True)
+        self.words[: schedule.words].copy_(source, non_blocking=True)
 
     def capture(self, launch: Captured, capacity: Capacity | None, splits: int | None) -> bool:
         """Notes a launch that a graph captures. Returns whether its replays may have to merge splits."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from checksame_kernels.planning.page_table import PageTable
 from checksame_kernels.planning.planner import address_of, library
 from checksame_kernels.planning.structs import Scan
-from checksame_kernels.planning.validation import HostTable
+from checksame_kernels.planning.validation import PINNED_LEAD, HostTable
 
 _PINNED_FROM = 16_384  # pages; a shorter list goes to the device faster in one copy with the rest of the plan
 
@@ -29,10 +29,10 @@ def scanned(table: PageTable, *, for_gpu: bool = False) -> HostTable | None:
         return None
     pinned = None
     if for_gpu and entries >= _PINNED_FROM:
-        pinned = torch.empty(entries, dtype=torch.int32, device="cpu", pin_memory=True)
+        pinned = torch.empty(PINNED_LEAD + entries, dtype=torch.int32, device="cpu", pin_memory=True)
     copy, pages = (
         np.empty(3 * n + 2, np.int32),
-        np.empty(entries, np.int32) if pinned is None else pinned.numpy(),
+        np.empty(entries, np.int32) if pinned is None else pinned.numpy()[PINNED_LEAD:],
     )
     scan = Scan(*map(Tensor.data_ptr, tensors), address_of(copy), address_of(pages), n, entries, size)
     if not library().scan(addressof(scan)):

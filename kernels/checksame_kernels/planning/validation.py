@@ -14,6 +14,7 @@ from checksame_kernels.planning.page_table import PageTable
 from checksame_kernels.planning.structs import MAX_KEYS
 from checksame_kernels.runtime.arguments import CHUNK_BYTES, check_count
 
+PINNED_LEAD = 16_384  # words before a page list in pinned memory, for the parts of a plan that precede it
 _ARRAYS = ("qo_indptr", "kv_indptr", "kv_last_page_len", "kv_indices")
 
 
@@ -28,7 +29,7 @@ class HostTable:
     page_size: int
     max_queries: int
     max_page: int
-    pinned_pages: Tensor | None = None  # begins with `pages`, where those lie in pinned memory
+    pinned: Tensor | None = None  # if `pages` lies in pinned memory: that, from PINNED_LEAD words before
 
     @property
     def tokens(self) -> int:

@@ -2,7 +2,7 @@
 
 A call is cheap because it is checked and prepared only once for each layout of its arguments. The launcher's
 `describe` gives that layout as a key, a `PreparedCalls` keeps what `prepare` returned for it, and later calls
-only pass their tensors' addresses.
+only pass their tensors' addresses. Where a call only launches, the launcher's `call` does all this.
 """
 
 import ctypes
@@ -60,9 +60,24 @@ class PreparedCalls(dict[Hashable, Prepared]):
         return prepared
 
 
+class PreparedRecipes(PreparedCalls[bytes]):
+    """The cache for the launcher's `call`. `checked` takes a call's arguments and returns `recipes`."""
+
+    def __init__(self, checked: Callable[..., bytes]) -> None:
+        self._checked = checked
+
+    def __call__(self, key: Hashable | None, arguments: tuple[object, ...]) -> bytes:
+        return self.keep(key, self._checked(*arguments))
+
+
 def load(kernel: Specialisation, device: torch.device) -> Kernel:
     """Returns the kernel, ready to launch. Its first use compiles it, unless it is in the cache."""
     return _load(kernel, device, sources_in_use.get())
+
+
+def recipes(device: torch.device, arguments: Sequence[str], *launches: Launch) -> bytes:
+    """Returns the launches as the launcher reads them. `arguments` names the values that it will be given."""
+    return b"".join(bytes(_recipe(launch, arguments, device)) for launch in launches)
 
 
 def prepare(device: torch.device, arguments: Sequence[str], *launches: Launch) -> Callable[..., None]:
@@ -70,18 +85,16 @@ def prepare(device: torch.device, arguments: Sequence[str], *launches: Launch) -
 
     It takes the named `arguments` by position. Each is a tensor (its address is used), an integer or None.
     """
-    recipes = b"".join(bytes(_recipe(launch, arguments)) for launch in launches)
-    if device.type == "cpu":
-        return partial(_emulate, recipes)
-    return partial(launcher().launch, recipes, _current_stream(device))
+    return partial(launcher().launch, recipes(device, arguments, *launches))
 
 
 @cache
 def capture_test(device: torch.device) -> Callable[[], bool]:
     """Returns a function that says whether a graph is capturing the device's current stream."""
     if device.type == "cpu":
-        return _is_recording
-    return partial(launcher().is_capturing, _current_stream(device))
+        return lambda: recording.get() is not None
+    torch.cuda.init()
+    return partial(launcher().is_capturing, device.index)
 
 
 def allocator(device: torch.device) -> Allocator:
@@ -90,28 +103,14 @@ def allocator(device: torch.device) -> Allocator:
     def plain(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
-    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # what Inductor's code calls
+    # What Inductor's code calls.
+    direct: Allocator | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if device.type == "cpu" or direct is None:
         return plain
+    if torch.cuda.device_count() == 1:  # `direct` allocates on the current device
+        return direct
     current, index = torch._C._cuda_getDevice, device.index
     return lambda *form: (direct if current() == index else plain)(*form)
-
-
-def _current_stream(device: torch.device) -> Callable[[], int]:
-    torch.cuda.init()
-    return partial(torch._C._cuda_getCurrentRawStream, device.index)  # what Triton's launches use too
-
-
-def _is_recording() -> bool:
-    return recording.get() is not None
-
-
-def _emulate(recipes: bytes, *arguments: Tensor | int | None) -> None:
-    if (steps := recording.get()) is None:
-        launcher().launch(recipes, lambda: 0, *arguments)
-    else:
-        addresses = (each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
-        steps.append(partial(_emulate, recipes, *addresses))
 
 
 @cache
@@ -130,14 +129,20 @@ def _emulator_entry(library: Path) -> int:
     return ctypes.cast(ctypes.CDLL(str(library)).launch, ctypes.c_void_p).value or 0
 
 
-def _recipe(launch: Launch, arguments: Sequence[str]) -> Recipe:
+def _recipe(launch: Launch, arguments: Sequence[str], device: torch.device) -> Recipe:
     kernel, params, struct = launch.kernel.specialisation, bytes(launch.params), type(launch.params)
     bindings = [
         Binding(*_field(struct, path), arguments.index(name)) for path, name in launch.bindings.items()
     ]
     maps = [_field(struct, path)[0] for path in launch.tensor_maps]
     return Recipe(
-        *(launch.kernel.function, launch.kernel.context, kernel.threads, kernel.shared_bytes),
+        *(
+            launch.kernel.function,
+            launch.kernel.context,
+            device.index or 0,
+            kernel.threads,
+            kernel.shared_bytes,
+        ),
         *(launch.overlapping, arguments.index(launch.blocks), len(bindings), len(maps), len(params)),
         *(tuple(bindings), tuple(maps), kernel.name.encode()),
         (ctypes.c_uint8 * Recipe.params.size).from_buffer_copy(params.ljust(Recipe.params.size, b"\0")),

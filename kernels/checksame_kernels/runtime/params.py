@@ -159,7 +159,7 @@ class Binding(Structure):
 class Recipe(Structure):
     _fields_ = (
         *fields(c_uint64, "function context"),
-        *fields(c_int32, "threads shared_bytes overlapping blocks_argument"),
+        *fields(c_int32, "device threads shared_bytes overlapping blocks_argument"),
         *fields(c_int32, "binding_count map_count params_bytes"),
         ("bindings", Binding * 40),
         ("map_offsets", c_int32 * 4),

@@ -12,7 +12,7 @@ struct Binding {
 struct Recipe {
   void* function;  // a CUfunction, or the emulator's entry point
   void* context;   // a CUcontext; null for the emulator
-  int32_t threads, shared_bytes;
+  int32_t device, threads, shared_bytes;
   int32_t overlapping;      // programmatic dependent launch: it may start before the previous kernel has ended
   int32_t blocks_argument;  // which argument gives the size of the grid; with 0 blocks nothing is launched
   int32_t binding_count, map_count, params_bytes;

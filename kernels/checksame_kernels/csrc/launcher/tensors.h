@@ -1,4 +1,4 @@
-// Reads a torch tensor's layout through libtorch's stable C interface (aoti_torch_*), which needs none of its headers.
+// Reads tensors and the current stream through libtorch's stable C interface (aoti_torch_*), which needs no headers.
 #pragma once
 #include <dlfcn.h>
 #include <stdint.h>
@@ -18,29 +18,27 @@ struct TensorLayout {
 };
 
 class TensorReader {
-  // A handle points to an at::Tensor, which is one pointer to a TensorImpl. Python has that as `tensor._cdata`.
   template <class Result>
-  using Getter = int32_t (*)(void** handle, Result* result);
+  using Getter = int32_t (*)(void* handle, Result* result);
 
   Getter<int64_t> get_dim;
   Getter<int64_t*> get_sizes, get_strides;
   Getter<int32_t> get_dtype, get_device_type, get_device_index;
   Getter<void*> get_data_ptr;
-  PyObject *tensor_type, *cdata;
+  int32_t (*get_stream)(int32_t device, void** stream);
+  int handle_offset;
 
-  void* implementation(PyObject* tensor) const {
-    PyObject* number = PyObject_GetAttr(tensor, cdata);
-    void* address = number ? PyLong_AsVoidPtr(number) : nullptr;
-    Py_DecRef(number);
-    if (!address) PyErr_Clear();
-    return address;
-  }
+  // A handle points to the at::Tensor within the Python object.
+  void* handle_of(PyObject* tensor) const { return reinterpret_cast<char*>(tensor) + handle_offset; }
 
  public:
+  PyObject* type;
+
   // `path` names a loaded library that links to libtorch.
-  bool open(const char* path, PyObject* type) {
+  bool open(const char* path, PyObject* tensor_type, int offset) {
     void* torch = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-    tensor_type = type, cdata = PyUnicode_InternFromString("_cdata");
+    type = tensor_type, handle_offset = offset;
+    look_up(torch, "aoti_torch_get_current_cuda_stream", get_stream);  // absent from a torch for CPUs
     return look_up(torch, "aoti_torch_get_dim", get_dim) && look_up(torch, "aoti_torch_get_sizes", get_sizes) &&
            look_up(torch, "aoti_torch_get_strides", get_strides) && look_up(torch, "aoti_torch_get_dtype", get_dtype) &&
            look_up(torch, "aoti_torch_get_device_type", get_device_type) &&
@@ -48,19 +46,17 @@ class TensorReader {
            look_up(torch, "aoti_torch_get_data_ptr", get_data_ptr);
   }
 
-  bool is_tensor_type(PyObject* type) const { return type == tensor_type || PyType_IsSubtype(type, tensor_type); }
+  bool is_tensor_type(PyObject* other) const { return other == type || PyType_IsSubtype(other, type); }
+
+  bool read_stream(int device, void*& stream) const { return get_stream && !get_stream(device, &stream); }
 
   // Both return false for a tensor without plain storage, such as a sparse one.
-  bool read_address(PyObject* tensor, void*& data) const {
-    void* impl = implementation(tensor);
-    return impl && !get_data_ptr(&impl, &data);
-  }
+  bool read_address(PyObject* tensor, void*& data) const { return !get_data_ptr(handle_of(tensor), &data); }
 
   bool read_layout(PyObject* tensor, TensorLayout& layout) const {
-    void* impl = implementation(tensor);
-    return impl && !(get_data_ptr(&impl, &layout.data) || get_dim(&impl, &layout.rank) ||
-                     get_sizes(&impl, &layout.sizes) || get_strides(&impl, &layout.strides) ||
-                     get_dtype(&impl, &layout.dtype) || get_device_type(&impl, &layout.device_type) ||
-                     get_device_index(&impl, &layout.device_index));
+    void* handle = handle_of(tensor);
+    return !(get_data_ptr(handle, &layout.data) || get_dim(handle, &layout.rank) || get_sizes(handle, &layout.sizes) ||
+             get_strides(handle, &layout.strides) || get_dtype(handle, &layout.dtype) ||
+             get_device_type(handle, &layout.device_type) || get_device_index(handle, &layout.device_index));
   }
 };
