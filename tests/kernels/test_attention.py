@@ -175,3 +175,28 @@ def test_mla_takes_expanded_inputs(device, family, table_of):
     attention = ck.MlaAttention(device)
     attention.plan(table_of((3, 60)), heads=4, dtype=torch.bfloat16, sm_scale=0.1, kernel=family)
     assert torch.equal(attention.run(*expanded)[0], attention.run(*(x.contiguous() for x in expanded))[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_logits_that_climb_in_some_rows_leave_the_bits_of_the_others(device, family, table_of, dtype):
+    """The Hopper kernels keep a row's softmax offset until its weights grow too large for their type."""
+    q, k, v = torch.randn(3, 640, 1, 128, generator=torch.Generator().manual_seed(0))
+    q, k[..., 0] = q[:16] / 8, torch.arange(640)[:, None] // 128
+    q[..., 0] = 0
+    attention = ck.PagedAttention(device)
+    options = {"q_dtype": dtype, "kv_dtype": dtype, "causal": False, "splits": 1, "kernel": family}
+    attention.plan(
+        table_of((16, 640)), q_heads=1, kv_heads=1, qk_dim=128, dtype=torch.float16, sm_scale=1.0, **options
+    )
+    pools = [each.view(40, 16, 1, 128).to(device, dtype) for each in (k, v)]
+    calm, _ = attention.run(q.to(device, dtype), *pools)
+    # What a logit gains with every 128 keys. e^96 overflows fp32; fp8 products are too coarse for such logits.
+    q[:6, 0, 0] = torch.tensor([0.5, 2, 4, 8, 16, 96 if dtype == torch.float16 else 24])
+    out, lse = attention.run(q.to(device, dtype), *pools)
+
+    q, k, v = (each[:, 0].to(dtype).double() for each in (q, k, v))
+    logits, rounding = q @ k.T, torch.finfo(dtype).eps
+    bound = rounding * (logits.softmax(-1) @ v.abs())
+    assert ((out[:, 0].cpu() - logits.softmax(-1) @ v).abs() / bound).max() <= 1
+    torch.testing.assert_close(lse[:, 0].cpu().double(), logits.logsumexp(-1), atol=rounding, rtol=2**-12)
+    assert torch.equal(out[6:], calm[6:])

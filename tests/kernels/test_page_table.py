@@ -130,7 +130,7 @@ def test_the_quick_scan_takes_just_the_tables_that_the_checks_pass(requests, pag
     except ck.PageTableError:
         assert quick is None
     else:
-        np.testing.assert_equal(vars(quick), vars(checked))
+        np.testing.assert_equal(quick._replace(addresses=None), checked._replace(addresses=None))
 
 
 def test_the_quick_scan_leaves_strided_tables_to_the_checks():

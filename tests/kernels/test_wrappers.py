@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import checksame_kernels as ck
+from checksame_kernels.ops import wrapper
 
 PAGES, TOKENS = 200, 48
 CAPACITY = ck.Capacity(requests=40, tokens=TOKENS, pages=PAGES)
@@ -228,3 +229,22 @@ def test_run_uses_the_current_stream_and_neither_allocates_nor_synchronises(tabl
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
     stream.synchronize()
     assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("requests", [3, 1500], ids=["short schedule", "long schedule"])
+def test_a_long_page_list_reaches_the_device_whole(device, monkeypatch, requests):
+    """On a GPU it goes through pinned memory, with the schedule if that fits in front of it."""
+    if device.type == "cpu":
+        empty, scanned = torch.empty, wrapper.scanned
+        monkeypatch.setattr(torch, "empty", lambda *size, pin_memory=False, **rest: empty(*size, **rest))
+        monkeypatch.setattr(wrapper, "scanned", lambda table, for_gpu: scanned(table, for_gpu=True))
+    rows, pages = torch.arange(requests + 1).int(), torch.randperm(18_000).int()
+    plans = []
+    for indices in (pages, pages.repeat_interleave(2)[::2]):  # a strided list takes the slow path
+        table = ck.PageTable(rows, rows * (18_000 // requests), indices, torch.ones(requests).int(), 1)
+        attention = ck.PagedAttention(device)
+        attention.plan(table, q_heads=4, kv_heads=1, qk_dim=128, dtype=torch.bfloat16)
+        assert (attention._plan.table.pinned is not None) == (indices is pages)
+        plans.append(attention._buffers.words[: attention._plan.schedule.words].cpu())
+    assert torch.equal(*plans)
+    assert torch.equal(plans[0][-len(pages) :], pages)

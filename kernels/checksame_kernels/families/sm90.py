@@ -18,12 +18,12 @@ _MLA_ROWS, _MLA_KEYS, _CONSUMER_ROWS = 64, 64, 64
 _MERGE_SLICES = 16
 _WGMMA_RATE = 6000.0  # floating-point operations for each multiprocessor and nanosecond, with the softmax
 _FP8_RATE = 7500.0
-_THIRD_CONSUMER = 1.14  # multiplies the rate
+_CONSUMER_RATES = {1: 0.77, 2: 1.0, 3: 1.25}  # multiply prefill's rate, by its number of consumer warpgroups
 _WIDENING, _ROTATING = 0.3, 0.7  # what the loader's conversions add to a step's time
 _L2_RATE = 2500.0  # bytes a nanosecond
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class HopperVariant(Variant):
     merge: Specialisation
     box_keys: int  # 0: no bulk copies
@@ -98,8 +98,10 @@ def variants_for(settings: Settings, chip: Chip) -> list[Variant]:
     if operands.mla:
         return [_mla(settings, chip)]
     # At dim 64 the softmax outlasts the products, and a third consumer has registers enough to hide it.
-    wide = operands.v_dim == 64 and not (operands.fp8_cache or operands.fused_rope)
-    return [_prefill(settings, chip, consumers) for consumers in ((2, 3) if wide else (2,))]
+    # At dim 128 a single one spreads a small batch over twice as many multiprocessors.
+    plain = not (operands.fp8_cache or operands.fused_rope)
+    choices = {64: (2, 3), 128: (1, 2)}.get(operands.qk_dim, (2,)) if plain else (2,)
+    return [_prefill(settings, chip, consumers) for consumers in choices]
 
 
 def _box_keys(settings: Settings, keys: int) -> int:
@@ -132,7 +134,9 @@ def _widens(operands: Operands) -> bool:
 
 def _prefill(settings: Settings, chip: Chip, consumers: int) -> Variant:
     operands = settings.operands
-    fp8, rows, query_stages = operands.fp8_query, _CONSUMER_ROWS * consumers, consumers - 1
+    fp8, rows = operands.fp8_query, _CONSUMER_ROWS * consumers
+    # These have no registers for the queries, but the shared memory to load the next item's early.
+    query_stages = 2 if consumers == 3 or (fp8 and operands.v_dim <= 128) else 1
     converts = _widens(operands) or operands.fused_rope
     # As many scores as fit in registers beside the output.
     keys = 128 if operands.v_dim <= 128 or fp8 else 64 if converts else 80
@@ -156,7 +160,7 @@ def _prefill(settings: Settings, chip: Chip, consumers: int) -> Variant:
         FP8_CACHE=int(operands.fp8_cache),
         FP8_OUT=int(settings.out_dtype == FP8),
         FUSED_ROPE=int(operands.fused_rope),
-        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128 and not converts and consumers == 2),
+        QUERIES_IN_REGISTERS=int(operands.qk_dim <= 128 and not converts and query_stages == 1),
         LOADER_REGISTERS=loader_registers,
     )
     return HopperVariant(
@@ -189,7 +193,9 @@ def _merge_kernel(operands: Operands) -> Specialisation:
 def _costs(operands: Operands, chip: Chip, rows: int, keys: int) -> Costs:
     mla = operands.mla  # whose blocks cannot start one item while they finish another
     converting = _WIDENING * _widens(operands) + _ROTATING * operands.fused_rope
-    rate = (_FP8_RATE if operands.fp8_query else _WGMMA_RATE) * (_THIRD_CONSUMER if rows > 128 else 1)
+    rate = (_FP8_RATE if operands.fp8_query else _WGMMA_RATE) * (
+        1 if mla else _CONSUMER_RATES[rows // _CONSUMER_ROWS]
+    )
     return Costs(
         launch=1000.0 if mla else 4000.0 + 12000.0 * converting,
         step=(1 + converting) * 2 * rows * keys * (operands.qk_dim + operands.v_dim) / rate,

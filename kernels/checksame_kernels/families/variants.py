@@ -61,9 +61,9 @@ class Run:
     bindings: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
-    """One tile shape of an attention kernel."""
+    """One tile shape of an attention kernel. Variants compare by identity, which every `plan` hashes."""
 
     kernel: Specialisation
     rows: int  # of queries x heads in a tile

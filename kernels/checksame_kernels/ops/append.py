@@ -20,7 +20,7 @@ from checksame_kernels.runtime.arguments import (
 )
 from checksame_kernels.runtime.build import Specialisation, sources_in_use
 from checksame_kernels.runtime.chips import resolve
-from checksame_kernels.runtime.launch import Launch, PreparedRecipes, capture_test, load, recipes
+from checksame_kernels.runtime.launch import PreparedRecipes, capture_test, recipes, small_launch
 from checksame_kernels.runtime.launcher import launcher
 from checksame_kernels.runtime.params import AppendParams
 
@@ -252,7 +252,7 @@ def _prepare(
     bindings = {"places": "places", "k.data": "k", "v.data": "v", **pools.bindings("k_pool", "v_pool")}
     device = resolve(k.device)
     return recipes(
-        device, _ARGUMENTS, Launch(load(append_kernel(k.dtype), device), params, bindings, "tokens")
+        device, _ARGUMENTS, small_launch(append_kernel(k.dtype), device, params, bindings, "tokens")
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from checksame_kernels.ops.library import define
 from checksame_kernels.runtime.arguments import CHUNK_BYTES, ELEMENT_NAMES, check_tensor
 from checksame_kernels.runtime.build import Specialisation, sources_in_use
 from checksame_kernels.runtime.chips import resolve
-from checksame_kernels.runtime.launch import Launch, PreparedCalls, allocator, load, prepare
+from checksame_kernels.runtime.launch import PreparedCalls, allocator, prepare, small_launch
 from checksame_kernels.runtime.launcher import launcher
 from checksame_kernels.runtime.params import MergeParams
 
@@ -19,7 +20,9 @@ _THREADS = 128
 BATCHES = (2, 8, 16)  # how many parts a thread loads at once
 _BYTES_IN_FLIGHT = 128  # for a thread; more would leave registers for fewer threads
 _ARGUMENTS = ("outs", "lses", "out", "lse", "rows", "blocks")
+_BATCH_SIZES = 512  # for which a layout keeps its sizes
 
+Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides, dtype
 Merge = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # of outs, lses and the number of tokens
 _calls: PreparedCalls[Merge] = PreparedCalls()
 
@@ -61,15 +64,23 @@ def _prepare(outs: Tensor, lses: Tensor) -> Merge:
     device, shape = resolve(outs.device), (outs.dtype, parts, math.gcd(dim * outs.itemsize, outs.data_ptr()))
     params, bindings = MergeParams(parts=parts, dim=dim), {name: name for name in _ARGUMENTS[:-1]}
     launch = prepare(
-        device, _ARGUMENTS, Launch(load(merge_kernel(*shape), device), params, bindings, "blocks")
+        device, _ARGUMENTS, small_launch(merge_kernel(*shape), device, params, bindings, "blocks")
     )
     threads_per_token = heads * max(dim // _thread_shape(*shape)[1], 1)
     allocate, dtype = allocator(device), outs.dtype
 
+    @lru_cache(maxsize=_BATCH_SIZES)
+    def sizes_for(tokens: int) -> tuple[Form, Form, int, int]:
+        out, lse = (
+            ((tokens, heads, dim), (heads * dim, dim, 1), dtype),
+            ((tokens, heads), (heads, 1), torch.float32),
+        )
+        return out, lse, tokens * heads, -(-tokens * threads_per_token // _THREADS)
+
     def call(outs: Tensor, lses: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-        out = allocate((tokens, heads, dim), (heads * dim, dim, 1), dtype)
-        lse = allocate((tokens, heads), (heads, 1), torch.float32)
-        launch(outs, lses, out, lse, tokens * heads, -(-tokens * threads_per_token // _THREADS))
+        out_form, lse_form, rows, blocks = sizes_for(tokens)
+        out, lse = allocate(*out_form), allocate(*lse_form)
+        launch(outs, lses, out, lse, rows, blocks)
         return out, lse
 
     return call

@@ -9,7 +9,7 @@ from checksame_kernels.ops.library import define
 from checksame_kernels.runtime.arguments import ELEMENT_NAMES, check_tensor, check_writable, rows_of
 from checksame_kernels.runtime.build import Specialisation, sources_in_use
 from checksame_kernels.runtime.chips import resolve
-from checksame_kernels.runtime.launch import Launch, PreparedRecipes, load, recipes
+from checksame_kernels.runtime.launch import PreparedRecipes, recipes, small_launch
 from checksame_kernels.runtime.launcher import launcher
 from checksame_kernels.runtime.params import RopeParams
 
@@ -54,7 +54,7 @@ def _checked(q: Tensor, k: Tensor, positions: Tensor, rope: Rope) -> bytes:
     if not tokens:
         return b""
     device, bindings = resolve(q.device), {"q.data": "q", "k.data": "k", "positions": "positions"}
-    launch = Launch(load(rope_kernel(q.dtype), device), params, bindings, blocks="tokens")
+    launch = small_launch(rope_kernel(q.dtype), device, params, bindings, blocks="tokens")
     return recipes(device, ("tokens", "q", "k", "positions"), launch)
 
 

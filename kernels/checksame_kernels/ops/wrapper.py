@@ -145,7 +145,7 @@ class Wrapper(Registered):
         return host
 
     def _finish_plan(self, table: HostTable, settings: Settings, splits: int | None, masks: Masks) -> None:
-        """Picks a kernel, loads it, schedules the batch and copies the schedule to the device."""
+        """Picks a kernel, schedules the batch, copies the schedule to the device, and loads the kernel."""
         check_choice("kernel", settings.kernel, KERNEL_CHOICES)
         if splits is not None:
             check_count("splits", splits)
@@ -160,10 +160,10 @@ class Wrapper(Registered):
         general = settings.operands.general_masks
         section = masks.section(table, settings, self.device) if general else planner.NO_MASKS
         schedule = planner.best_schedule(table, section, settings, variants, splits, buffers.room())
-        loaded = _loaded(schedule.variant, settings, self.device, sources_in_use.get())
         buffers.reserve(schedule, self.capacity, settings, splits, masks)
         buffers.upload(schedule, section, table)
 
+        loaded = _loaded(schedule.variant, settings, self.device, sources_in_use.get())
         grids = schedule.variant.grids(schedule.items * settings.kv_heads, schedule.workspace_bytes > 0)
         max_page = -1 if table.by_address else table.max_page
         self._output_form = (settings.q_heads, settings.operands.v_dim, settings.out_dtype)

@@ -1,5 +1,6 @@
 """A wrapper's device buffers (the plan and the split-KV workspace), and what a captured graph fixes."""
 
+import ctypes
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -98,14 +99,16 @@ class Buffers:
 
     def upload(self, schedule: Schedule, masks: NDArray[np.int32], table: HostTable) -> None:
         """Queues the plan's copy to the device, on the current stream."""
-        start = PINNED_LEAD - len(schedule.head) - len(masks)
-        if table.pinned is None or start < 0:
-            source = torch.from_numpy(np.concatenate((schedule.head, masks, table.pages.view(np.int32))))
+        head, pinned = schedule.head, table.pinned
+        start = PINNED_LEAD - len(head) // 4
+        if pinned is None or start < 0 or len(masks):
+            parts = (np.frombuffer(head, np.int32), masks, table.pages.view(np.int32))
+            source = torch.from_numpy(np.concatenate(parts))
         else:
-            source = table.pinned[start : start + schedule.words]
-            np.concatenate((schedule.head, masks), out=source.numpy()[: PINNED_LEAD - start])
+            ctypes.memmove(pinned.data_ptr() + 4 * start, head, len(head))
+            source = pinned.as_strided((schedule.words,), (1,), start)
         # The driver stages pageable memory before it returns, and torch keeps pinned memory until it is read.
-        self.words[: schedule.words].copy_(source, non_blocking=True)
+        self.words.as_strided((schedule.words,), (1,)).copy_(source, non_blocking=True)
 
     def capture(self, launch: Captured, capacity: Capacity | None, splits: int | None) -> bool:
         """Notes a launch that a graph captures. Returns whether its replays may have to merge splits."""

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from checksame_kernels.families.settings import Settings
 from checksame_kernels.planning import planner
-from checksame_kernels.planning.planner import address_of
 from checksame_kernels.planning.structs import MASK_SECTION_WORDS, QUERY_MASK_WORDS, MaskJob
-from checksame_kernels.planning.validation import HostTable
+from checksame_kernels.planning.validation import HostTable, address_of
 from checksame_kernels.runtime.arguments import check_count, check_tensor
 
 _MAX_SECTION_WORDS = 2**30  # the plan's offsets are 32-bit

@@ -1,8 +1,9 @@
 """Calls csrc/planner/planner.cpp, which cuts a batch into work items and chooses its split-KV parts."""
 
 import ctypes
-from ctypes import addressof, c_void_p
+from ctypes import c_void_p
 from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +11,16 @@ from numpy.typing import NDArray
 
 from checksame_kernels.families.settings import Settings
 from checksame_kernels.families.variants import Variant
-from checksame_kernels.planning.structs import CONSTANTS, HEADER_WORDS, ITEM_WORDS, STRUCTS, Job, Summary
-from checksame_kernels.planning.validation import HostTable
+from checksame_kernels.planning.structs import CONSTANTS, HEADER_WORDS, ITEM_WORDS, JOB, STRUCTS, SUMMARY
+from checksame_kernels.planning.validation import HostTable, address_of
 from checksame_kernels.runtime.build import Build
 from checksame_kernels.runtime.params import layout_checks
 
 MAX_WAVES = 6  # the cost model stops splitting at this many items for each worker
 NO_MASKS = np.empty(0, np.int32)
 
-_NO_BYTES = ctypes.c_char * 0
+_SummaryBytes = ctypes.c_char * SUMMARY.size
+_NANOSECONDS = attrgetter("nanoseconds")
 
 
 class Room(NamedTuple):
@@ -30,7 +32,7 @@ class Room(NamedTuple):
 
 class Schedule(NamedTuple):
     variant: Variant
-    head: NDArray[np.int32]  # the plan of csrc/common/plan.h, up to its mask section and page list
+    head: bytes  # the plan of csrc/common/plan.h, up to its mask section and page list
     words: int  # of the whole plan
     items: int
     workspace_bytes: int
@@ -53,30 +55,25 @@ def best_schedule(
     """Plans the batch for each variant, and returns the plan that the cost model expects to be fastest."""
     row_bytes = partial_row_bytes(settings)
     batch = (
-        *(address_of(table.qo_indptr), address_of(table.kv_indptr), address_of(table.kv_lens)),
+        *table.addresses,
         *(address_of(masks) if len(masks) else 0, len(masks), len(table.kv_lens)),
         *(settings.group, settings.kv_heads, settings.causal, settings.window_left),
         table.pages.itemsize // 4,
     )
     choices = (splits or 0, settings.batch_invariant, len(variants) > 1)
     limits = (room.workspace_bytes // row_bytes, room.words)
-    schedules = []
+    schedules, summary = [], _SummaryBytes()
     for variant in variants:
         tile = (variant.rows, variant.keys, variant.one_query)
         workers = (variant.workers, variant.workers // variant.resident, variant.order)
-        job = Job(*batch, *tile, *workers, *choices, *limits, tuple(vars(variant.costs).values()))
-        summary = Summary()
-        if not (address := library().plan(addressof(job), addressof(summary))):
-            raise ValueError(f"the plan would take {4 * summary.words} bytes; the limit is 8 GiB")
-        head = np.frombuffer(ctypes.string_at(address, 4 * summary.masks_offset), np.int32)
-        sizes = (summary.words, summary.items, summary.partial_rows * row_bytes)
-        schedules.append(Schedule(variant, head, *sizes, summary.nanoseconds))
-    return min(schedules, key=lambda schedule: schedule.nanoseconds)
-
-
-def address_of(array: NDArray[np.int32]) -> int:
-    """Returns `array.ctypes.data`, several times quicker."""
-    return addressof(_NO_BYTES.from_buffer(array.data))
+        job = JOB.pack(*batch, *tile, *workers, *choices, *limits, *vars(variant.costs).values())
+        address = library().plan(job, summary)
+        items, partial_rows, _, masks_offset, _, words, nanoseconds = SUMMARY.unpack(summary)
+        if not address:
+            raise ValueError(f"the plan would take {4 * words} bytes; the limit is 8 GiB")
+        head = ctypes.string_at(address, 4 * masks_offset)
+        schedules.append(Schedule(variant, head, words, items, partial_rows * row_bytes, nanoseconds))
+    return min(schedules, key=_NANOSECONDS)
 
 
 def most_tiles(requests: int, tokens: int, settings: Settings, variant: Variant) -> int:
@@ -98,7 +95,6 @@ def planner_build() -> Build:
 @cache
 def library() -> ctypes.CDLL:
     native = planner_build().load(lambda path: ctypes.CDLL(str(path)))
-    native.plan.argtypes, native.plan.restype = (c_void_p, c_void_p), c_void_p
+    native.plan.restype = c_void_p
     native.write_masks.argtypes, native.write_masks.restype = (c_void_p, c_void_p), None
-    native.scan.argtypes = (c_void_p,)
     return native

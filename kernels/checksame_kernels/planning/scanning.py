@@ -1,17 +1,19 @@
 """The fast path of `validation.to_host`, in C++, for the usual table: dense int32 tensors on the host."""
 
-from ctypes import addressof
+from ctypes import c_int64
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from checksame_kernels.planning.page_table import PageTable
-from checksame_kernels.planning.planner import address_of, library
-from checksame_kernels.planning.structs import Scan
-from checksame_kernels.planning.validation import PINNED_LEAD, HostTable
+from checksame_kernels.planning.planner import library
+from checksame_kernels.planning.structs import SCAN
+from checksame_kernels.planning.validation import PINNED_LEAD, HostTable, address_of
 
 _PINNED_FROM = 16_384  # pages; a shorter list goes to the device faster in one copy with the rest of the plan
+_HOST = torch.device("cpu")
+_Findings = c_int64 * 4  # see csrc/planner/scan.h
 
 
 def scanned(table: PageTable, *, for_gpu: bool = False) -> HostTable | None:
@@ -27,18 +29,26 @@ def scanned(table: PageTable, *, for_gpu: bool = False) -> HostTable | None:
     qo_size, kv_size, n, entries = map(Tensor.numel, tensors)
     if not qo_size == kv_size == n + 1:
         return None
-    pinned = None
+    # One block holds [the rest of a pinned plan][pages][qo_indptr][kv_indptr][kv_lens].
+    words, pinned, lead = entries + 3 * n + 2, None, 0
     if for_gpu and entries >= _PINNED_FROM:
-        pinned = torch.empty(PINNED_LEAD + entries, dtype=torch.int32, device="cpu", pin_memory=True)
-    copy, pages = (
-        np.empty(3 * n + 2, np.int32),
-        np.empty(entries, np.int32) if pinned is None else pinned.numpy()[PINNED_LEAD:],
-    )
-    scan = Scan(*map(Tensor.data_ptr, tensors), address_of(copy), address_of(pages), n, entries, size)
-    if not library().scan(addressof(scan)):
+        pinned, lead = (
+            torch.empty(PINNED_LEAD + words, dtype=torch.int32, device=_HOST, pin_memory=True),
+            PINNED_LEAD,
+        )
+        block, pages_at = pinned.numpy(), pinned.data_ptr() + 4 * lead
+    else:
+        pages_at = address_of(block := np.empty(words, np.int32))
+    at, found = pages_at + 4 * entries, _Findings()
+    if not library().scan(SCAN.pack(*map(Tensor.data_ptr, tensors), at, pages_at, n, entries, size), found):
         return None
-    parts = (copy[: n + 1], copy[n + 1 : 2 * n + 2], copy[2 * n + 2 :], pages[: scan.owned])
-    return HostTable(*parts, size, scan.max_queries, scan.max_page, pinned)
+    owned, max_queries, max_page, tokens = found[:]
+    kv_start = (qo_start := lead + entries) + n + 1
+    parts = (block[qo_start:kv_start], block[kv_start : kv_start + n + 1], block[kv_start + n + 1 :])
+    addresses = (at, at + 4 * (n + 1), at + 8 * (n + 1))
+    return HostTable(
+        *parts, block[lead : lead + owned], size, max_queries, max_page, tokens, addresses, pinned
+    )
 
 
 def _is_usual(x: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """The structs of csrc/planner and csrc/common/plan.h. The planner's build checks each against its header."""
 
+import struct
 from ctypes import Structure, c_double, c_int32, c_int64, c_uint64
 from dataclasses import fields as dataclass_fields
+from typing import Any
 
 from checksame_kernels.families import variants
 from checksame_kernels.runtime.params import fields
@@ -57,8 +59,16 @@ class MaskJob(Structure):
 class Scan(Structure):
     _fields_ = (
         *fields(c_uint64, "qo_indptr kv_indptr last_page_len entries copy pages"),
-        *fields(c_int64, "requests entry_count page_size owned max_queries max_page"),
+        *fields(c_int64, "requests entry_count page_size"),
     )
 
 
 STRUCTS = (Costs, Job, Summary, MaskJob, Scan)
+
+
+def _codes(kind: Any) -> str:
+    return "".join(_codes(field[1]) for field in kind._fields_) if hasattr(kind, "_fields_") else kind._type_
+
+
+# The same layouts, for every `plan`: packing a struct takes a fraction of the time of making a Structure.
+JOB, SUMMARY, SCAN = (struct.Struct(_codes(kind)) for kind in (Job, Summary, Scan))

@@ -1,8 +1,9 @@
 """Copies a page table to the host and checks it. Each error names the request and the fault."""
 
+import ctypes
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +16,11 @@ from checksame_kernels.planning.structs import MAX_KEYS
 from checksame_kernels.runtime.arguments import CHUNK_BYTES, check_count
 
 PINNED_LEAD = 16_384  # words before a page list in pinned memory, for the parts of a plan that precede it
+_NO_BYTES = ctypes.c_char * 0
 _ARRAYS = ("qo_indptr", "kv_indptr", "kv_last_page_len", "kv_indices")
 
 
-@dataclass(frozen=True, eq=False)
-class HostTable:
+class HostTable(NamedTuple):
     """A page table that has passed the checks. `pages` has only the entries that requests own."""
 
     qo_indptr: NDArray[np.int32]
@@ -29,11 +30,9 @@ class HostTable:
     page_size: int
     max_queries: int
     max_page: int
+    tokens: int
+    addresses: tuple[int, int, int]  # of the first three arrays
     pinned: Tensor | None = None  # if `pages` lies in pinned memory: that, from PINNED_LEAD words before
-
-    @property
-    def tokens(self) -> int:
-        return int(self.qo_indptr[-1])
 
     @property
     def by_address(self) -> bool:
@@ -92,6 +91,11 @@ class HostTable:
                         f"request {request[other]}: was its page never allocated?"
                     )
         return None
+
+
+def address_of(array: NDArray[np.int32]) -> int:
+    """Returns `array.ctypes.data`, several times quicker."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array.data))
 
 
 def validate(
@@ -158,7 +162,9 @@ def to_host(table: PageTable) -> HostTable:
 
     owned = entries[: kv_indptr[-1]]
     maxima = int(queries.max(initial=0)), int(owned.max(initial=-1))
-    host = HostTable(qo_indptr, kv_indptr, kv_lens.astype(np.int32), owned, size, *maxima)
+    lengths = kv_lens.astype(np.int32)
+    addresses = (address_of(qo_indptr), address_of(kv_indptr), address_of(lengths))
+    host = HostTable(qo_indptr, kv_indptr, lengths, owned, size, *maxima, int(qo_indptr[-1]), addresses)
     if host.by_address:
         # No allocation lies in the first 64 KB, but page indices of the wrong dtype do.
         fault = f"is no page address aligned to {CHUNK_BYTES} bytes (page indices must have the dtype int32)"

@@ -75,6 +75,21 @@ def load(kernel: Specialisation, device: torch.device) -> Kernel:
     return _load(kernel, device, sources_in_use.get())
 
 
+def small_launch(
+    kernel: Specialisation,
+    device: torch.device,
+    params: ctypes.Structure,
+    bindings: Mapping[str, str],
+    blocks: str,
+) -> Launch:
+    """Describes the launch of a kernel that begins with `await_previous_kernel`.
+
+    From Hopper on that is a programmatic dependent launch, which takes the driver a sixth less time.
+    """
+    overlapping = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return Launch(load(kernel, device), params, bindings, blocks, overlapping=overlapping)
+
+
 def recipes(device: torch.device, arguments: Sequence[str], *launches: Launch) -> bytes:
     """Returns the launches as the launcher reads them. `arguments` names the values that it will be given."""
     return b"".join(bytes(_recipe(launch, arguments, device)) for launch in launches)

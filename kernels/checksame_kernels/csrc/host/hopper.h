@@ -20,7 +20,6 @@ template <int Count> void lower_registers() {}
 inline void fence_async_proxy() {}
 inline void publish_barriers() {}
 inline void admit_next_kernel() {}
-inline void await_previous_kernel() {}
 inline void prefetch_line(const void*) {}
 inline void prefetch_map(const TensorMap&) {}
 

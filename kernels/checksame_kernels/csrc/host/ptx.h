@@ -122,3 +122,5 @@ inline float fast_sin(float x) { return sinf(x); }
 inline float fast_cos(float x) { return cosf(x); }
 
 inline uint32_t count_arrival(uint32_t* counter, uint32_t last) { return atomicInc(counter, last); }
+
+inline void await_previous_kernel() {}

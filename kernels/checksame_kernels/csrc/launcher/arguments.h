@@ -64,12 +64,16 @@ class Arguments {
 
   bool are_readable() const { return readable; }
 
-  // Returns the new tuple (signature, *others), or null if an argument cannot be read or hashed.
+  bool are_hashable() const {
+    for (int i = 0; i < other_count; ++i) {
+      if (PyObject_Hash(others[i]) == -1) return PyErr_Clear(), false;
+    }
+    return true;
+  }
+
+  // Returns the new tuple (signature, *others), or null if a tensor cannot be read.
   PyObject* key() const {
     if (!readable) return nullptr;
-    for (int i = 0; i < other_count; ++i) {
-      if (PyObject_Hash(others[i]) == -1) return PyErr_Clear(), nullptr;
-    }
     return tuple_of(1 + other_count, [&](int i) {
       return i ? new_reference(others[i - 1]) : PyBytes_FromStringAndSize(signature.bytes, signature.size);
     });

@@ -78,7 +78,7 @@ PyObject* describe(PyObject*, PyObject* const* objects, ssize_t count) {
   const char* token_axes = PyBytes_AsString(objects[0]);
   if (!token_axes) return nullptr;
   const Arguments arguments(tensors, none, token_axes, objects + 1, count - 1);
-  PyObject *key = arguments.key(), *tokens = PyLong_FromLongLong(arguments.values[0]);
+  PyObject *key = arguments.are_hashable() ? arguments.key() : nullptr, *tokens = PyLong_FromLongLong(arguments.values[0]);
   return tuple_of(2, [&](int i) { return i ? tokens : key ? key : new_reference(none); });
 }
 
@@ -106,10 +106,11 @@ PyObject* call(PyObject*, PyObject* const* objects, ssize_t count) {
   if (!token_axes) return nullptr;
   const Arguments arguments(tensors, none, token_axes, objects + 2, count - 2);
   const Owned key = {arguments.key()};
-  Owned recipes = {new_reference(key.object ? PyDict_GetItem(objects[0], key.object) : nullptr)};
+  Owned recipes = {new_reference(key.object ? PyDict_GetItem(objects[0], key.object) : nullptr)};  // never raises
   if (!recipes.object) {
     const Owned given = {tuple_of(count - 2, [&](int i) { return new_reference(objects[2 + i]); })};
-    recipes.object = PyObject_CallFunctionObjArgs(objects[0], key.object ? key.object : none, given.object, nullptr);
+    PyObject* usable_key = key.object && arguments.are_hashable() ? key.object : none;
+    recipes.object = PyObject_CallFunctionObjArgs(objects[0], usable_key, given.object, nullptr);
     if (!recipes.object) return nullptr;
     if (!arguments.are_readable()) return raise(kNoStorage);
   }

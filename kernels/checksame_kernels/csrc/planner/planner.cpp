@@ -163,7 +163,7 @@ void write_plan(const Job& job, const std::vector<Tile>& tiles, const Summary& s
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT int32_t scan(Scan* table) { return copy_and_check(*table); }
+EXPORT int32_t scan(const Scan* table, int64_t* found) { return copy_and_check(*table, found); }
 
 EXPORT void write_masks(const MaskJob* job, int32_t* section) { write_mask_section(*job, section); }
 

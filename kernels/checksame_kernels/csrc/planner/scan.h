@@ -11,8 +11,9 @@ struct Scan {
   int32_t* copy;   // receives [qo_indptr][kv_indptr][kv_lens]
   int32_t* pages;  // receives the entries that requests own
   int64_t requests, entry_count, page_size;
-  int64_t owned, max_queries, max_page;  // results
 };
+
+enum Finding { kOwnedPages, kMaxQueries, kMaxPage, kTokens };
 
 // Returns the largest entry, taken as unsigned, so that a negative one shows. With pages of one token this is most
 // of a plan's time, and baseline x86-64 has no vector instruction for such a maximum.
@@ -29,23 +30,24 @@ static uint32_t copy_pages(const int32_t* __restrict entries, int64_t count, int
   return largest;
 }
 
-// Returns whether the table is valid.
-inline bool copy_and_check(Scan& scan) {
+// Returns whether the table is valid, and if so sets each Finding.
+inline bool copy_and_check(const Scan& scan, int64_t* found) {
   const int64_t n = scan.requests;
   int32_t* kv_lens = std::copy_n(scan.kv_indptr, n + 1, std::copy_n(scan.qo_indptr, n + 1, scan.copy));
   bool valid = scan.qo_indptr[0] == 0 && scan.kv_indptr[0] == 0 && scan.kv_indptr[n] <= scan.entry_count;
-  scan.max_queries = 0;
+  found[kMaxQueries] = 0;
   for (int64_t i = 0; i < n; ++i) {
     const int64_t queries = int64_t{scan.qo_indptr[i + 1]} - scan.qo_indptr[i], last = scan.last_page_len[i];
     const int64_t pages = int64_t{scan.kv_indptr[i + 1]} - scan.kv_indptr[i];
     const int64_t keys = pages > 0 ? (pages - 1) * scan.page_size + last : 0;
     valid &= queries >= 0 && pages >= 0 && last >= (pages > 0) && last <= scan.page_size && keys <= kMaxKeys;
     kv_lens[i] = keys;
-    scan.max_queries = std::max(scan.max_queries, queries);
+    found[kMaxQueries] = std::max(found[kMaxQueries], queries);
   }
   if (!valid) return false;
 
-  scan.owned = scan.kv_indptr[n];
-  scan.max_page = scan.owned ? int64_t{copy_pages(scan.entries, scan.owned, scan.pages)} : -1;
-  return scan.max_page <= INT32_MAX;
+  const int64_t owned = found[kOwnedPages] = scan.kv_indptr[n];
+  found[kMaxPage] = owned ? int64_t{copy_pages(scan.entries, owned, scan.pages)} : -1;
+  found[kTokens] = scan.qo_indptr[n];
+  return found[kMaxPage] <= INT32_MAX;
 }

@@ -33,6 +33,7 @@ DEVICE void copy_token(const AppendParams& p, const Place& place, const Rows& ro
 }
 
 extern "C" __global__ void append(const __grid_constant__ AppendParams p) {
+  await_previous_kernel();
   const Place place = place_of(p, blockIdx.x);
   if (place.page < 0) return;
   copy_token(p, place, p.k, p.k_pool, p.k_dim, p.k_scale);

@@ -6,6 +6,7 @@
 using Piece = Packed<WIDTH>;
 
 extern "C" __global__ void __launch_bounds__(THREADS) merge(const __grid_constant__ MergeParams p) {
+  await_previous_kernel();
   const int row_pieces = max(p.dim / WIDTH, 1);  // a row without channels still has an LSE
   const int64_t index = int64_t{blockIdx.x} * THREADS + threadIdx.x;
   const int64_t row = index < 1 << 30 ? static_cast<int>(index) / row_pieces : index / row_pieces;  // 32 bits are quicker

@@ -22,6 +22,13 @@ DEVICE T& dynamic_shared() {
   return *reinterpret_cast<T*>(shared_bytes);
 }
 
+// A kernel launched as `overlapping` must call this before it touches memory that earlier kernels use.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // threadIdx.x, read afresh: what depends on it is not hoisted out of loops, where it would hold registers.
 DEVICE unsigned thread_index() {
   unsigned index;

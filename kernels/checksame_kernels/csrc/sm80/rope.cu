@@ -58,6 +58,7 @@ DEVICE bool holds_quads(const Rows& rows) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) rope(const __grid_constant__ RopeParams p) {
+  await_previous_kernel();
   if (p.rotation.pairs % 4 || !holds_quads(p.q) || !holds_quads(p.k)) rotate_token<1, false>(p);
   else if (p.rotation.interleaved) rotate_token<4, true>(p);
   else rotate_token<4, false>(p);

@@ -4,14 +4,16 @@
 // into a left operand in registers. Such a wgmma also keeps only 14 bits of its accumulator, so each step's PV starts
 // from zero, and is added to the output in fp32.
 #pragma once
-#include "sm90/fp8_weights.cuh"
+#include "sm90/lazy_softmax.cuh"
 #include "sm90/mla_loads.cuh"
 #include "sm90/results.cuh"
 
 constexpr int kScoreRegisters = 104, kValueRegisters = 192;
 
-struct Softmax : Fp8Softmax {
-  using Weights = uint32_t[kKeys / 32][4];
+struct Softmax : LazySoftmax<E4M3, kKeys, true> {
+  DEVICE_MEMBER void absorb(Scores& scores, float scale, Weights& weights, float (&decay)[2]) {
+    absorb_with_decay(scores, scale, lacks_reference(), weights, decay);
+  }
 };
 
 // The score warpgroup's queries, in steps of 32 channels: two for RoPE, then the latent ones. The last panels stay in

@@ -1,6 +1,6 @@
 // Paged prefill on wgmma, with warp specialisation; docs/kernel-design.md has the reasons.
 //
-// A producer warpgroup loads, and two or three consumer warpgroups take 64 rows each. A consumer issues one step's QK
+// A producer warpgroup loads, and up to three consumer warpgroups take 64 rows each. A consumer issues one step's QK
 // together with the PV of the step before. The steps of successive work items form one such stream.
 #include "sm90/prefill_loads.cuh"
 #if FP8_PRODUCTS
@@ -38,7 +38,7 @@ DEVICE void prepare_block(const HopperParams& h, SharedMemory& shared) {
 #if FP8_PRODUCTS
     shared.v_arrived[stage].init(KeyCopier::kArrivals);
 #endif
-    if (stage < kQueryStages) shared.q_barriers.landed[stage].init(kWarpgroup + 1), shared.q_barriers.released[stage].init(kConsumerWarps);
+    if (stage < kQueryStages) shared.q_barriers.landed[stage].init(kWarpgroup + 1), shared.q_barriers.released[stage].init(32 * kConsumerWarps);
     publish_barriers();
   }
   if (kBulkCopies && threadIdx.x == 32) prefetch_map(h.k), prefetch_map(h.v);
@@ -53,10 +53,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill(const __grid_co
   prepare_block(h, shared);
   admit_next_kernel();
   if (warpgroup == 0) {
-    lower_registers<LOADER_REGISTERS>();
+    if constexpr (kConsumers > 1) lower_registers<LOADER_REGISTERS>();
     run_loader(h, shared);
   } else {
-    raise_registers<(kAllRegisters - LOADER_REGISTERS) / kConsumers / 8 * 8>();
+    if constexpr (kConsumers > 1) raise_registers<(kAllRegisters - LOADER_REGISTERS) / kConsumers / 8 * 8>();
     run_consumer(h.attention, shared, warpgroup - 1);
   }
 }

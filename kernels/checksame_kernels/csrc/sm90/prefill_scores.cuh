@@ -1,13 +1,16 @@
 // What prefill's consumers do in every precision: take work items, compute and mask the scores, and store results.
 #pragma once
+#include "sm90/lazy_softmax.cuh"
 #include "sm90/prefill_tiles.cuh"
 #include "sm90/results.cuh"
 
 constexpr bool kSoftCap = SOFT_CAP, kFp8Out = FP8_OUT;
 constexpr bool kQueriesInRegisters = QUERIES_IN_REGISTERS;  // which frees their buffer for the next item's at once
 constexpr int kTurnBarrier = 2;                             // and the next ones: a named barrier for each consumer
+constexpr bool kTakesTurns = kConsumers > 1 && !kFp8Products;  // in fp8 the softmax phases are too long to keep apart
 constexpr int kQkSteps = kQkDim * kFactorBytes / 32, kValueSteps = kKeys * kFactorBytes / 32;  // wgmmas
 
+using Softmax = LazySoftmax<Factor, kKeys>;
 using Scores = Accumulator<kKeys>;
 using Output = Accumulator<kVDim>;
 
@@ -18,6 +21,7 @@ class Scorer {
   unsigned item = ~0u;  // counts this block's items
   int first_key, steps_left;
   Ring k_ring;
+  bool keys_landed = false;  // tested during the softmax of the step before, which hides the latency of the test
   KeyRange ranges[2];
   uint32_t queries[kQueriesInRegisters ? kQkSteps : 1][4];
 
@@ -36,7 +40,7 @@ class Scorer {
   DEVICE_MEMBER float logit_scale() const { return kSoftCap ? p.cap : p.score_scale; }
 
   DEVICE_MEMBER void await_keys() const {
-    shared.k_barriers.landed[k_ring.stage].wait(k_ring.parity);
+    if (!keys_landed) shared.k_barriers.landed[k_ring.stage].wait(k_ring.parity);
     if constexpr (!kBulkCopies) fence_async_proxy();
   }
 
@@ -54,11 +58,12 @@ class Scorer {
     shared.k_barriers.released[k_ring.stage].arrive_warp();
     k_ring.advance();
     --steps_left;
-    if constexpr (!kQueriesInRegisters) shared.q_barriers.released[item % kQueryStages].arrive_warp(steps_left == 0);
+    if constexpr (!kQueriesInRegisters) shared.q_barriers.released[item % kQueryStages].arrive_if(steps_left == 0);
 
     if constexpr (kSoftCap) scores.each([&](float& x, int, int) { x = fast_tanh(x * p.score_scale); });
     if (first_key < ranges[1].first || first_key + kKeys - 1 > ranges[0].last) mask_scores(scores, first_key, ranges);
     first_key += kKeys;
+    keys_landed = shared.k_barriers.landed[k_ring.stage].has_passed(k_ring.parity);
   }
 
  public:
@@ -66,9 +71,12 @@ class Scorer {
       : p(p), consumer(consumer), shared(shared) {}
 
   // Ping-pong: the consumers take turns to issue products, so that their softmax phases do not coincide.
-  DEVICE_MEMBER void await_turn() const { sync_named(kTurnBarrier + consumer, 2 * kWarpgroup); }
+  DEVICE_MEMBER void await_turn() const {
+    if constexpr (kTakesTurns) sync_named(kTurnBarrier + consumer, 2 * kWarpgroup);
+  }
+
   DEVICE_MEMBER void pass_turn() const {
-    arrive_named(kTurnBarrier + (consumer == kConsumers - 1 ? 0 : consumer + 1), 2 * kWarpgroup);
+    if constexpr (kTakesTurns) arrive_named(kTurnBarrier + (consumer == kConsumers - 1 ? 0 : consumer + 1), 2 * kWarpgroup);
   }
 
   DEVICE_MEMBER bool has_steps() const { return steps_left; }
@@ -87,7 +95,7 @@ class Scorer {
       for (int step = 0; step < kQkSteps; ++step) {
         load_matrices(queries[step], shared.q[ring.stage].panels[step / 4].chunk(first_row() + lane % 16, step % 4 * 2 + lane / 16));
       }
-      shared.q_barriers.released[ring.stage].arrive_warp();
+      shared.q_barriers.released[ring.stage].arrive_if(true);  // by every lane, or racecheck cannot see that all have read
     } else {
       fence_async_proxy();
     }

@@ -2,24 +2,10 @@
 #pragma once
 #include "sm90/prefill_scores.cuh"
 
-constexpr bool kSkipsRescale = kVDim > 128;  // where no row maximum has grown; on a narrower output the test gains nothing
-
 class Consumer : public Scorer {
   Ring v_ring;
-  OnlineSoftmax softmax;
-  float decay[2];
-  uint32_t weights[kValueSteps][4];
-
-  DEVICE_MEMBER void apply_softmax(Scores& scores) {
-    finish_scores(scores);
-    softmax.absorb(scores, logit_scale(), decay);
-    pin(scores);
-  }
-
-  DEVICE_MEMBER void round_weights(const Scores& scores) {
-#pragma unroll
-    for (int step = 0; step < kValueSteps; ++step) scores.to_operand(step, weights[step]);
-  }
+  Softmax softmax;
+  Softmax::Weights weights;
 
   DEVICE_MEMBER void start_values() {
     const Operand<kKeys> values(&shared.v[v_ring.stage]);
@@ -45,7 +31,7 @@ class Consumer : public Scorer {
 
   // Returns the softmax state of the item that has ended, and starts afresh.
   DEVICE_MEMBER OnlineSoftmax end_item() {
-    const OnlineSoftmax ended = softmax;
+    const OnlineSoftmax ended = softmax.totals;
     softmax = {};
     return ended;
   }
@@ -55,11 +41,11 @@ class Consumer : public Scorer {
     await_keys();
     start_scores(scores);
     wait_products<0>();
-    apply_softmax(scores);
-    round_weights(scores);
+    finish_scores(scores);
+    softmax.absorb(scores, logit_scale(), true, weights, [](const auto&) {});
   }
 
-  // The softmax runs beside the last step's PV. At the start of an item, `output` is still the previous item's.
+  // At the start of an item, `output` is still the previous item's.
   DEVICE_MEMBER void step(bool starts_item) {
     Scores scores;
     await_keys();
@@ -68,10 +54,11 @@ class Consumer : public Scorer {
     start_values();
     pass_turn();
     wait_products<1>();
-    apply_softmax(scores);
+    finish_scores(scores);
     finish_values();
-    round_weights(scores);
-    if (!starts_item && (!kSkipsRescale || __any_sync(~0u, decay[0] != 1.f || decay[1] != 1.f))) output.scale_rows(decay);
+    softmax.absorb(scores, logit_scale(), starts_item, weights, [&](const float (&decay)[2]) {
+      if (!starts_item) output.scale_rows(decay);
+    });
   }
 
   DEVICE_MEMBER void add_last_values() {

@@ -3,55 +3,62 @@
 // An e4m3 wgmma keeps only 14 bits of its accumulator, so a long sum there would drift. Each step's PV therefore starts
 // from zero in registers of its own, and is added to the output in fp32, by the instruction that also rescales it.
 #pragma once
-#include "sm90/fp8_weights.cuh"
 #include "sm90/prefill_scores.cuh"
 
-constexpr int kPart = kVDim == 128 ? 128 : 64;  // output channels in one product
-constexpr bool kOverlaps = kVDim == 64;         // QK starts beside PV; at dim 128 it is faster to share their registers
+constexpr bool kOverlaps = kVDim <= 128;       // there are registers for QK beside the whole of PV
+constexpr int kPart = kOverlaps ? kVDim : 64;  // output channels in one product
 
 class Consumer : public Scorer {
-  Ring v_ring;
-  Fp8Softmax softmax;
-  float decay[2];
-  uint32_t weights[kValueSteps][4];
+  using Part = Accumulator<kPart>;
 
-  DEVICE_MEMBER void apply_softmax(Scores& scores) {
+  Ring v_ring;
+  bool values_landed = false;
+  Softmax softmax;
+  Softmax::Weights weights;
+  float decay[2];
+
+  DEVICE_MEMBER void await_values() const {
+    if (!values_landed) shared.v_barriers.landed[v_ring.stage].wait(v_ring.parity);
+  }
+
+  DEVICE_MEMBER void start_part(Part& part, int channel) {
+    const Operand<kVDim> values(shared.v_transposed[v_ring.stage].chunk(channel, 0));
+    begin_products();
+    multiply<false, false, E4M3>(part, weights[0], values.channels(0));
+#pragma unroll
+    for (int step = 1; step < kValueSteps; ++step) multiply<true, false, E4M3>(part, weights[step], values.channels(step));
+    commit_products();
+  }
+
+  template <int Pending>
+  DEVICE_MEMBER void finish_part(Part& part, int channel) {
+    wait_products<Pending>();
+    pin(part);
+    if (channel + kPart == kVDim) shared.v_barriers.released[v_ring.stage].arrive_warp(), v_ring.advance();
+  }
+
+  DEVICE_MEMBER void add_part(const Part& part, int channel) {
+#pragma unroll
+    for (int i = 0; i < kPart / 2; ++i) {
+      float& sum = output.values[channel / 8 + i / 4][i % 4];
+      sum = fmaf(sum, decay[i % 4 / 2], part.values[i / 4][i % 4]);
+    }
+    pin(output);
+  }
+
+  DEVICE_MEMBER void apply_softmax(Scores& scores, bool starts_item) {
+    values_landed = shared.v_barriers.landed[v_ring.stage].has_passed(v_ring.parity);
+    softmax.absorb_with_decay(scores, logit_scale(), starts_item, weights, decay);
+  }
+
+  DEVICE_MEMBER void score_alone(bool starts_item) {
+    Scores scores;
+    await_keys();
+    start_scores(scores);
     wait_products<0>();
     finish_scores(scores);
-    softmax.absorb(scores, logit_scale(), weights, decay);
+    apply_softmax(scores, starts_item);
   }
-
-  // Adds the last step's PV to the output. Given `scores`, it starts those as soon as there are registers for them.
-  template <int Part = kPart>
-  DEVICE_MEMBER void add_values(Scores* scores) {
-#pragma unroll
-    for (int channel = 0; channel < kVDim; channel += kPart) {
-      const Operand<kVDim> values(shared.v_transposed[v_ring.stage].chunk(channel, 0));
-      const bool last = channel + kPart == kVDim;
-      Accumulator<Part> part;
-      begin_products();
-      multiply<false, false, E4M3>(part, weights[0], values.channels(0));
-#pragma unroll
-      for (int step = 1; step < kValueSteps; ++step) multiply<true, false, E4M3>(part, weights[step], values.channels(step));
-      commit_products();
-      if (last && scores && kOverlaps) start_scores(*scores), pass_turn(), wait_products<1>();
-      else wait_products<0>();
-      pin(part);
-      if (last) shared.v_barriers.released[v_ring.stage].arrive_warp(), v_ring.advance();
-#pragma unroll
-      for (int i = 0; i < kPart / 2; ++i) {
-        float& sum = output.values[channel / 8 + i / 4][i % 4];
-        sum = fmaf(sum, decay[i % 4 / 2], part.values[i / 4][i % 4]);
-      }
-      pin(output);
-      if constexpr (Part == kKeys) {
-        if (scores) *scores = part;  // QK overwrites this; it makes ptxas give both the same registers, and not spill
-      }
-    }
-    if (scores && !kOverlaps) await_keys(), start_scores(*scores), pass_turn();
-  }
-
-  DEVICE_MEMBER void await_values() const { shared.v_barriers.landed[v_ring.stage].wait(v_ring.parity); }
 
  public:
   using Scorer::Scorer;
@@ -64,24 +71,36 @@ class Consumer : public Scorer {
     return ended;
   }
 
-  DEVICE_MEMBER void first_step() {
-    Scores scores;
-    await_keys();
-    start_scores(scores);
-    apply_softmax(scores);
-  }
+  DEVICE_MEMBER void first_step() { score_alone(true); }
 
-  DEVICE_MEMBER void step(bool) {
-    Scores scores;
-    await_values();
-    if (kOverlaps) await_keys();
-    await_turn();
-    add_values(&scores);
-    apply_softmax(scores);
+  DEVICE_MEMBER void step(bool starts_item) {
+    if constexpr (kOverlaps) {
+      Scores scores;
+      Part part;
+      await_values();
+      await_keys();
+      start_part(part, 0);
+      start_scores(scores);
+      finish_part<1>(part, 0);
+      if (starts_item) add_part(part, 0);
+      wait_products<0>();
+      finish_scores(scores);
+      if (!starts_item) add_part(part, 0);  // here the compiler spreads it among the exponentials, which leave room
+      apply_softmax(scores, starts_item);
+    } else {
+      add_last_values();
+      score_alone(starts_item);
+    }
   }
 
   DEVICE_MEMBER void add_last_values() {
     await_values();
-    add_values(nullptr);
+#pragma unroll
+    for (int channel = 0; channel < kVDim; channel += kPart) {
+      Part part;
+      start_part(part, channel);
+      finish_part<0>(part, channel);
+      add_part(part, channel);
+    }
   }
 };

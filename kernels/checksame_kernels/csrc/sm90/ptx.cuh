@@ -59,7 +59,6 @@ DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.clust
 
 // The next kernel may start early, and then waits for this one's results in await_previous_kernel.
 DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // An mbarrier. A phase ends when all its arrivals, and all the bytes that they announced, are in.
 class Barrier {
