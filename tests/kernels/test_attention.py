@@ -59,6 +59,7 @@ CASES = [
     case("fp8-query", *PREFILL, (3, 600), **FP8, v_scale=0.3, values="sharp", window_left=500, splits=2),
     case("fp8-query-long-sum", (2, 6000), **FP8, kv_heads=1, values="offset", splits=1),
     case("fp8-query-dim-192", *PREFILL, **FP8, head_dim=192, page_size=3, dtype="fp16"),
+    case("fp8-query-dim-256", (40, 300), (3, 140), **FP8, head_dim=256, splits=1),
     case("mla-fp8-query", *DECODE, **FP8, kind="mla", q_heads=40, values="sharp", splits=2),
     case("mla-fp8-query-long-sum", (1, 3000), **FP8, kind="mla", q_heads=2, values="offset", splits=1),
     case("mla-5-heads", *DECODE, kind="mla", q_heads=5, splits=2, page_size=8),
@@ -190,7 +191,7 @@ def test_logits_that_climb_in_some_rows_leave_the_bits_of_the_others(device, fam
     )
     pools = [each.view(40, 16, 1, 128).to(device, dtype) for each in (k, v)]
     calm, _ = attention.run(q.to(device, dtype), *pools)
-    # What a logit gains with every 128 keys. e^96 overflows fp32; fp8 products are too coarse for such logits.
+    # What a logit gains with every 128 keys. e^96 overflows fp32, but is too much for the products of fp8.
     q[:6, 0, 0] = torch.tensor([0.5, 2, 4, 8, 16, 96 if dtype == torch.float16 else 24])
     out, lse = attention.run(q.to(device, dtype), *pools)
 

@@ -6,7 +6,7 @@
 #include "sm90/prefill_scores.cuh"
 
 constexpr bool kOverlaps = kVDim <= 128;       // there are registers for QK beside the whole of PV
-constexpr int kPart = kOverlaps ? kVDim : 64;  // output channels in one product
+constexpr int kPart = kVDim % 128 ? 64 : 128;  // output channels in one product
 
 class Consumer : public Scorer {
   using Part = Accumulator<kPart>;
@@ -46,13 +46,22 @@ class Consumer : public Scorer {
     pin(output);
   }
 
+  DEVICE_MEMBER void add_values(Part& part) {
+    await_values();
+#pragma unroll
+    for (int channel = 0; channel < kVDim; channel += kPart) {
+      start_part(part, channel);
+      finish_part<0>(part, channel);
+      add_part(part, channel);
+    }
+  }
+
   DEVICE_MEMBER void apply_softmax(Scores& scores, bool starts_item) {
     values_landed = shared.v_barriers.landed[v_ring.stage].has_passed(v_ring.parity);
     softmax.absorb_with_decay(scores, logit_scale(), starts_item, weights, decay);
   }
 
-  DEVICE_MEMBER void score_alone(bool starts_item) {
-    Scores scores;
+  DEVICE_MEMBER void score_alone(Scores& scores, bool starts_item) {
     await_keys();
     start_scores(scores);
     wait_products<0>();
@@ -71,12 +80,15 @@ class Consumer : public Scorer {
     return ended;
   }
 
-  DEVICE_MEMBER void first_step() { score_alone(true); }
+  DEVICE_MEMBER void first_step() {
+    Scores scores;
+    score_alone(scores, true);
+  }
 
   DEVICE_MEMBER void step(bool starts_item) {
+    Scores scores;
+    Part part;
     if constexpr (kOverlaps) {
-      Scores scores;
-      Part part;
       await_values();
       await_keys();
       start_part(part, 0);
@@ -88,19 +100,15 @@ class Consumer : public Scorer {
       if (!starts_item) add_part(part, 0);  // here the compiler spreads it among the exponentials, which leave room
       apply_softmax(scores, starts_item);
     } else {
-      add_last_values();
-      score_alone(starts_item);
+      add_values(part);
+      // QK overwrites this; it makes ptxas give both the same registers, and not spill.
+      if constexpr (kPart == kKeys) scores.each([&](float& x, int half, int column) { x = part.values[column / 8][2 * half + column % 2]; });
+      score_alone(scores, starts_item);
     }
   }
 
   DEVICE_MEMBER void add_last_values() {
-    await_values();
-#pragma unroll
-    for (int channel = 0; channel < kVDim; channel += kPart) {
-      Part part;
-      start_part(part, channel);
-      finish_part<0>(part, channel);
-      add_part(part, channel);
-    }
+    Part part;
+    add_values(part);
   }
 };
