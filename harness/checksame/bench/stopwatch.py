@@ -13,6 +13,7 @@ from checksame.bench.results import Machine
 FLUSH_BYTES = 256 << 20
 SLOW_SECONDS = 0.25  # a call that would take longer than this to repeat in full is repeated less
 FEWEST_REPEATS = 3
+LONGEST_REST = 0.1  # seconds
 HEAD_START = 16  # flushes, which keep the device busy while the host queues the timed calls
 
 Call = Callable[[], object]
@@ -57,6 +58,8 @@ class Stopwatch:
         if not self.on_gpu:
             return self.host_time(call)
         repeats = self._repeats_for(call)
+        # After tens of milliseconds at full power a GPU lowers its clock, and the next kernel would pay.
+        time.sleep(min(2 * repeats * self._seconds(call), LONGEST_REST))
         marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
         for start, end in marks:  # an event is created by its first use
             start.record()
