@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ WINDOW = replace(BASE, window_left=30)
 SURPLUS = replace(BASE, requests=(Request(20, 12),))
 SINKS = replace(BASE, sinks=True, values="level")
 DECLARED = ("window", "window_right", "alibi", "sinks", "rope", "fp8_cache", "more_queries_than_keys")
+DECLARED += ("freed_pages", "fp8_per_token_head")
 
 
 def outcome(peer, case, fault):
@@ -171,6 +173,7 @@ BIASED = replace(WINDOW, alibi=True)
 LOW = replace(BASE, requests=(Request(1, 9),), q_heads=8, window_left=3, values="level", dtype="bf16")
 LOWEST = replace(LOW, q_heads=64, window_left=-1, sm_scale=0.25)
 DRAFTS = replace(BASE, requests=(Request(8, 16),), q_heads=5, sinks=True)
+FREED = replace(BASE, window_left=3, freed_pages=True, unused="nan", cache_format="fp8_per_token_head")
 
 
 def loses_values(block_rows):
@@ -214,6 +217,14 @@ def sinks_in_tiles_of(rows):
     return fault
 
 
+def nan_in(rows):
+    def fault(batch, out, lse):
+        out[rows] += math.nan if batch.case.freed_pages else 0
+        return out, lse
+
+    return fault
+
+
 def nan_below(score):
     return lambda batch, out, lse: (out.masked_fill((lse < score)[..., None], math.nan), lse)
 
@@ -234,6 +245,9 @@ def masks_with(score):
         (UNIFIED, TWO_SIDED, loses_values(5), "fail"),
         (UNIFIED, TWO_SIDED, scaled(0, windowed), "fail"),
         (("vllm-unified", "vllm 0.36.0"), TWO_SIDED, loses_values(8), "fail"),
+        (UNIFIED, FREED, nan_in(slice(1, None)), "known"),
+        (UNIFIED, FREED, nan_in(slice(None)), "fail"),
+        (UNIFIED, replace(FREED, unused="noise"), nan_in(slice(1, None)), "fail"),
         (DECODE, GROUP_17, kv_head_by(32), "known"),
         (DECODE, GROUP_17, kv_head_by(64), "fail"),
         (CHUNKED, BIASED, biased_with_window(-1), "known"),
@@ -249,6 +263,29 @@ def masks_with(score):
 )
 def test_the_faults_of_the_engines_kernels_are_told_from_others(peer, case, fault, want):
     assert outcome(peer, case, fault) == want
+
+
+@pytest.mark.parametrize(
+    ("group", "loses", "want"), [(3, True, "known"), (2, True, "fail"), (3, False, "fail")]
+)
+def test_a_change_of_bits_is_known_only_where_blocks_share_a_row_and_lose_values(group, loses, want):
+    runs = count()
+
+    @checksame.backend(window=True, window_right=True, same_bits="rerun")
+    def kernel(batch):
+        truth = expected(batch.case, batch._tokens)
+        out = truth.out.clone()
+        if loses and batch.case.values == "normal":
+            out = loses_values(16 // group)(batch, out, None)[0]
+        out = out.to(batch.dtype)
+        if windowed(batch):
+            out.view(torch.int16)[0, 0, 0] ^= next(runs) % 2
+        return out
+
+    kernel.__name__, kernel.version = UNIFIED
+    case = replace(TWO_SIDED, q_heads=group, values="offset", checks=("rerun",))
+    (result,) = Runner([kernel], "cpu").run(case, explain=False).results.values()
+    assert (result.outcome, result.finding.check) == (want, "rerun")
 
 
 def test_errors_are_known_by_their_text():

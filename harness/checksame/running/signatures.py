@@ -16,6 +16,7 @@ from checksame.attention.masks.window import Window
 from checksame.backends import Unavailable, Unsupported
 from checksame.backends.kernel import Backend, KernelError, Output
 from checksame.basics.tensors import ragged, widen
+from checksame.checks.bits import SAME_BITS
 from checksame.checks.results import Finding
 from checksame.checks.trial import Problem
 from checksame.judge.explain.evidence import Evidence
@@ -82,7 +83,7 @@ class _WrongResult:
 
         return all(
             any(fits(query, head, edited) for edited in edits(*self.row(query, head)))
-            for query, head in _sample(where)
+            for query, head in _sample(where, _SAMPLE // 2)
         )
 
     def row(self, query: int, head: int) -> tuple[Suspect, Excerpt]:
@@ -116,10 +117,10 @@ class _WrongResult:
         return bool((shares(got, out[0, 0], bound[0, 0]) <= 1).all())
 
 
-def _sample(where: Tensor) -> list[list[int]]:
+def _sample(where: Tensor, count: int = _SAMPLE) -> list[list[int]]:
     """Return a few (query, head) pairs of those marked, evenly spread."""
     places = where.nonzero()
-    return places[torch.linspace(0, len(places) - 1, min(len(places), _SAMPLE)).round().long()].tolist()
+    return places[torch.linspace(0, len(places) - 1, min(len(places), count)).round().long()].tolist()
 
 
 def _best_end(excerpt: Excerpt, got: Tensor, ends: range) -> int:
@@ -191,14 +192,28 @@ def _values_in_first_rows_window(result: _WrongResult) -> bool:
     case = result.case
 
     def edits(suspect: Suspect, row: Excerpt) -> Iterator[Excerpt]:
-        blocks = {max(1, tile // case.group) for tile in _TILES}
+        blocks = [max(1, tile // case.group) for tile in _TILES]
         # Where the group does not divide a tile, the block before writes some heads of a first row too.
-        for back in {0, *(suspect.row % rows or min(rows, suspect.row) for rows in blocks)}:
+        backs = (back for n in blocks for back in (suspect.row % n, suspect.row % n or min(n, suspect.row)))
+        for back in dict.fromkeys(backs):
             age = row.places.age[0] - back
             lost = (age if case.causal else age.abs()) > case.window_left
             yield replace(row, v=row.v.masked_fill(lost[:, None], 0))
 
     return bool(result.evidence.out.isfinite().all()) and result.fit(result.wrong, edits)
+
+
+def _shared_rows_masked_twice(result: _WrongResult) -> bool:
+    """Test for that kernel under a group that does not divide a tile, so that two blocks write one row."""
+    return _TILES[-1] % result.case.group != 0 and _values_in_first_rows_window(result)
+
+
+def _nan_from_freed_pages(result: _WrongResult) -> bool:
+    case = result.case
+    kept = case.attention.first_kept_keys(case.shape).tolist()
+    spared = result.of_each_row(kept) < case.page_size
+    all_nan = result.evidence.out[result.wrong].isnan().all()
+    return case.freed_pages and bool(all_nan) and not (result.wrong & spared).any()
 
 
 def _sinks_by_row_in_tile(result: _WrongResult) -> bool:
@@ -259,6 +274,8 @@ SIGNATURES: dict[str, Callable[[_WrongResult], bool]] = {
     "only-early-queries": _only_early_queries,
     "long-sum-falls-short": _long_sum_falls_short,
     "values-in-first-rows-window": _values_in_first_rows_window,
+    "shared-rows-masked-twice": _shared_rows_masked_twice,
+    "nan-from-freed-pages": _nan_from_freed_pages,
     "sinks-by-row-in-tile": _sinks_by_row_in_tile,
     "scores-below-minus-100000": _scores_below_minus_100000,
     "group-rounded-up": _group_rounded_up,
@@ -279,8 +296,13 @@ def signatures_of(finding: Finding, backend: Backend, wanted: Collection[str]) -
 
 
 def _calls(finding: Finding, device: torch.device) -> Iterator[Problem]:
-    """Yield the plain calls that the failed check may have made."""
+    """Yield the plain calls that the failed check may have made.
+
+    For a change of bits, also yield them with ordinary values, under which its cause may pass the bound.
+    """
     for case in finding.subject.calls or [finding.subject]:
         yield (problem := Problem(replace(case, checks=(), serving=None), device))
         yield problem.with_other_queries
         yield problem.of_another_layer
+        if SAME_BITS in finding.message:
+            yield problem.edited(values="normal", sm_scale=None)
