@@ -52,7 +52,10 @@ def confirmed(
     wrong = [other for other in similar if other.share > _CLEAR_SHARE]
     if wrong and all(_is_contradicted(guess, other) for guess in guesses for other in wrong):
         own = (_own(guess, suspect) for other in wrong for guess in fitting_guesses(other))
-        guesses = [guess for guess in own if guess and suspect.reproduced_by(guess)][:1]
+        better = [guess for guess in own if guess and suspect.reproduced_by(guess)][:1]
+        guesses = better or [
+            guess for guess in guesses if guess.cause not in KEY_CAUSES
+        ]  # held on other values
     for other in chain(similar, _on_examples(case, contract, suspect.got.device, run)) if guesses[1:] else ():
         if other.share > 1:
             guesses = [guess for guess in guesses if _reproduces(guess, other)] or guesses
@@ -107,12 +110,11 @@ def _on_examples(case: Case, contract: Contract, device: torch.device, run: Run)
 
 
 def _is_contradicted(guess: Guess, wrong: Suspect) -> bool:
-    """Return whether the hypothesis is a mask that fails on another wrong output.
+    """Return whether the hypothesis fails on another wrong output.
 
     One with numbers that were fitted to the first output, such as a key's, says nothing of another.
     """
-    own = _own(guess, wrong) if guess.cause in KEY_CAUSES else None
-    return own is not None and not wrong.agrees_with(own)
+    return (own := _own(guess, wrong)) is not None and not wrong.agrees_with(own)
 
 
 def _is_refuted(guess: Guess, right: Suspect) -> bool:

@@ -73,4 +73,11 @@ def _candidates(evidence: Evidence, truth: Truth) -> Iterator[tuple[str, str, Te
             mistaken = replace(evidence, attention=evidence.attention.mistaken(mod, mistake))
             if mistake.instead:
                 yield "lse", mistake.summary, truth_of(mistaken).lse, 1
+    for own in (
+        evidence.attention.cache,
+        evidence.attention.query,
+    ):  # with one key, only the LSE shows a score
+        for mistake in own.mistakes(evidence.attention.scale) if own in evidence.attention.features else ():
+            mistaken = replace(evidence, attention=evidence.attention.mistaken(own, mistake))
+            yield mistake.cause, mistake.summary, truth_of(mistaken).lse, 1
     yield "lse", "lays the LSE out as [heads, queries]", truth.lse.T.reshape(truth.lse.shape), 2
