@@ -257,6 +257,7 @@ def masks_with(score):
         (XQA, DRAFTS, sinks_in_tiles_of(32), "known"),
         (XQA, DRAFTS, sinks_in_tiles_of(16), "fail"),
         (XQA, LOWEST, nan_below(-1e5), "known"),
+        (XQA, LOWEST, lambda _, out, lse: (out * (lse > -1e5)[..., None], lse), "fail"),
         (XQA, LOWEST, nan_below(-1e3), "fail"),
         (("sglang-extend", "sglang 1.0.1"), SINKS, OVERFLOW, "known"),
     ],

@@ -23,7 +23,9 @@ Pairs = Mapping[Pair, float]  # each with its weight
 _ALONE = 4.0  # the weight of a trait alone, over that of one of its pairs
 _MAJOR = 3.0  # the weight of a feature or of the heads' mapping, over that of another setting
 _TWO_FEATURES, _RELATED = 4.0, 24.0  # their further weight, and if they often go wrong together
-_FIRST = 1.5  # the further weight of a window (the most edges), bf16 (the widest range) and plain decode
+# The further weight of a window, which has the most edges; of bf16, which has the widest range; and of one
+# query for each request. A kernel that needs equal queries is made for decode, and servers run that most.
+_FIRST = 1.5
 # A feature that lacks one of these hides some faults of any other: a window those of long sums, for example.
 _TELLING = (Keeps.LONG_SUMS, Keeps.EQUAL_SCORES)
 _TELLING_VALUES = 3.0  # the further weight of a value pattern that brings out a feature's faults

@@ -230,7 +230,8 @@ def _sinks_by_row_in_tile(result: _WrongResult) -> bool:
 
 def _scores_below_minus_100000(result: _WrongResult) -> bool:
     rows = (result.row(query, head)[1] for query, head in _sample(result.wrong))
-    return all(row.exact().scores.max() < -1e5 + 20 for row in rows)
+    all_nan = bool(result.evidence.out[result.wrong].isnan().all())
+    return all_nan and all(row.exact().scores.max() < -1e5 + 20 for row in rows)
 
 
 def _group_rounded_up(result: _WrongResult) -> bool:

@@ -114,6 +114,9 @@ def _completed(between: Between, specialisation: Specialisation, case: Case) -> 
     freed = space.contract.freed_pages and case.attention.frees_pages and rarely(between, 2)
     # Chunks have other numbers of queries, for which such a kernel may compile anew.
     usable = [name for name in space.checks if name != "chunks" or not specialisation.queries]
+    if space.contract.own_features:  # a backend's own mask or score mod rules out some checks too
+        own = space.contract.applied_to(case)
+        usable = [name for name in usable if name == "sums" or has_work(name, own)] or usable
     checks = draw_check(between, usable, case, large=flops(case) > space.limits.flops / 8)
     changes: dict[str, Any] = {"freed_pages": freed, "checks": checks}
     case = replace(case, **changes | settings.draw_high_pages(between, case, space.limits))

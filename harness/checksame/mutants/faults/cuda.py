@@ -121,7 +121,9 @@ class CudaAppendAssumesDenseRows(Edited):
 class CudaRopeTakesKeysStrideFromQueries(Edited):
     """RoPE in place steps from token to token of K as far as in Q."""
 
-    edits = (Edit("sm80/rope.cu", "blockIdx.x * rows.token_stride", "blockIdx.x * p.q.token_stride"),)
+    # It wraps round at K's end. Emulated, a write past that would corrupt the heap of the harness itself.
+    _token = "blockIdx.x * p.q.token_stride / (rows.token_stride ? rows.token_stride : 1) % gridDim.x"
+    edits = (Edit("sm80/rope.cu", "blockIdx.x * rows.token_stride", f"{_token} * rows.token_stride"),)
 
 
 @mutant(Kind.LSE)
