@@ -11,9 +11,11 @@ from checksame.backends.adapters.common import ANY_LENGTHS, import_peer, require
 from checksame.backends.adapters.flash_attn_4.call import MODULE, FlashAttn4Call
 from checksame.backends.adapters.graphs import Graph, Padding, Replay, over_static_tables
 from checksame.backends.protocol import Capacity, Contract, Unsupported
+from checksame.basics.tensors import INT32_MAX
 from checksame.problem import Batch, Case
 
 _BLACKWELL = (10, 11)
+_BY_MASK_MOD = frozenset({"chunked", "spans", "tree", "custom_mask"})
 _KEY_TILES = (64, 80, 96, 112, 144)  # and their multiples
 
 
@@ -79,4 +81,6 @@ def _unserved(paged: bool, case: Case) -> str | None:
         return "takes either a soft cap or a score_mod"
     if paged and "nan_slots" in case.features and any(case.page_size % tile == 0 for tile in _KEY_TILES):
         return "its manual asks for finite values in the rest of a last page, where pages hold whole tiles"
+    if case.features & _BY_MASK_MOD and sum(r.queries * r.keys for r in case.requests) >= INT32_MAX:
+        return "its mask_mod reads a flat mask, which must have fewer than 2^31 entries"
     return None
