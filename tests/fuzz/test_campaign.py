@@ -3,11 +3,16 @@ from pathlib import Path
 import pytest
 
 from checksame import ChecksameError
+from checksame.backends import Contract
 from checksame.backends.loading import load_target
 from checksame.checks import CaseResult
 from checksame.fuzz import Budget, Campaign, Limits, Scope
 from checksame.fuzz.declines import Declines
+from checksame.fuzz.draw.space import Space
+from checksame.fuzz.drawers import Drawers
 from checksame.fuzz.pacing import Pace, Visited
+from checksame.fuzz.stream import Source
+from checksame.fuzz.supply import CaseSupply
 from checksame.problem import Case, Request
 from checksame.running.known import KnownFault
 from checksame.running.runner import Runner
@@ -174,6 +179,19 @@ def test_a_giant_case_buys_no_compiles_and_slow_specialisations_get_no_more_time
         pace.note(CaseResult(case, {}, {}, seconds=seconds), visited)
     assert not pace.affords_another()
     assert Visited(None, None, drawn=31, seconds=9.0).turn < quick.turn < slow.turn
+
+
+def test_helper_processes_draw_the_same_cases_as_the_campaign_itself(monkeypatch):
+    def drawn(helpers):
+        sources = {"any": Source(Space(Contract(), SMALL), stateful=False, graphs=False)}
+        supply = CaseSupply(sources, 3, [], lambda: True, avoid_declined=True)
+        with supply.drawing_in(helpers):
+            return [supply.take(None) for _ in range(12)]
+
+    collected, collect = [], Drawers.collect
+    monkeypatch.setattr(Drawers, "collect", lambda self: collected.append(self) or collect(self))
+    assert drawn(2) == drawn(0)
+    assert len(collected) >= 3
 
 
 def test_a_scope_that_leaves_nothing_is_an_error():
