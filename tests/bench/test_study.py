@@ -1,8 +1,10 @@
 import json
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
+import checksame_kernels as ck
 from checksame.backends.adapters import BUILT_IN
 from checksame.bench.grid import case_of, work_of
 from checksame.bench.results import Benchmark, Job
@@ -10,7 +12,7 @@ from checksame.bench.session import measure_all
 from checksame.bench.study import FULL, NAME, SMALL, TILES
 from checksame.cli.commands import bench as command
 from checksame.cli.main import app
-from checksame_kernels.families import sm80, sm90
+from checksame_kernels.families import sm80
 
 
 def bench(*arguments):
@@ -50,7 +52,7 @@ def test_shapes_differ_from_the_base_in_one_field_and_count_bytes_as_the_grid_do
         ("flashinfer-decode", 0, 1),
         ("checksame-sm80", 12 / 16, 1),
         ("flash-attn-vllm-fa3", 60 / 64, 1),
-        ("checksame-sm90", 124 / 128, 1),
+        ("checksame-sm90", 60 / 64, 1),
         ("flashinfer-fa3", 127 / 128, 4),
     ],
 )
@@ -62,7 +64,12 @@ def test_padding_and_loads_of_a_group_of_four(backend, padding, loads):
 def test_the_tiles_name_real_backends_and_our_kernels_rows():
     assert set(TILES) <= set(BUILT_IN)
     assert TILES["checksame-sm80"].rows == sm80.NARROW_ROWS >= max(FULL.axes["group"])
-    assert TILES["checksame-sm90"].rows == 2 * sm90._CONSUMER_ROWS
+    for cache, dtype in (("bf16", torch.bfloat16), ("fp8", torch.float8_e4m3fn)):
+        attention, table = ck.PagedAttention("cpu"), ck.PageTable.from_block_table([[0]], [9], [1], 16)
+        attention.plan(
+            table, q_heads=4, kv_heads=1, qk_dim=128, dtype=torch.bfloat16, kv_dtype=dtype, kernel="sm90"
+        )
+        assert TILES["checksame-sm90"].padding(4, cache) == 1 - 4 / attention._plan.schedule.variant.rows
 
 
 def test_the_report_holds_every_point(measured):

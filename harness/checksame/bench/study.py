@@ -14,14 +14,16 @@ class Tile:
     unit: str  # what multiplies: "CUDA cores", "mma.sync" or "wgmma"
     rows: int | None  # None: as many as the group has heads
     packs_heads: bool = True  # a group's heads share a tile; otherwise each has its own
+    fp8_rows: int | None = None  # on an fp8 cache, if that differs
 
     def tiles(self, group: int) -> int:
         """Return the number of tiles for one request and KV head. Each loads all of that head's K and V."""
         return -(-group // (self.rows or group)) if self.packs_heads else group
 
-    def padding(self, group: int) -> float:
+    def padding(self, group: int, cache: str = "bf16") -> float:
         """Return the share of the tiles' rows that hold no query."""
-        return 1 - group / (self.tiles(group) * (self.rows or group))
+        rows = self.fp8_rows if cache == "fp8" and self.fp8_rows else self.rows
+        return 1 - group / (self.tiles(group) * (rows or group))
 
     def loaded_bytes(self, shape: Decode) -> int:
         """Return the bytes that all tiles load, counting repeats, which may hit in L2."""
@@ -34,7 +36,7 @@ TILES = {
     "checksame-sm80": Tile("mma.sync", 16),
     "flashinfer-fa2": Tile("mma.sync", 16),
     "flashinfer-decode-tc": Tile("mma.sync", 16),
-    "checksame-sm90": Tile("wgmma", 128),
+    "checksame-sm90": Tile("wgmma", 64, fp8_rows=128),
     "flashinfer-fa3": Tile("wgmma", 128, packs_heads=False),
     "flash-attn-vllm-fa3": Tile("wgmma", 64),
 }

@@ -45,7 +45,10 @@ def tile_words(tile: Tile | None) -> str:
 
 
 def _tile_figures(tile: Tile | None, shape: Decode) -> dict[str, Any]:
-    return {"bytes_loaded": tile and tile.loaded_bytes(shape), "padding": tile and tile.padding(shape.group)}
+    return {
+        "bytes_loaded": tile and tile.loaded_bytes(shape),
+        "padding": tile and tile.padding(shape.group, shape.cache),
+    }
 
 
 def _times(benchmark: Benchmark, study: Study) -> list[str]:
@@ -65,7 +68,7 @@ def _row(timing: Timing, best: float, moved: int, tile: Tile | None, shape: Deco
         return ("", timing.backend, "FAIL")
     name = timing.backend + ("" if timing.graphed else " *")
     loaded = _megabytes(tile.loaded_bytes(shape)) if tile else "-"
-    padding = f"{tile.padding(shape.group):.1%}" if tile else "-"
+    padding = f"{tile.padding(shape.group, shape.cache):.1%}" if tile else "-"
     return ("", name, f"{us:.1f}", f"{us / best:.2f}", f"{moved / us / 1e3:.0f}", "", loaded, "", padding)
 
 
