@@ -19,7 +19,16 @@ BASE = Case((Request(1, 9), Request(20, 60)), q_heads=2, kv_heads=1, head_dim=64
 WINDOW = replace(BASE, window_left=30)
 SURPLUS = replace(BASE, requests=(Request(20, 12),))
 SINKS = replace(BASE, sinks=True, values="level")
-DECLARED = ("window", "window_right", "alibi", "sinks", "rope", "fp8_cache", "more_queries_than_keys")
+DECLARED = (
+    "no_keys",
+    "window",
+    "window_right",
+    "alibi",
+    "sinks",
+    "rope",
+    "fp8_cache",
+    "more_queries_than_keys",
+)
 DECLARED += ("freed_pages", "fp8_per_token_head")
 
 
@@ -148,6 +157,15 @@ def test_a_finite_mask_is_known_only_where_it_was_used(version, below, want):
 XQA, FLASHMLA = ("flashinfer-xqa", "0.7.8"), ("flashmla-fp8", "vllm 0.35.0")
 LONG = replace(BASE, requests=(Request(1, 2048),), fp8_cache=True, values="offset")
 MANY = replace(BASE, requests=(Request(100, 129),))
+EMPTY = replace(BASE, requests=(Request(1, 17), Request(1, 0)))
+
+
+def overwritten(*where):
+    def fault(batch, out, lse):
+        out[where] = 448
+        return out, lse
+
+    return fault
 
 
 @pytest.mark.parametrize(
@@ -160,6 +178,9 @@ MANY = replace(BASE, requests=(Request(100, 129),))
         (FLASHMLA, MANY, masked(lambda p, key: key <= p.clamp(min=63), causal), "known"),
         (FLASHMLA, MANY, masked(lambda p, key: key <= p + 1, causal), "fail"),
         (FLASHMLA, MANY, masked(lambda p, key: key <= p - (p < 60).long(), causal), "fail"),
+        (FLASHMLA, EMPTY, overwritten(1, 0, slice(32, 64)), "known"),
+        (FLASHMLA, EMPTY, overwritten(1), "fail"),
+        (FLASHMLA, EMPTY, overwritten(slice(2), 0, slice(32, 64)), "fail"),
     ],
 )
 def test_the_faults_of_fp8_kernels_are_told_from_others(peer, case, fault, want):

@@ -177,6 +177,12 @@ def _only_early_queries(result: _WrongResult) -> bool:
     return lse is not None and bool((lse >= truth.lse - truth.lse_bound)[result.wrong].all())  # keys only add
 
 
+def _stray_bytes_without_keys(result: _WrongResult) -> bool:
+    """Test whether only requests without keys are wrong, with some of their zeros overwritten."""
+    has_keys = result.of_each_row(result.case.kv_lens) > 0
+    return not (result.wrong & has_keys).any() and bool((result.evidence.out[result.wrong] == 0).any())
+
+
 def _long_sum_falls_short(result: _WrongResult) -> bool:
     """Test for an accumulator that truncates, and so pulls a long sum towards 0."""
     got, truth = result.evidence.out, result.truth
@@ -273,6 +279,7 @@ SIGNATURES: dict[str, Callable[[_WrongResult], bool]] = {
     "sink-overflows-lse": _sink_overflows_lse,
     "very-negative-scores": _very_negative_scores,
     "only-early-queries": _only_early_queries,
+    "stray-bytes-without-keys": _stray_bytes_without_keys,
     "long-sum-falls-short": _long_sum_falls_short,
     "values-in-first-rows-window": _values_in_first_rows_window,
     "shared-rows-masked-twice": _shared_rows_masked_twice,
