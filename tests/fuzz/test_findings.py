@@ -2,12 +2,15 @@
 
 import re
 import runpy
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from checksame.checks import Finding
 from checksame.fuzz import Budget, Campaign, Limits, Scope
+from checksame.fuzz.findings.grouping import Group
 from checksame.fuzz.findings.shrinking import Shrinker
 from checksame.problem import Case, Request
 from checksame.problem.case_file import read_cases, to_toml
@@ -77,6 +80,15 @@ def test_weights_that_underflow_under_a_tokens_scale_are_no_finding():
     (result,) = Runner([kernels.scales_the_weights], "cpu").run(case, explain=False).results.values()
     assert result.outcome == "pass"
     assert not result.unconfirmed
+
+
+def test_a_fault_of_large_scores_is_one_finding_in_any_dtype():
+    case = Case((Request(1, 2),), **HEADS, window_left=0, values="level", dtype="bf16")
+    group = Group(Finding("b", "output", "", case, cause="finite-mask"), example=1, seconds=0)
+    other = Finding("b", "output", "", case.edit(dtype="fp16", sm_scale=0.25), cause="extreme-values")
+    assert group.holds(other)
+    assert not group.holds(replace(other, case=other.case.edit(window_left=-1)))
+    assert not group.holds(replace(other, cause="scale"))
 
 
 def test_a_window_that_only_the_alibi_kernel_drops_is_named():

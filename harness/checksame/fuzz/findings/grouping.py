@@ -61,7 +61,12 @@ class Group:
         if other.case == own.case or own.cause == "intermittent":
             return True
         needs = traits(own.case) if self.needs is None else self.needs
-        if not other.cause or _family(other) in {_family(own), *self.causes}:
+        causes = {_family(own), *self.causes}
+        if (
+            "extreme scores" in needs
+        ):  # which another dtype or scale may reach too, with less of an explanation
+            needs, causes = needs - {"bf16", "sm_scale"}, causes | {"extreme-values"}
+        if not other.cause or _family(other) in causes:
             return needs <= traits(other.case) | traits(other.subject)
         return "unexplained" in (own.cause, other.cause) and traits(own.case) == traits(other.case)
 

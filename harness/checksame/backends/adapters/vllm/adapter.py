@@ -169,7 +169,7 @@ class Decode(_Vllm):
             mla=True,
             mla_dims=MLA_DIMS,
             mla_options=("fp8_cache", "window", "soft_cap"),
-            precision=_precision,
+            precision=_precision_of_decode,
             prefill=False,
             window=True,
             soft_cap=True,
@@ -187,6 +187,11 @@ class Decode(_Vllm):
             earlier, out, lse = (out, lse), torch.empty_like(out), torch.empty_like(lse)
             merge(out, *earlier, *part, output_lse=lse)
         return out, lse.T
+
+
+def _precision_of_decode(case: Case) -> str:
+    """Return the precision class. Without a group, the kernel sums each score in 16 bits."""
+    return "low-sums" if case.group == 1 else _precision(case)
 
 
 class Chunked(_Vllm):
