@@ -70,7 +70,7 @@ def custom_mask_stays_causal(batch, i):
 @pytest.mark.parametrize(
     ("flag", "mask", "most_keys", "said"),
     [
-        ("spans", span_ends_early, 3, "spans"),
+        ("spans", span_ends_early, 3, "leaves out the last token of each span"),
         ("tree", tree_of_32_nodes, 40, "ignores the tree"),
         ("window_right", right_side_needs_a_left, 3, "ignores window_right"),
         ("chunked", chunks_of_whole_pages, 3, "chunk_size"),

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from checksame.cli.main import app
 from checksame.goldens.inputs import input_digest
 from checksame.goldens.record import store
-from checksame.goldens.store import read_file, write_file
+from checksame.goldens.store import read_file, read_folder, write_file
 from checksame.problem import Case, Request, Tokens
 
 FILE = Path("golden/checksame.safetensors")
@@ -174,3 +174,14 @@ def test_a_file_that_cannot_be_used_is_refused(spoil, message):
 def test_a_gpu_makes_the_same_inputs_as_a_cpu(options):
     case = Case((Request(40, 3000),), **options)
     assert input_digest(case, Tokens.generate(case, "cuda")) == input_digest(case, Tokens.generate(case))
+
+
+def test_a_golden_has_the_precision_that_a_function_chose_in_the_worker():
+    Path("low.py").write_text(
+        "import checksame\nfrom checksame.reference import expected\n"
+        "@checksame.backend(precision=lambda case: 'low')\n"
+        "def attend(batch):\n    return expected(batch.case).out.to(batch.dtype)\n"
+    )
+    words = ["golden", "record", "pages/decode-edges", "-b", "low.py:attend", "--dir", "low"]
+    assert CliRunner().invoke(app, words).exit_code == 0
+    assert {recording.precision for recording in read_folder(Path("low"))} == {"low"}

@@ -35,7 +35,7 @@ def test_the_goldens_are_small_and_come_from_each_peer_on_a_gpu():
 @pytest.mark.parametrize("selected", ON_A_CPU, ids=lambda selected: selected.case.name)
 def test_the_reference_and_our_kernels_agree_with_the_recordings(selected):
     case = replace(selected.case, checks=(), serving=None, steps=())
-    live = "torch" if case.cache_format == "fp8_per_token_head" else "checksame"  # ours lack that format
+    live = "torch" if case.cache_format in ("fp8_per_token_head", "nvfp4") else "checksame"  # ours lack those
     ran = Runner([live], "cpu").run(case, witness=GOLDENS.witness(selected))
     assert ran.results[live].outcome == "pass"
     assert [result.finding for result in ran.witnessed.results.values()] == [None] * len(GOLDENS.of(selected))

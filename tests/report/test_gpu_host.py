@@ -18,9 +18,11 @@ VERSIONS = {
     "flashmla": "vllm 0.35.0",
     "routed": "flashinfer 0.7.8",
 }
+# No named case shows these faults, so a default run never prints them.
+ONLY_FUZZED = ("sinks-by-row-in-tile", "scores-below-minus-100000", "stray-bytes-without-keys")
 
 
-def test_a_passing_run_with_every_known_fault_fits_40_lines_of_100_columns():
+def test_a_passing_run_with_its_known_faults_fits_40_lines_of_100_columns():
     chosen = select([], torch.device("cpu"), full=True)
     also = {name for each in chosen for name in each.case.also_on}
     backends = [
@@ -28,7 +30,7 @@ def test_a_passing_run_with_every_known_fault_fits_40_lines_of_100_columns():
         for name, entry in BUILT_IN.items()
         if entry.default or name in also
     ]
-    faults, rows = load_faults(), []
+    faults, rows = [fault for fault in load_faults() if fault.signature not in ONLY_FUZZED], []
     measures = {"output": Measure(share=0.5, error=1e-3), "lse": Measure(share=0.4, error=1e-3)}
     for number, selected in enumerate(chosen):
         results = {}

@@ -14,9 +14,11 @@ from checksame.checks.trial import Problem
 from checksame.errors import ChecksameError
 from checksame.goldens.inputs import input_digest, matching, require_same_inputs, sampled_rows
 from checksame.goldens.store import Recording, locked, path_of, read_file, write_file
+from checksame.problem import Case
 from checksame.problem.case_file import to_table
 from checksame.problem.named import Selected
 from checksame.problem.size import reduced
+from checksame.reference import Precision
 from checksame.running.runner import Runner
 
 
@@ -65,7 +67,7 @@ def record(runner: Runner, selected: Selected) -> tuple[CaseResult, list[Recordi
                     device=runner.device_name,
                     precision="low"
                     if ran.results[backend.name].lower_precision
-                    else backend.contract.precision_for(selected.case),
+                    else runner.call(_declared_precision, backend.name, selected.case),
                     lse_base=backend.contract.lse_base,
                     rows=torch.from_numpy(sample.rows),
                     out=torch.from_numpy(out).view(dtype),
@@ -73,6 +75,11 @@ def record(runner: Runner, selected: Selected) -> tuple[CaseResult, list[Recordi
                 )
             )
     return ran, recordings
+
+
+def _declared_precision(runner: Runner, name: str, case: Case) -> Precision:
+    """Return a backend's precision class for a case. If a function chooses it, only the worker has that."""
+    return runner.backend(name).contract.precision_for(case)
 
 
 def _sample(problem: Problem, outputs: Mapping[str, Output]) -> _Sample:
