@@ -24,6 +24,10 @@ def short(batch):
         batch.kv_lens.copy_(lengths)
 
 
+def short_on_odd_pages(batch):
+    return short(batch) if batch.page_size % 2 else attend(batch)
+
+
 def dies(batch):
     return os._exit(3) if batch.page_size == 7 else attend(batch)
 

@@ -52,9 +52,9 @@ def test_k_x_lf_and_junitxml_work(run, project):
 
 
 def test_a_fuzzed_failure_is_saved_repeatable_and_replays(run, project):
-    seed = "--checksame-seed=4"  # its first example passes
+    rare = f"{SHORT}_on_odd_pages"  # the first example passes
     first, second, third = (
-        run(SHORT, "-k", "output", "--checksame-examples=20", seed, f"--checksame-save={folder}")
+        run(rare, "-k", "output", "--checksame-examples=20", f"--checksame-save={folder}")
         for folder in ("failures", "others", "failures")
     )
     assert first.status == second.status == third.status == 1
