@@ -93,14 +93,15 @@ class Tokens:
             v = _in_chunks((case.total_keys, case.kv_heads, case.v_dim), stored, device, values)
         return cls(_queries(case, q_rows), k, v, _sinks(case, device), random_v(case))
 
+    def with_keys(self, k: Tensor) -> "Tokens":
+        """Replace K. In MLA that replaces V too, which is a part of it."""
+        starts_alike = (self.v.data_ptr(), self.v.stride()) == (self.k.data_ptr(), self.k.stride())
+        return replace(self, k=k, v=k[..., : self.v.shape[-1]] if self.v.numel() and starts_alike else self.v)
+
     def copy(self) -> "Tokens":
-        within_k = self.v.numel() and (self.v.data_ptr(), self.v.stride()) == (
-            self.k.data_ptr(),
-            self.k.stride(),
-        )
-        k = self.k.clone()
-        v = k[..., : self.v.shape[-1]] if within_k else self.v.clone()
-        return Tokens(self.q.clone(), k, v, None if self.sinks is None else self.sinks.clone(), self.random_v)
+        other = self.with_keys(self.k.clone())
+        v = self.v.clone() if other.v is self.v else other.v
+        return replace(other, q=self.q.clone(), v=v, sinks=None if self.sinks is None else self.sinks.clone())
 
     def with_other_queries(self, case: Case) -> "Tokens":
         return replace(self, q=_queries(case, to_device(_query_hashes(case, "other q"), self.q.device)))

@@ -36,10 +36,7 @@ class Sequences:
     def __init__(self, case: Case, decode_steps: int, device: torch.device) -> None:
         self._case = replace(case.without(case.attention.output), checks=(), q_padding=0)
         self.whole = self._grown(decode_steps, [r.queries + decode_steps for r in case.requests])
-        kept = self.whole.attention.first_kept_keys(self.whole.shape)
-        steps = map(self._case_of, range(decode_steps + 1))
-        if case.freed_pages and any((s.attention.first_kept_keys(s.shape) < kept).any() for s in steps):
-            # Each step has spans of its own, and one of them reaches back to a page that would be freed.
+        if case.freed_pages and self._reaches_freed_keys(decode_steps):
             self.whole = replace(self.whole, freed_pages=False)
         self._stored = Tokens.generate(self.whole, device)  # new keys are replaced as they are appended
         plain = self.whole.without(case.attention.cache)
@@ -54,6 +51,12 @@ class Sequences:
     def _case_of(self, step: int) -> Case:
         """Return one step's case. Step 0 is the case itself; each later one adds a token to every request."""
         return self._grown(step, [1] * len(self._case.requests)) if step else self._case
+
+    def _reaches_freed_keys(self, decode_steps: int) -> bool:
+        """Return whether a step, which has spans of its own, sees keys that `whole` would have freed."""
+        kept = self.whole.attention.first_kept_keys(self.whole.shape)
+        steps = map(self._case_of, range(decode_steps + 1))
+        return any((step.attention.first_kept_keys(step.shape) < kept).any() for step in steps)
 
     def step(self, number: int) -> tuple[StepBatch, Projection]:
         """Return one step's batch, on the live cache, and its new tokens."""

@@ -33,10 +33,11 @@ class Reference:
 
         A packed cache is packed anew for it, and the values move if the dump's writer chose other scales.
         """
-        other = copy.copy(self)
         if batch.case.cache_format:
             evidence = replace(self.call.evidence, tokens=tokens, attention=batch.case.attention)
             other = Reference(replace(self.call, evidence=evidence))
+        else:
+            other = copy.copy(self)
         other._strict, other._paging = self._asked_strict, lambda: paging_of(batch)
         return other
 

@@ -62,9 +62,7 @@ class Group:
             return True
         needs = traits(own.case) if self.needs is None else self.needs
         causes = {_family(own), *self.causes}
-        if (
-            "extreme scores" in needs
-        ):  # which another dtype or scale may reach too, with less of an explanation
+        if "extreme scores" in needs:  # another dtype or scale may reach those too, less well explained
             needs, causes = needs - {"bf16", "sm_scale"}, causes | {"extreme-values"}
         if not other.cause or _family(other) in causes:
             return needs <= traits(other.case) | traits(other.subject)

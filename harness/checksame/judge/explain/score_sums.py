@@ -48,9 +48,7 @@ def _with_coarse_keys(evidence: Evidence) -> Tokens:
     tokens, form = evidence.tokens, evidence.attention.cache
     k = form.decode(tokens.k, "k").float()
     sizes = k.abs().maximum(k.abs().amax(-1, keepdim=True) / 16).log2().floor().exp2()
-    coarse = form.encode(sizes.copysign(k), "k", evidence.rounding.dtype)
-    is_mla = tokens.v.data_ptr() == tokens.k.data_ptr()  # V is then a part of K
-    return replace(tokens, k=coarse, v=coarse[..., : tokens.v.shape[2]] if is_mla else tokens.v)
+    return tokens.with_keys(form.encode(sizes.copysign(k), "k", evidence.rounding.dtype))
 
 
 def _is_within(evidence: Evidence, precision: Precision) -> bool:
